@@ -1,0 +1,112 @@
+"""The interface between a pool and one kind of connection."""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
+
+C = TypeVar("C")
+
+
+class Meta(NamedTuple):
+    """What `recycle` is told about a connection. Times are in seconds."""
+
+    age: float
+    """Time since it was opened."""
+    idle_for: float
+    """Time since it was last returned."""
+    uses: int
+    """Checkouts so far, not counting this one."""
+    generation: int
+    """How many times the pool had been invalidated when it began opening."""
+    time_left: float | None
+    """What remains of this acquire's timeout, or None if it has none."""
+
+
+class _Hooks(ABC, Generic[C]):
+    """The members that are plain functions on both kinds of manager."""
+
+    thread_bound: bool = False
+    """If true, connections never move, and every call is made on the thread that owns them."""
+
+    def survives(self, conn: C, error: Exception) -> bool:
+        """Say whether `conn` is provably clean although `error` left the `with` block."""
+        return False
+
+    def detach(self, conn: C) -> Any:
+        """Prepare `conn` to leave its shard. The result is what `attach` gets."""
+        return conn
+
+
+class Manager(_Hooks[C]):
+    """Tells a `Pool` how to open, check and close connections. Only `connect` is required.
+
+    Methods are called from many threads at once, never under a lock of the pool's, and never
+    twice at once for one connection. Those that are not overridden are not called at checkout or
+    return.
+    """
+
+    @abstractmethod
+    def connect(self) -> C:
+        """Open a connection. Runs on a helper thread, unless `thread_bound`."""
+
+    def recycle(self, conn: C, meta: Meta) -> None:
+        """Check a connection before it is handed out, and raise to reject it.
+
+        Only one that comes straight from `connect` is not checked. The pool cannot interrupt this
+        call, so anything that blocks should honour `meta.time_left`.
+        """
+
+    def commit(self, conn: C) -> None:
+        """Finish the work of a `with` block that ended cleanly. An error reaches the caller."""
+
+    def reset(self, conn: C) -> None:
+        """Clean a returned connection for its next user, or raise to have it closed."""
+
+    def attach(self, parked: Any) -> C:
+        """Turn the result of `detach` back into a connection, in its new shard."""
+        return parked  # type: ignore[no-any-return]
+
+    def disconnect(self, conn: C) -> None:
+        """Close a connection: by default with its `close()`, if it has one. Errors are logged."""
+        if close := getattr(conn, "close", None):
+            close()
+
+
+class AsyncManager(_Hooks[C]):
+    """The `Manager` of an `AsyncPool`. All but `survives` and `detach` are coroutines.
+
+    Every call for a connection is made on the loop that owns it. Connections move between loops
+    only if both `detach` and `attach` are overridden.
+    """
+
+    @abstractmethod
+    async def connect(self) -> C:
+        """Open a connection. Runs in a task of its own, which outlives a cancelled caller."""
+
+    async def recycle(self, conn: C, meta: Meta) -> None:
+        """Check a connection, and raise to reject it. Cancelled at the acquire's deadline."""
+
+    async def commit(self, conn: C) -> None:
+        """Finish the work of a block that ended cleanly. An error reaches the caller."""
+
+    async def reset(self, conn: C) -> None:
+        """Clean a returned connection for its next user, or raise to have it closed."""
+
+    async def attach(self, parked: Any) -> C:
+        """Turn the result of `detach` into a connection on the running loop.
+
+        If this fails or is cancelled, it must free `parked`: the pool has nothing to disconnect.
+        """
+        return parked  # type: ignore[no-any-return]
+
+    async def disconnect(self, conn: C) -> None:
+        """Close a connection: by default with its `close()`, awaited if need be."""
+        if (close := getattr(conn, "close", None)) and inspect.isawaitable(closing := close()):
+            await closing
+
+
+def override(manager: Manager[Any] | AsyncManager[Any], name: str) -> Any:
+    """Return the manager's method `name`, or None if that is only the default."""
+    method = getattr(manager, name)
+    defaults = getattr(Manager, name), getattr(AsyncManager, name)
+    return None if getattr(method, "__func__", None) in defaults else method

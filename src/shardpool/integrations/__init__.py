@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Each module is imported on its own, with its framework."""
