@@ -1,0 +1,129 @@
+"""Which event loop serves which thread.
+
+A thread keeps one companion loop for as long as it lives. Shared companions start on first need and
+never stop; a thread pool's worker has a private one instead. A forked child starts with none.
+
+A finalizer or a signal handler may enter or abandon these calls at any point: the lock is
+re-entrant, nothing waits while holding it, and each step under it leaves a usable state.
+"""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardpool._loop_thread import LoopThread
+
+_max_loops = 64  # written by `set_max_loops`; a stale read does no harm
+
+
+class _Claim:
+    """A thread's hold on its loop. Only its `threading.local` keeps it, so it ends with it."""
+
+    __slots__ = ("loop_thread", "__weakref__")
+
+    def __init__(self, loop_thread: LoopThread) -> None:
+        self.loop_thread = loop_thread
+
+
+class _Companion:
+    __slots__ = ("loop_thread", "claims")
+
+    def __init__(self, number: int) -> None:
+        self.loop_thread = new_loop_thread(f"shardpool-loop-{number}")
+        # Added to under the registry's lock. A dying claim discards itself in one atomic call.
+        self.claims: set[weakref.ref[_Claim]] = set()
+
+
+class _Local(threading.local):
+    claim: _Claim | None = None
+
+
+class _Registry:
+    """The companions of one process."""
+
+    def __init__(self) -> None:
+        self.local = _Local()
+        self._lock = threading.RLock()
+        # Only grows, under `_lock`. The first is there from the start, so it is read without.
+        self.companions = [_Companion(0)]
+
+    def claim(self) -> _Claim:
+        """Give the calling thread a free companion, else a new one, else the least used."""
+        with self._lock:
+            companion = min(self.companions[:_max_loops], key=lambda each: len(each.claims))
+            if companion.claims and len(self.companions) < _max_loops:
+                companion = _Companion(len(self.companions))
+                self.companions.append(companion)
+            claim = _Claim(companion.loop_thread)
+            companion.claims.add(weakref.ref(claim, companion.claims.discard))
+        # A finalizer may have claimed one for this thread in the meantime.
+        settled: _Claim = vars(self.local).setdefault("claim", claim)
+        return settled
+
+
+def new_loop_thread(name: str) -> LoopThread:
+    """A loop, not yet started, that is its own thread's companion."""
+    return LoopThread(name, _bind)
+
+
+def _bind(loop_thread: LoopThread) -> None:
+    _registry.local.claim = _Claim(loop_thread)
+
+
+_registry = _Registry()  # replaced only in a forked child, while it has one thread
+
+
+def _forget_inherited() -> None:
+    global _registry
+    _registry = _Registry()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_inherited)
+
+
+def set_max_loops(limit: int) -> None:
+    """Set how many companion loops may be started before threads share them. The default is 64.
+
+    Each loop costs a thread and three descriptors. Threads that already have a loop keep it, and
+    the loops of `ThreadPool` workers do not count.
+    """
+    global _max_loops
+    if isinstance(limit, bool) or not isinstance(limit, int):
+        raise TypeError(f"set_max_loops() takes an int, not {type(limit).__name__}")
+    if limit < 1:
+        raise ValueError(f"set_max_loops() needs a limit of at least 1, not {limit}")
+    _max_loops = limit
+
+
+def companion_loop() -> asyncio.AbstractEventLoop:
+    """The calling thread's loop, started if need be. On a loop's own thread, that loop."""
+    claim = _registry.local.claim or _registry.claim()
+    return claim.loop_thread.start()
+
+
+def current_companion_loop() -> asyncio.AbstractEventLoop | None:
+    """The calling thread's loop, if it has one that is started."""
+    claim = _registry.local.claim
+    return claim.loop_thread.loop if claim else None
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    """A loop that never stops. It claims nothing, so a thread may ask even as it ends."""
+    return _registry.companions[0].loop_thread.start()
+
+
+@contextmanager
+def private_loop(loop_thread: LoopThread) -> Iterator[None]:
+    """Make `loop_thread` the calling thread's companion for the block, and then stop it."""
+    registry = _registry
+    _bind(loop_thread)
+    try:
+        yield
+    finally:
+        if registry is _registry:  # else the block forked, and the loop is the parent's
+            registry.local.claim = None
+            loop_thread.stop()
