@@ -13,6 +13,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from shardpool._locked import locked
 from shardpool._process import keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
@@ -27,6 +28,9 @@ class _Loop(asyncio.SelectorEventLoop):
         super().__init__()
         self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
         _open_loops.add(self)
+
+    def __del__(self) -> None:
+        """Do nothing: only a loop that is closed, or was never fully built, is collected."""
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
@@ -68,9 +72,9 @@ class LoopThread:
     def __init__(self, name: str, on_thread: Callable[["LoopThread"], object]) -> None:
         self._name = name
         self._on_thread = on_thread
-        # Appended to under `_making`. The first one counts: a finalizer can slip in another.
+        # Appended to under `_lock`. The first one counts: a finalizer can slip in another.
         self._made: list[_Loop] = []
-        self._making = threading.RLock()
+        self._lock = threading.RLock()
         # Racing starters each start a thread. The one that takes `_running` runs the loop, and
         # puts itself in `_runner`; the others end at once.
         self._running = threading.Lock()
@@ -92,13 +96,16 @@ class LoopThread:
             self.start().call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
+    @locked
+    def _make(self) -> _Loop:
+        if not self._made:
+            self._made.append(fresh := _Loop())
+            if fresh is not self._made[0]:
+                fresh.close()
+        return self._made[0]
+
     def _start(self) -> asyncio.AbstractEventLoop:
-        with self._making:
-            if not self._made:
-                self._made.append(fresh := _Loop())
-                if fresh is not self._made[0]:
-                    fresh.close()
-        loop = self._made[0]
+        loop = self._make()
         # Outside the lock: this waits for the new thread, where a finalizer may want the lock.
         threading.Thread(target=self._run, args=(loop,), name=self._name, daemon=True).start()
         self.loop = loop

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shardpool._locked import locked
 from shardpool._loop_thread import LoopThread
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
@@ -50,15 +51,15 @@ class _Registry:
         # Only grows, under `_lock`. The first is there from the start, so it is read without.
         self.companions = [_Companion(0)]
 
+    @locked
     def claim(self) -> _Claim:
         """Give the calling thread a free companion, else a new one, else the least used."""
-        with self._lock:
-            companion = min(self.companions[:_max_loops], key=lambda each: len(each.claims))
-            if companion.claims and len(self.companions) < _max_loops:
-                companion = _Companion(len(self.companions))
-                self.companions.append(companion)
-            claim = _Claim(companion.loop_thread)
-            companion.claims.add(weakref.ref(claim, companion.claims.discard))
+        companion = min(self.companions[:_max_loops], key=lambda each: len(each.claims))
+        if companion.claims and len(self.companions) < _max_loops:
+            companion = _Companion(len(self.companions))
+            self.companions.append(companion)
+        claim = _Claim(companion.loop_thread)
+        companion.claims.add(weakref.ref(claim, companion.claims.discard))
         # A finalizer may have claimed one for this thread in the meantime.
         settled: _Claim = vars(self.local).setdefault("claim", claim)
         return settled
@@ -107,8 +108,14 @@ def companion_loop() -> asyncio.AbstractEventLoop:
 
 def current_companion_loop() -> asyncio.AbstractEventLoop | None:
     """The calling thread's loop, if it has one that is started."""
+    loop_thread = current_loop_thread()
+    return loop_thread.loop if loop_thread else None
+
+
+def current_loop_thread() -> LoopThread | None:
+    """What runs the calling thread's loop, if it has been given one."""
     claim = _registry.local.claim
-    return claim.loop_thread.loop if claim else None
+    return claim.loop_thread if claim else None
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:

@@ -1,0 +1,108 @@
+"""What the tests of loops, `run` and the thread pool share."""
+
+import contextlib
+import gc
+import itertools
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+PATIENCE = 10  # seconds; only a failing test waits this long
+
+
+def run_script(source):
+    """Run `source` in a new interpreter, which must end cleanly, and return what it printed."""
+    # From 3.12 on, forking a process that has threads warns.
+    flags = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]
+    ended = subprocess.run(
+        [sys.executable, *flags, "-c", textwrap.dedent(source)],
+        capture_output=True,
+        text=True,
+        timeout=30,
+        cwd=Path(__file__).parents[2],
+    )
+    assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr
+    return ended.stdout.strip()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.001)
+
+
+def collected(ref):
+    # Without the GIL, an object that another thread dropped may linger until a collection.
+    gc.collect()
+    return ref() is None
+
+
+def on_new_thread(fn):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(fn()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def at_each_step(intrude):
+    """Yield context managers, of which the nth calls `intrude` at our code's nth step in its block.
+
+    A step is where a signal handler or the collector can run: on entering a function, and on coming
+    back from a built-in. A `KeyboardInterrupt` from `intrude` ends at the block.
+    """
+
+    @contextlib.contextmanager
+    def intruded(target):
+        steps = itertools.count()
+
+        def profile(frame, event, _):
+            is_ours = frame.f_globals.get("__name__", "").startswith("shardpool.")
+            if is_ours and event in ("call", "c_return") and next(steps) == target:
+                reached.append(target)
+                intrude()
+
+        sys.setprofile(profile)
+        try:
+            yield
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+
+    reached = []
+    for target in itertools.count():
+        yield intruded(target)
+        if target not in reached:
+            return
+
+
+class Blocker:
+    """A job that keeps its worker busy until the `with` block ends."""
+
+    def __init__(self, submit):
+        self._started = threading.Event()
+        self._released = threading.Event()
+        self.future = submit(self._block)
+        assert self._started.wait(PATIENCE)
+
+    def _block(self):
+        self._started.set()
+        return self._released.wait(PATIENCE)
+
+    def release(self):
+        self._released.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.release()
+
+
+class Thing:
+    """Something to hold a weak reference to."""
