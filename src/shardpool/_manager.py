@@ -28,6 +28,9 @@ class _Hooks(ABC, Generic[C]):
     thread_bound: bool = False
     """If true, connections never move, and every call is made on the thread that owns them."""
 
+    immovable_reason: str | None = None
+    """If set, connections never move between shards, and this is why a reservoir is refused."""
+
     def survives(self, conn: C, error: Exception) -> bool:
         """Say whether `conn` is provably clean although `error` left the `with` block."""
         return False
@@ -63,7 +66,10 @@ class Manager(_Hooks[C]):
         """Clean a returned connection for its next user, or raise to have it closed."""
 
     def attach(self, parked: Any) -> C:
-        """Turn the result of `detach` back into a connection, in its new shard."""
+        """Turn the result of `detach` back into a connection, in its new shard.
+
+        If this fails it must free `parked`, unless that is the connection itself.
+        """
         return parked  # type: ignore[no-any-return]
 
     def disconnect(self, conn: C) -> None:
@@ -95,7 +101,7 @@ class AsyncManager(_Hooks[C]):
     async def attach(self, parked: Any) -> C:
         """Turn the result of `detach` into a connection on the running loop.
 
-        If this fails or is cancelled, it must free `parked`: the pool has nothing to disconnect.
+        If this fails or is cancelled, it must free `parked`, unless that is the connection itself.
         """
         return parked  # type: ignore[no-any-return]
 

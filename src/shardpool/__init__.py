@@ -1,0 +1,39 @@
+"""A connection pool and thread pool for free-threaded Python."""
+
+from ._config import Config
+from ._core.reservoir import Reservoir
+from ._engine import name as _engine_name
+from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
+from ._loops import set_max_loops
+from ._manager import AsyncManager, Manager, Meta
+from ._metrics import Metrics
+from ._pools.async_pool import AsyncLease, AsyncPool
+from ._pools.lease import Operation
+from ._pools.pool import Lease, Pool
+from ._run import run
+from ._threadpool import ThreadPool
+
+engine: str = _engine_name
+"""The engine in use: "native" or "atomics"."""
+
+__all__ = [
+    "Pool",
+    "Lease",
+    "Manager",
+    "AsyncPool",
+    "AsyncLease",
+    "AsyncManager",
+    "ThreadPool",
+    "Reservoir",
+    "Config",
+    "Meta",
+    "Metrics",
+    "Operation",
+    "PoolError",
+    "PoolTimeout",
+    "PoolClosed",
+    "TooManyWaiters",
+    "engine",
+    "run",
+    "set_max_loops",
+]

@@ -1,0 +1,109 @@
+"""Daemon threads that make blocking calls for others: helpers, and the main thread's shield.
+
+Nothing here takes a lock, so a finalizer may enter at any point. A forked child starts with none.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from queue import Empty, SimpleQueue
+from typing import Any
+
+LINGER = 2.0
+"""Seconds that a helper waits for more work before it ends."""
+
+_Job = tuple[str, Callable[[], object]]
+
+
+def _start(name: str, target: Callable[..., None], *args: object) -> bool:
+    """Start a thread, in an empty context. That can fail, as during interpreter exit on 3.12."""
+    try:
+        threading.Thread(target=Context().run, args=(target, *args), name=name, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Helpers:
+    """As many threads as there are calls in flight, so that a hung one holds up no other."""
+
+    def __init__(self) -> None:
+        # The mailboxes of idle helpers. Whoever removes one owns that helper's next job.
+        self._idle: dict[SimpleQueue[_Job], None] = {}
+
+    def submit(self, name: str, call: Callable[[], object]) -> None:
+        try:
+            mailbox, _ = self._idle.popitem()
+        except KeyError:
+            mailbox = SimpleQueue()
+            if not _start(name, self._serve, mailbox):
+                Context().run(call)
+                return
+        mailbox.put((name, call))
+
+    def _serve(self, mailbox: SimpleQueue[_Job]) -> None:
+        job: _Job | None = mailbox.get()
+        while job is not None:
+            threading.current_thread().name = job[0]
+            Context().run(job[1])
+            job = None
+            self._idle[mailbox] = None
+            try:
+                job = mailbox.get(timeout=LINGER)
+            except Empty:
+                if self._idle.pop(mailbox, "taken") == "taken":
+                    job = mailbox.get()
+
+
+class _Shield:
+    """Runs the main thread's calls, in order, where no signal handler can cut them short."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Any] = SimpleQueue()
+        self._serving = threading.Lock()  # held for good by the one thread that serves
+
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
+        if not self._serving.locked() and not _start("shardpool-shield", self._serve):
+            return function(*args)
+        reply: SimpleQueue[Any] = SimpleQueue()
+        self._calls.put((function, args, reply))
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def _serve(self) -> None:
+        if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
+            while True:
+                self._answer(*self._calls.get())
+
+    @staticmethod
+    def _answer(
+        function: Callable[..., Any], args: tuple[Any, ...], reply: SimpleQueue[Any]
+    ) -> None:
+        try:
+            reply.put((function(*args), None))
+        except BaseException as error:
+            reply.put((None, error))
+
+
+def _reset() -> None:
+    global _helpers, _shield
+    _helpers, _shield = _Helpers(), _Shield()
+
+
+# Replaced only in a forked child, while it has one thread.
+_helpers, _shield = _Helpers(), _Shield()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset)
+
+
+def on_helper(name: str, call: Callable[[], object]) -> None:
+    """Make `call` on a helper thread called `name`, in an empty context."""
+    _helpers.submit(name, call)
+
+
+def shielded(function: Callable[..., Any], *args: object) -> Any:
+    """Call `function` and wait. If a signal interrupts the wait, the call still finishes."""
+    return _shield.call(function, *args)

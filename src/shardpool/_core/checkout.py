@@ -1,0 +1,146 @@
+"""The flow of an acquire that the hit path could not finish."""
+
+import logging
+import sys
+import traceback
+from math import inf
+from threading import get_ident
+from typing import Any
+
+from .._config import seconds
+from .._engine import LeaseBase, now
+from .._errors import PoolError
+from .flow import Driver, Flow, Overdue, report
+from .guard import locking
+from .jobs import attach, detach
+from .records import Form, Loan, Shard, Ticket
+
+CHECK_GRACE = 0.05
+"""Seconds that a check gets however late it starts, so that `timeout=0` spares a good connection."""
+
+
+def resolve_timeout(driver: Driver, timeout: object) -> float | None:
+    return (
+        driver.config.acquire_timeout if timeout is ... else seconds("timeout", timeout, zero=True)
+    )
+
+
+def require_open(driver: Driver) -> None:
+    """Refuse a call that could never be answered."""
+    if driver.core.closed or driver.core.guard.defunct():
+        raise driver.core.closed_error()
+    if get_ident() in locking:
+        raise PoolError("a finalizer that interrupts a pool can release, but cannot acquire")
+
+
+def checkout(
+    driver: Driver,
+    shard: Shard,
+    timeout: float | None,
+    lease: LeaseBase[Any] | None = None,
+    rejection: BaseException | None = None,
+    started: float | None = None,
+) -> Flow[Any]:
+    """Give a lease. One passed in is in custody; `rejection` is what its `recycle` raised."""
+    core = driver.core
+    deadline = inf if timeout is None else (started or now()) + timeout
+    if lease is None:
+        driver.do_chores(shard)
+        lease = shard.lend() or shard.lease_type(shard)
+    ticket = Ticket(shard, lease, driver.bell(), deadline)
+    ticket.insists = timeout == 0
+    try:
+        if rejection is not None:
+            _reject(driver, ticket, "recycle", rejection)
+        while True:
+            if lease._entry is not None and not ticket.checking:
+                yield from _check(driver, ticket)
+                if not ticket.checking and lease._hand_out():
+                    break
+            if ticket.checking and timeout and now() >= deadline:
+                core.time_out(ticket)
+            else:
+                require_open(driver)
+                core.request(ticket)
+                if not ticket.answered:
+                    yield from _wait(driver, ticket)
+            if ticket.error is not None:
+                raise ticket.error
+        if driver.config.leak_timeout is not None:
+            lease._entry.loan = Loan(now(), lease._entry.uses, _stack())
+        driver.do_chores(shard)
+    except BaseException:
+        core.give_up(ticket)
+        driver.do_chores(shard)
+        raise
+    finally:
+        ticket.error = rejection = None  # or they, their tracebacks and this frame make a cycle
+    del ticket.lease  # another thread may still refer to the ticket, and must not hide a leak
+    return lease
+
+
+def _wait(driver: Driver, ticket: Ticket) -> Flow[None]:
+    while True:
+        driver.do_chores(ticket.shard, ticket.bell)
+        if ticket.answered:
+            return
+        moment = now()
+        if moment >= ticket.deadline:
+            driver.core.time_out(ticket)
+        elif moment >= ticket.patient_until:
+            driver.core.insist(ticket)
+        else:
+            yield ticket.bell.wait(min(ticket.deadline, ticket.patient_until) - moment)
+
+
+def _check(driver: Driver, ticket: Ticket) -> Flow[None]:
+    """Make the ticket's grant fit for use. If it is not, `ticket.checking` stays set."""
+    lease, recycle = ticket.lease, None if ticket.fresh else driver.hooks.recycle
+    entry = lease._entry
+    if (recycle is None and entry.form is Form.ATTACHED) or not driver.core.gate.usable(
+        entry, now()
+    ):
+        return
+    ticket.checking = True
+    if entry.form is Form.MOVED and not detach(driver, entry):
+        return
+    deadline = max(ticket.deadline, now() + CHECK_GRACE)
+    hook = "attach"
+    try:
+        if entry.form is Form.DETACHED:
+            yield driver.within(deadline, attach(driver, entry))
+        if recycle is not None:
+            hook = "recycle"
+            left = None if ticket.deadline == inf else max(0.0, ticket.deadline - now())
+            yield driver.within(deadline, _call(recycle, entry.conn, lease._meta(left)))
+    except Exception as error:
+        _reject(driver, ticket, hook, error)
+    else:
+        ticket.checking = False
+
+
+def _call(hook: Any, *args: object) -> Flow[None]:
+    yield hook(*args)
+
+
+def _reject(driver: Driver, ticket: Ticket, hook: str, error: BaseException) -> None:
+    ticket.checking = True
+    if not isinstance(error, Exception):
+        raise error
+    if hook == "recycle":
+        driver.core.count("recycle_failures")
+    report(driver, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
+    if isinstance(error, Overdue):
+        driver.core.time_out(ticket)
+        if ticket.error is not None:
+            raise ticket.error
+
+
+def _stack() -> str:
+    """Where the caller is. Source lines are left out, as one might hold a password."""
+    frames = [
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if not frame.f_globals.get("__name__", "").startswith("shardpool._")
+    ]
+    return "\n".join(reversed(frames))

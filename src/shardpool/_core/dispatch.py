@@ -1,0 +1,168 @@
+"""Matches waiters with connections and places.
+
+After `run`, nobody waits while something that they could use is free. Every transition ends with
+it, so whatever frees a place also wakes a waiter.
+"""
+
+from functools import partial
+
+from .._engine import Gate, now
+from .guard import Guard
+from .ledger import Ledger
+from .line import oldest
+from .records import PATIENCE, Entry, Errand, Form, Shard, Ticket
+from .stock import Jobs, Mobility, Stock
+from .waiters import Waiters
+
+
+class Dispatcher:
+    """Guarded by the pool's lock."""
+
+    def __init__(
+        self,
+        *,
+        mobility: Mobility,
+        gate: Gate,
+        ledger: Ledger,
+        waiters: Waiters,
+        stock: Stock,
+        guard: Guard,
+        jobs: Jobs,
+    ) -> None:
+        self.closed = False
+        self._mobility = mobility
+        self._gate = gate
+        self._ledger = ledger
+        self._waiters = waiters
+        self._stock = stock
+        self._guard = guard
+        self._jobs = jobs
+        self._swept = False  # every cache has been collected since the gate last became busy
+
+    def run(self) -> None:
+        """Provide for every waiter that can be provided for."""
+        waiters, gate = self._waiters, self._gate
+        while waiters.queued.count or waiters.covered.count:
+            if self._provide():
+                continue
+            if not self._wanting():
+                break
+            if not gate.busy:
+                # We set the flag and then look again; a return publishes and then reads the flag.
+                gate.busy = True
+            elif not self._swept and self._may_steal() and waiters.queued.first_with_room():
+                # From here on, every return takes the lock, so one sweep lasts.
+                self._swept = True
+                self._stock.sweep()
+            else:
+                return
+        if gate.busy and not self.closed:
+            gate.busy = self._swept = False
+
+    def place(self, shard: Shard, entry: Entry) -> None:
+        """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
+        self._stock.unseat(entry)
+        moment = now()
+        if entry.leased:
+            entry.idle_since = moment
+        if not self._gate.usable(entry, moment):
+            self._stock.doom(shard, entry)
+        elif (ticket := self._taker(shard, entry, dialling=True)) is not None:
+            self._give(ticket, shard, entry)
+        else:
+            self._stock.keep(shard, entry)
+
+    def must_detach(self, shard: Shard, entry: Entry) -> bool:
+        """Whether a return is about to leave its shard, and must go through `detach` first."""
+        mobility = self._mobility
+        if (
+            not mobility.hooked
+            or entry.form is Form.DETACHED
+            or not self._gate.usable(entry, now())
+        ):
+            return False
+        ticket = oldest(self._waiters.first_in(shard), self._waiters.first_with_room())
+        if ticket is None:
+            return self._stock.admit(shard, entry) or (mobility.on_loops and shard.ended)
+        return mobility.on_loops and ticket.shard is not shard
+
+    def serve(self, shard: Shard, *, dialling: bool) -> None:
+        """Offer a shard's idle connections to waiters; to other shards' `dialling` ones, if asked."""
+        self._stock.collect(shard)
+        while shard.idle and self._taker(shard, shard.idle[-1], dialling=dialling):
+            if (entry := self._stock.pop(shard)) is None:
+                return None
+            if (ticket := self._taker(shard, entry, dialling=dialling)) is None:
+                return self._stock.push(shard, entry)
+            self._give(ticket, shard, entry)
+
+    def dial(self, shard: Shard) -> Errand:
+        """Start a dial into room that `shard` has already grown by."""
+        errand = Errand(shard, self._gate.generation)
+        shard.reserved += 1
+        self._ledger.connecting += 1
+        self._guard.later(partial(self._jobs.start_dial, errand))
+        return errand
+
+    def _wanting(self) -> bool:
+        """Whether someone waits for what another shard might free."""
+        line = self._waiters if self._mobility.movable else self._waiters.queued
+        return line.first_with_room() is not None
+
+    def _may_steal(self) -> bool:
+        """An unmovable connection can only be closed for its place, which helps only at the cap."""
+        return self._mobility.movable or (self._mobility.on_loops and self._ledger.full)
+
+    def _provide(self) -> bool:
+        """Take one step for the oldest waiter that has room, and say whether there was one."""
+        waiters, stock = self._waiters, self._stock
+        if (stock.ring is not None or stock.orphaned) and (ticket := waiters.first_with_room()):
+            if (entry := stock.pop_common(ticket.shard)) is not None:
+                waiters.grant(ticket, entry, ticket.shard)
+                return True
+        if (ticket := waiters.queued.first_with_room()) is None:
+            return False
+        shard = ticket.shard
+        if shard.spare and not ticket.insists:
+            errand = shard.spare.pop()
+            errand.heir = None
+            waiters.cover(ticket, errand, caller=False)
+        elif self._ledger.may_dial:
+            shard.grow()
+            waiters.cover(ticket, self.dial(shard), caller=True)
+        elif stock.stocked and self._may_steal():
+            victim = next(iter(stock.stocked))
+            if (entry := stock.pop(victim, 0)) is not None:
+                self._ledger.count("stolen", self._mobility.movable and victim is not shard)
+                self._give(ticket, victim, entry)
+        else:
+            return False
+        return True
+
+    def _taker(self, shard: Shard, entry: Entry, *, dialling: bool) -> Ticket | None:
+        """The waiter that a connection of `shard` should go to."""
+        waiters = self._waiters
+        own = waiters.first_in(shard) if shard.busy else None
+        if self._mobility.portable(entry):
+            return oldest(own, (waiters if dialling else waiters.queued).first_with_room())
+        # Serving another loop may cost a close and a dial. So a connection stays with its own
+        # loop's waiters while it is new, and after that the order of arrival decides.
+        if self._may_steal() and (self._mobility.movable or now() - entry.born > PATIENCE):
+            return oldest(own, waiters.queued.first_with_room())
+        return own
+
+    def _give(self, ticket: Ticket, shard: Shard, entry: Entry) -> None:
+        """Get a connection of `shard`, or at least its place, to `ticket`."""
+        if ticket.shard is shard or self._mobility.portable(entry):
+            self._stock.move(entry, shard, ticket.shard)
+            heir = ticket.shard if self._mobility.on_loops or shard.ended else shard
+            return self._waiters.grant(ticket, entry, heir)
+        errand = Errand(ticket.shard, self._gate.generation, fetches=True)
+        ticket.shard.grow()
+        ticket.shard.reserved += 1
+        self._waiters.cover(ticket, errand, caller=False)
+        if self._mobility.movable:
+            self._guard.later(partial(self._jobs.start_detach, shard, entry, errand))
+        else:
+            self._stock.doom(shard, entry, errand)
+        return None

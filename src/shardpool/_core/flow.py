@@ -1,0 +1,76 @@
+"""What a flow is, and what it needs from the driver that runs it."""
+
+import logging
+from collections.abc import Generator
+from typing import Any, Protocol, TypeVar
+
+from .._config import Config
+from .._engine import now
+from .._manager import AsyncManager, Manager, override
+from .core import Core
+from .records import Bell, Outcome, Shard
+
+T = TypeVar("T")
+
+Flow = Generator[Any, Any, T]
+"""A procedure written once for threads and coroutines.
+
+It yields each call that may block, as in `conn = yield manager.connect()`. With a sync manager the
+call is over by then, and the driver sends its result straight back. With an async one the driver
+awaits it first. Handlers for cancellation never yield, so a second cancellation cannot hurt.
+"""
+
+log = logging.getLogger("shardpool")
+
+
+class Hooks:
+    """A manager's methods. Those that would do nothing are None."""
+
+    def __init__(self, manager: Manager[Any] | AsyncManager[Any]) -> None:
+        self.manager: Any = manager
+        self.recycle = override(manager, "recycle")
+        self.commit = override(manager, "commit")
+        self.reset = override(manager, "reset")
+
+
+class Driver(Protocol):
+    config: Config
+    core: Core
+    hooks: Hooks
+
+    def bell(self) -> Bell:
+        """A bell for the calling thread or task."""
+
+    def within(self, deadline: float, flow: Flow[None]) -> Any:
+        """A step that runs `flow`, cut short with `Overdue` at the deadline if it can be."""
+
+    def shut(self, own: Shard | None, prompt: Outcome | None, whole: Outcome | None) -> None:
+        """Close the core, with these arguments, and stop the timers."""
+
+    def do_chores(self, shard: Any, bell: Bell | None = None) -> None:
+        """If the caller owns `shard`, do the work that only it may do. More work rings `bell`."""
+
+
+class Overdue(Exception):
+    """A check was cut short by its acquire's deadline."""
+
+
+def report(driver: Driver, what: str, error: BaseException, level: int = logging.WARNING) -> None:
+    """Log an error that no caller will see.
+
+    Its text may hold a password, so only its type is shown. Handlers find it in `record.error`.
+    """
+    name, kind = driver.config.name, type(error).__name__
+    log.log(level, "pool %r: %s raised %s", name, what, kind, extra={"error": error})
+
+
+def wait_for(driver: Driver, shard: Shard | None, outcome: Outcome, deadline: float) -> Flow[bool]:
+    """Wait for background work, and say whether it finished in time."""
+    while True:
+        if shard is not None:
+            driver.do_chores(shard, outcome.bell)
+        if not outcome.pending:
+            return True
+        if (left := deadline - now()) <= 0:
+            return False
+        yield outcome.bell.wait(left)

@@ -1,0 +1,76 @@
+"""The pool's books: its limits, its counters, and every connection that it answers for."""
+
+from dataclasses import fields
+from math import inf
+from typing import Any
+
+from .._config import Config
+from .._metrics import Metrics
+from .._process import keep_forever
+from .records import Entry, Shard
+
+_GAUGES = ("live", "idle", "parked", "waiting")
+
+_open: set[Entry] = set()
+"""Every pool's connections. Held here, none is finalized as part of a cycle that the collector
+finds, in a forked child, or at exit. Each pool adds and removes its own, one atomic call at a time.
+"""
+keep_forever(_open)
+
+
+class Ledger:
+    """Guarded by the pool's lock."""
+
+    def __init__(self, config: Config) -> None:
+        self.max_total = config.max_total or inf
+        self.max_connecting = config.max_connecting or inf
+        self.entries: set[Entry] = set()  # from the end of the dial to the end of the close
+        self.connecting = 0
+        self.shards: dict[int, Shard] = {}  # by id: those that run, or still own something
+        self.counts: dict[str, Any] = {
+            field.name: field.default for field in fields(Metrics) if field.name not in _GAUGES
+        }
+        self.dial_error: BaseException | None = None  # the last, until a dial succeeds
+
+    @property
+    def total(self) -> int:
+        """The places in use: what the backend may be seeing from this pool."""
+        return len(self.entries) + self.connecting
+
+    @property
+    def full(self) -> bool:
+        return self.total >= self.max_total
+
+    @property
+    def may_dial(self) -> bool:
+        return not self.full and self.connecting < self.max_connecting
+
+    def count(self, counter: str, amount: float = 1) -> None:
+        self.counts[counter] += amount
+
+    def admit(self, entry: Entry) -> None:
+        self.entries.add(entry)
+        _open.add(entry)
+        self.count("created")
+
+    def strike(self, entry: Entry, counter: str) -> None:
+        """Free a connection's place, counting it as `closed` or `taken`."""
+        self.entries.remove(entry)
+        _open.discard(entry)
+        self.count(counter)
+
+    def drop_shard(self, shard: Shard) -> None:
+        """Forget an ended shard that owns nothing, keeping what it counted."""
+        if self.shards.pop(shard.id, None) is not None:
+            self.count("acquires", shard.acquires)
+            self.count("unparked", shard.unparked)
+            shard.acquires = shard.unparked = 0
+
+    def metrics(self, *, parked: int, waiting: int) -> Metrics:
+        figures = {**self.counts, "live": 0, "idle": 0, "parked": parked, "waiting": waiting}
+        for shard in self.shards.copy().values():
+            figures["live"] += shard.size - shard.reserved
+            figures["idle"] += shard.idle_count
+            figures["acquires"] += shard.acquires
+            figures["unparked"] += shard.unparked
+        return Metrics(**figures)

@@ -1,0 +1,140 @@
+/* PoolBase: the twin of python/pool.py. */
+
+typedef struct {
+    PyObject_HEAD
+    uint64_t serial; /* never 0 and never reused, unlike an address */
+} Pool;
+
+/* Looking in the pool's threading.local would write reference counts that all threads share, so
+ * each thread remembers its shards here. The pointers are borrowed; `epoch` says if they hold. */
+#define REMEMBERED 16
+static _Thread_local struct memory {
+    uint64_t serial, epoch;
+    Shard *shard;
+} remembered[REMEMBERED];
+
+/* A new reference to the calling thread's shard. */
+static inline Shard *
+find_shard(Pool *pool)
+{
+    struct memory *memory = &remembered[pool->serial % REMEMBERED];
+    uint64_t current = atomic_load(&epoch.value);
+    if (memory->serial == pool->serial && memory->epoch == current)
+        return (Shard *)Py_NewRef(memory->shard);
+    PyObject *shard = PyObject_CallMethodNoArgs((PyObject *)pool, names.shard);
+    if (shard == NULL || !expect(shard, &ShardType) || !ready((Shard *)shard)) {
+        Py_XDECREF(shard);
+        return NULL;
+    }
+    *memory = (struct memory){pool->serial, current, (Shard *)shard};
+    return (Shard *)shard;
+}
+
+/* Whether a timeout is valid as it stands. The slow path converts or refuses the rest. */
+static inline bool
+plain(PyObject *timeout)
+{
+    int overflow;
+    if (PyFloat_CheckExact(timeout))
+        return PyFloat_AS_DOUBLE(timeout) >= 0;
+    if (PyLong_CheckExact(timeout))
+        return PyLong_AsLongAndOverflow(timeout, &overflow) >= 0;
+    return timeout == Py_None;
+}
+
+/* Run the manager's check. Returns what it raised, or NULL. */
+static PyObject *
+recycle(Lease *lease, PyObject *time_left, double moment)
+{
+    Entry *entry = PEEK(lease->entry);
+    PyObject *conn = Py_NewRef(entry_conn(entry));
+    PyObject *meta = make_meta(lease, time_left, moment), *result = NULL;
+    if (meta != NULL) {
+        PyObject *args[] = {NULL, conn, meta};
+        result = PyObject_Vectorcall(
+            lease->shard->recycle, args + 1, 2 | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    }
+    PyObject *error = result == NULL ? take_error() : NULL;
+    Py_XDECREF(result);
+    Py_XDECREF(meta);
+    Py_DECREF(conn);
+    return error;
+}
+
+static PyObject *
+slow_checkout(Pool *pool, PyObject *timeout, PyObject *lease, PyObject *error, PyObject *started)
+{
+    return PyObject_CallMethodObjArgs(
+        (PyObject *)pool, names.checkout, timeout, lease, error, started, NULL);
+}
+
+static PyObject *
+pool_acquire(Pool *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    Py_ssize_t named = keywords != NULL ? PyTuple_GET_SIZE(keywords) : 0;
+    if (count + named > 1
+        || (named && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "timeout")))
+        return PyErr_Format(PyExc_TypeError, "acquire() takes only one argument, timeout");
+    PyObject *timeout = count + named ? args[0] : Py_Ellipsis;
+
+    Shard *shard = find_shard(self);
+    if (shard == NULL)
+        return NULL;
+    bool direct = shard->direct && (timeout == Py_Ellipsis || plain(timeout));
+    PyObject *lent = direct ? lend(shard) : Py_NewRef(Py_None);
+    Py_DECREF(shard); /* a lease keeps it alive */
+    if (lent == NULL)
+        return NULL;
+    if (lent == Py_None) {
+        Py_DECREF(lent);
+        return slow_checkout(self, timeout, Py_None, Py_None, Py_None);
+    }
+
+    Lease *lease = (Lease *)lent;
+    PyObject *error = NULL;
+    double moment = now();
+    if (shard->recycle != NULL && usable(gate_of(shard), PEEK(lease->entry), moment))
+        error = recycle(lease, timeout == Py_Ellipsis ? shard->timeout : timeout, moment);
+    if (error == NULL && hand_out(lease, moment))
+        return lent;
+
+    PyObject *started = PyFloat_FromDouble(moment), *result = NULL;
+    if (started != NULL)
+        result = slow_checkout(self, timeout, lent, error != NULL ? error : Py_None, started);
+    Py_XDECREF(started);
+    Py_XDECREF(error);
+    Py_DECREF(lent);
+    return result;
+}
+
+static PyObject *
+pool_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs))
+{
+    static _Atomic uint64_t serials;
+    Pool *self = (Pool *)type->tp_alloc(type, 0);
+    if (self == NULL)
+        return NULL;
+    self->serial = atomic_fetch_add(&serials, 1) + 1;
+#if PY_VERSION_HEX >= 0x030E0000
+    /* Spares every `pool.acquire()` a write to the pool's shared reference count. */
+    (void)PyUnstable_Object_EnableDeferredRefcount((PyObject *)self);
+#endif
+    return (PyObject *)self;
+}
+
+static PyTypeObject PoolType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "shardpool._engine._native.PoolBase",
+    .tp_basicsize = sizeof(Pool),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = pool_new,
+    .tp_methods = (PyMethodDef[]){
+        {"acquire", METHOD(pool_acquire), METH_FASTCALL | METH_KEYWORDS,
+         "acquire($self, /, timeout=...)\n--\n\n"
+         "Return a lease on a connection, to use in a `with` block or to `release()`.\n\n"
+         "`timeout` overrides `acquire_timeout`; None waits for ever, and 0 never waits. Raises\n"
+         "`PoolTimeout`, `PoolClosed`, `TooManyWaiters`, or whatever this call's own dial raised."},
+        {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+        {0},
+    },
+};

@@ -1,0 +1,318 @@
+/* ShardBase: the twin of python/shard.py, which says what each field means. */
+
+#define CACHE_SLOTS 32
+
+static PyTypeObject LeaseType;
+
+typedef struct {
+    PyObject_HEAD
+    _Atomic bool initializing;
+
+    /* Written once, by __init__, which publishes them by storing `gate` last. */
+    _Atomic(Gate *) gate;
+    Ring *ring;
+    PyTypeObject *lease_type, *meta_type;
+    PyObject *idle, *locking, *timeout;
+    PyObject *recycle, *commit, *reset; /* NULL if not overridden */
+    PyObject *thread;                   /* the first `owner`, as a key of `locking` */
+    int64_t max_size, min_idle;
+    bool parks, direct;
+
+    _Atomic int64_t id, owner, busy, summoned, acquires, unparked;
+    _Atomic int64_t size; /* changed by the owner, and by holders of the pool's lock */
+
+    /* The owner fills slots upwards from `top`, which it alone writes. Anyone empties a slot, by
+     * exchange, so the slots below `top` may have holes. */
+    _Atomic int top;
+    _Atomic(Entry *) cache[CACHE_SLOTS];
+} Shard;
+
+/* Moves on whenever a pointer that some thread remembers may have gone stale. */
+static struct {
+    char pad0[CACHE_LINE];
+    _Atomic uint64_t value;
+    char pad1[CACHE_LINE];
+} epoch;
+
+static PyObject *
+module_forget_shards(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    atomic_fetch_add(&epoch.value, 1);
+    Py_RETURN_NONE;
+}
+
+static inline Gate *
+gate_of(Shard *shard)
+{
+    return atomic_load(&shard->gate);
+}
+
+static bool
+ready(Shard *shard)
+{
+    if (gate_of(shard) != NULL)
+        return true;
+    PyErr_SetString(PyExc_TypeError, "the shard's __init__ was not called");
+    return false;
+}
+
+static inline bool
+awaited(Shard *shard)
+{
+    return atomic_load(&gate_of(shard)->busy) || atomic_load(&shard->busy);
+}
+
+static inline bool
+diverted(Shard *shard)
+{
+    return awaited(shard) || atomic_load(&shard->summoned);
+}
+
+static inline int64_t
+idle_count(Shard *shard)
+{
+    int64_t count = PyList_GET_SIZE(shard->idle);
+    for (int slot = PEEK(shard->top); slot-- > 0;)
+        count += PEEK(shard->cache[slot]) != NULL;
+    return count;
+}
+
+static inline bool
+try_grow(Shard *shard)
+{
+    int64_t size = atomic_load(&shard->size);
+    while (size < shard->max_size) {
+        if (atomic_compare_exchange_weak(&shard->size, &size, size + 1))
+            return true;
+    }
+    return false;
+}
+
+/* As the owner, take the next connection if that needs no lock. A new reference, or NULL. */
+static inline Entry *
+take(Shard *shard)
+{
+    for (int slot = PEEK(shard->top); slot-- > 0;) {
+        Entry *entry = atomic_exchange(&shard->cache[slot], NULL);
+        POKE(shard->top, slot);
+        if (entry != NULL)
+            return entry;
+    }
+    if (shard->ring == NULL || !shard->parks || PyList_GET_SIZE(shard->idle) || !try_grow(shard))
+        return NULL;
+    Entry *entry = ring_pop(&shard->ring->ring);
+    if (entry == NULL || !PyObject_TypeCheck(entry, &EntryType)) {
+        atomic_fetch_sub(&shard->size, 1);
+        Py_XDECREF(entry);
+        return NULL;
+    }
+    int64_t id = PEEK(shard->id);
+    POKE(entry->home, id);
+    POKE(shard->unparked, PEEK(shard->unparked) + (PEEK(entry->opener) != id));
+    return entry;
+}
+
+/* As the owner, put a connection away, or return false if that needs the lock.
+ * Steals the reference if it succeeds. */
+static inline bool
+put(Shard *shard, Entry *entry, double moment)
+{
+    if (diverted(shard))
+        return false;
+    POKE(entry->idle_since, moment);
+    if (shard->ring != NULL && idle_count(shard) >= shard->min_idle) {
+        if (!shard->parks)
+            return false;
+        int64_t slot = ring_reserve(&shard->ring->ring);
+        if (slot != NO_SLOT) {
+            POKE(entry->home, PARKED);
+            ring_publish(&shard->ring->ring, slot, entry);
+            atomic_fetch_sub(&shard->size, 1);
+            return true;
+        }
+    }
+    int top = PEEK(shard->top);
+    while (top > 0 && PEEK(shard->cache[top - 1]) == NULL)
+        top--;
+    Entry *empty = NULL;
+    if (top == CACHE_SLOTS || !atomic_compare_exchange_strong(&shard->cache[top], &empty, entry))
+        return false;
+    POKE(shard->top, top + 1);
+    return true;
+}
+
+static PyObject *
+unless_none(PyObject *object)
+{
+    return object == Py_None ? NULL : Py_NewRef(object);
+}
+
+static bool
+expect_subtype(PyObject *type, PyTypeObject *base)
+{
+    if (PyType_IsSubtype((PyTypeObject *)type, base))
+        return true;
+    PyErr_Format(PyExc_TypeError, "expected a subclass of %s", base->tp_name);
+    return false;
+}
+
+static int
+shard_init(Shard *self, PyObject *args, PyObject *kwargs)
+{
+    static char *keywords[] = {
+        "id", "owner", "gate", "ring", "parks", "direct", "max_size", "min_idle", "timeout",
+        "lease_type", "meta_type", "recycle", "commit", "reset", "locking", NULL,
+    };
+    long long id, owner, max_size, min_idle;
+    int parks, direct;
+    PyObject *gate, *ring, *timeout, *lease_type, *meta_type, *recycle, *commit, *reset, *locking;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "LLO!OppLLOO!O!OOOO!", keywords, &id, &owner, &GateType, &gate, &ring,
+            &parks, &direct, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type,
+            &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking)
+        || (ring != Py_None && !expect(ring, &RingType))
+        || !expect_subtype(lease_type, &LeaseType) || !expect_subtype(meta_type, &PyTuple_Type))
+        return -1;
+    if (atomic_exchange(&self->initializing, true)) {
+        PyErr_SetString(PyExc_TypeError, "the shard's __init__ was called twice");
+        return -1;
+    }
+    if ((self->idle = PyList_New(0)) == NULL || (self->thread = PyLong_FromLongLong(owner)) == NULL)
+        return -1;
+    self->ring = (Ring *)unless_none(ring);
+    self->lease_type = (PyTypeObject *)Py_NewRef(lease_type);
+    self->meta_type = (PyTypeObject *)Py_NewRef(meta_type);
+    self->locking = Py_NewRef(locking);
+    self->timeout = Py_NewRef(timeout);
+    self->recycle = unless_none(recycle);
+    self->commit = unless_none(commit);
+    self->reset = unless_none(reset);
+    self->max_size = max_size;
+    self->min_idle = min_idle;
+    self->parks = parks;
+    self->direct = direct;
+    POKE(self->id, id);
+    POKE(self->owner, owner);
+    atomic_store(&self->gate, (Gate *)Py_NewRef(gate));
+    return 0;
+}
+
+/* Every reference that a shard owns. None of them is cleared before it dies, so none is ever
+ * stale: a cycle through a shard also passes through some Python object, which breaks it. */
+#define SHARD_REFERENCES(self, ACTION)                                                           \
+    do {                                                                                         \
+        void *fixed[] = {PEEK(self->gate), self->ring,    self->lease_type, self->meta_type,     \
+                         self->idle,       self->locking, self->timeout,    self->recycle,       \
+                         self->commit,     self->reset,   self->thread};                         \
+        for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
+            ACTION((PyObject *)fixed[i]);                                                        \
+        for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \
+            Entry *entry = PEEK(self->cache[slot]);                                              \
+            ACTION(entry);                                                                       \
+        }                                                                                        \
+    } while (0)
+
+static int
+shard_traverse(Shard *self, visitproc visit, void *arg)
+{
+    SHARD_REFERENCES(self, Py_VISIT);
+    return 0;
+}
+
+static void
+shard_dealloc(Shard *self)
+{
+    atomic_fetch_add(&epoch.value, 1);
+    PyObject_GC_UnTrack(self);
+    SHARD_REFERENCES(self, Py_XDECREF);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *
+shard_grow(Shard *self, PyObject *Py_UNUSED(ignored))
+{
+    atomic_fetch_add(&self->size, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *
+shard_try_grow(Shard *self, PyObject *Py_UNUSED(ignored))
+{
+    return ready(self) ? PyBool_FromLong(try_grow(self)) : NULL;
+}
+
+static PyObject *
+shard_shrink(Shard *self, PyObject *Py_UNUSED(ignored))
+{
+    atomic_fetch_sub(&self->size, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *
+shard_drain(Shard *self, PyObject *Py_UNUSED(ignored))
+{
+    if (!ready(self))
+        return NULL;
+    for (int slot = 0; slot < CACHE_SLOTS; slot++) {
+        if (atomic_load(&self->cache[slot]) == NULL)
+            continue;
+        Entry *entry = atomic_exchange(&self->cache[slot], NULL);
+        if (entry == NULL)
+            continue; /* the owner took it */
+        int failed = PyList_Append(self->idle, (PyObject *)entry);
+        Py_DECREF(entry);
+        if (failed)
+            return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *
+shard_idle_count(Shard *self, void *Py_UNUSED(closure))
+{
+    return ready(self) ? PyLong_FromLongLong(idle_count(self)) : NULL;
+}
+
+static PyObject *lend(Shard *shard);
+
+static PyObject *
+shard_lend(Shard *self, PyObject *Py_UNUSED(ignored))
+{
+    return ready(self) ? lend(self) : NULL;
+}
+
+static PyTypeObject ShardType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "shardpool._engine._native.ShardBase",
+    .tp_basicsize = sizeof(Shard),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)shard_init,
+    .tp_traverse = (traverseproc)shard_traverse,
+    .tp_dealloc = (destructor)shard_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"grow", METHOD(shard_grow), METH_NOARGS, NULL},
+        {"try_grow", METHOD(shard_try_grow), METH_NOARGS, NULL},
+        {"shrink", METHOD(shard_shrink), METH_NOARGS, NULL},
+        {"drain", METHOD(shard_drain), METH_NOARGS, NULL},
+        {"lend", METHOD(shard_lend), METH_NOARGS, NULL},
+        {0},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"idle", T_OBJECT_EX, offsetof(Shard, idle), READONLY, NULL},
+        {"lease_type", T_OBJECT_EX, offsetof(Shard, lease_type), READONLY, NULL},
+        {"max_size", T_LONGLONG, offsetof(Shard, max_size), READONLY, NULL},
+        {0},
+    },
+    .tp_getset = (PyGetSetDef[]){
+        INT_FIELD(Shard, id),
+        INT_FIELD(Shard, owner),
+        INT_FIELD(Shard, busy),
+        INT_FIELD(Shard, summoned),
+        INT_FIELD(Shard, acquires),
+        INT_FIELD(Shard, unparked),
+        INT_FIELD(Shard, size),
+        {"idle_count", (getter)shard_idle_count, NULL, NULL, NULL},
+        {0},
+    },
+};

@@ -1,0 +1,147 @@
+"""The part of a shard that its owner uses without the pool's lock."""
+
+from collections import deque
+from collections.abc import Callable, Container
+from threading import main_thread
+from typing import Any
+
+from .base import PARKED, EntryBase, Gate
+from .ring import Ring
+
+
+class ShardBase:
+    """A cache of recent returns in front of the idle stack, and copies of the hot settings.
+
+    Only the owner pushes to the cache and pops its newest. Any holder of the pool's lock may
+    `drain` it into `idle`, which is how a sleeping thread's connections reach others.
+    """
+
+    def __init__(
+        self,
+        *,
+        id: int,
+        owner: int,
+        gate: Gate,
+        ring: Ring | None,
+        parks: bool,
+        direct: bool,
+        max_size: int,
+        min_idle: int,
+        timeout: float | None,
+        lease_type: type[Any],
+        meta_type: type[Any],
+        recycle: Callable[..., object] | None,
+        commit: Callable[..., object] | None,
+        reset: Callable[..., object] | None,
+        locking: Container[int],
+    ) -> None:
+        self.id = id
+        self.gate = gate
+        self.ring = ring
+        # Whether the hit path may use the ring. A signal could cut this engine's ring operations
+        # short, so the main thread leaves them to the slow path, which is shielded.
+        self.parks = parks and owner != main_thread().ident
+        self.direct = direct  # whether `PoolBase.acquire` may serve hits
+        self.max_size = max_size
+        self.min_idle = min_idle
+        self.timeout = timeout
+        self.lease_type = lease_type
+        self.meta_type = meta_type
+        self.recycle = recycle
+        self.commit = commit
+        self.reset = reset
+        self.locking = locking  # the threads that are inside a pool's lock
+
+        self.owner = owner  # a thread id; zeroed by that thread as it ends, or after a fork
+        self.busy = False  # it has waiters, or has ended; written under the pool's lock
+        self.summoned = False  # work awaits the owner; set by anyone, cleared by the owner
+        self.idle: list[Any] = []  # older than the cache, oldest first; under the pool's lock
+        self.acquires = 0  # written by the owner
+        self.unparked = 0  # written by the owner
+        self._cache: deque[EntryBase] = deque()
+        self._newest = iter(self._cache.pop, None)
+        self._places: list[None] = []  # an atomic counter, as its length
+
+    @property
+    def size(self) -> int:
+        """Connections charged to this shard: idle, leased or being opened."""
+        return len(self._places)
+
+    @property
+    def idle_count(self) -> int:
+        return len(self.idle) + len(self._cache)
+
+    def grow(self) -> None:
+        self._places.append(None)
+
+    def try_grow(self) -> bool:
+        """Grow unless that would pass `max_size`. Of two callers that race, both may fail."""
+        self._places.append(None)
+        if len(self._places) <= self.max_size:
+            return True
+        self._places.pop()
+        return False
+
+    def shrink(self) -> None:
+        self._places.pop()
+
+    def drain(self) -> None:
+        """Move the cache onto `idle`. The caller holds the pool's lock."""
+        try:
+            while self._cache:
+                self.idle.append(self._cache.popleft())
+        except IndexError:
+            pass  # the owner took the last one
+
+    def lend(self) -> Any:
+        """A lease, not yet handed out, on the next connection if that needs no lock; else None."""
+        if self.gate.busy or self.busy or self.summoned:
+            return None
+        lease = self.lease_type(self)
+        try:
+            # Unlike a call, a `for` stores its item before a signal handler can raise and lose it.
+            for lease._entry in self._newest:
+                return lease
+        except IndexError:
+            pass
+        if self.ring is None or not self.parks or self.idle or not self.try_grow():
+            return None
+        entry = lease._entry = self.ring.pop()
+        if entry is None:
+            self.shrink()
+            return None
+        entry.home = self.id
+        self.unparked += entry.opener != self.id
+        return lease
+
+    def _stow(self, lease: Any, moment: float) -> bool:
+        """Put the connection of `lease` away, or return False if that needs the lock."""
+        gate, ring, entry = self.gate, self.ring, lease._entry
+        if gate.busy or self.busy or self.summoned:
+            return False
+        slot = None
+        if ring is not None and self.idle_count >= self.min_idle:
+            if not self.parks:
+                return False
+            slot = ring.reserve()
+        entry.idle_since = moment
+        try:
+            lease._entry = None
+            if ring is None or slot is None:
+                self._cache.append(entry)
+            else:
+                entry.home = PARKED
+                ring.publish(slot, entry)
+                self.shrink()
+            # We publish and then read the flags; a waiter sets a flag and then looks. So one of
+            # the two sees the other.
+            if gate.busy or self.busy:
+                self.settle()
+        except BaseException:
+            self.settle()  # a signal came between publishing and looking
+            raise
+        return True
+
+    def settle(self) -> None:
+        """Offer what was just put away to whoever began to wait meanwhile."""
+        raise NotImplementedError

@@ -1,0 +1,67 @@
+"""What `Lease` and `AsyncLease` share."""
+
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from .._core import returns
+from .._core.guard import put_off
+from .._engine import LeaseBase
+from .._errors import PoolError
+
+C = TypeVar("C")
+
+
+class Operation:
+    """An exchange on a connection. Until it completes, a return closes the connection."""
+
+    __slots__ = ("_open",)
+
+    def __init__(self, lease: LeaseBase[Any]) -> None:
+        lease._count_op(1)
+        self._open = [lease]  # popping it is the completion
+
+    def complete_op(self) -> None:
+        """Say that nothing more is in flight. A second call does nothing."""
+        try:
+            lease = self._open.pop()
+        except IndexError:
+            return
+        lease._count_op(-1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.complete_op()
+
+
+class BaseLease(LeaseBase[C]):
+    __slots__ = ()
+
+    def take(self) -> C:
+        """End the lease and keep the connection. The pool forgets it, and frees its place."""
+        conn = self.conn
+        if not self._claim():
+            raise PoolError("this lease has ended: acquire another")
+        self._shard.driver.core.forget(self, False)
+        return conn
+
+    def begin_op(self) -> Operation:
+        """Mark the start of an exchange, such as a request that awaits its reply.
+
+        If the lease ends before the guard's `complete_op()`, the connection is closed, so that its
+        next user cannot read this reply. As a context manager, the guard completes on a clean exit.
+        """
+        _ = self.conn  # raises if the lease has ended
+        return Operation(self)
+
+    def _collected(self) -> None:
+        driver = self._shard.driver
+        if not driver.core.guard.defunct() and not put_off(returns.collected, driver, self):
+            returns.collected(driver, self)

@@ -1,0 +1,64 @@
+"""A periodic call on an event loop, which keeps nothing of a pool alive."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from contextvars import Context
+
+from ._process import OnCollect
+
+
+def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:
+    """From any thread, have `loop` make a call in an empty context. False if it is closed."""
+    try:
+        loop.call_soon_threadsafe(call, *args, context=Context())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _weakly(method: Callable[[], object]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call
+
+
+class Ticker:
+    """Calls the method `tick` every `period`, and `dropped` when the loop lets go of the timer.
+
+    A loop does that when it is closed, and it gives no other sign of that.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        period: float,
+        tick: Callable[[], object],
+        dropped: Callable[[], object] | None = None,
+    ) -> None:
+        self._loop = loop
+        self._period = period
+        self._tick = _weakly(tick)
+        self._stopped = False  # set by any thread
+        self._timer: weakref.ref[asyncio.TimerHandle] | None = None  # used only on the loop
+        post(loop, self._arm, dropped and OnCollect(_weakly(dropped)))
+
+    def stop(self) -> None:
+        self._stopped = True
+        post(self._loop, self._cancel)
+
+    def _arm(self, watch: OnCollect | None) -> None:
+        if not self._stopped:
+            self._timer = weakref.ref(self._loop.call_later(self._period, self._fire, watch))
+
+    def _fire(self, watch: OnCollect | None) -> None:
+        self._arm(watch)
+        self._tick()
+
+    def _cancel(self) -> None:
+        if self._timer is not None and (timer := self._timer()) is not None:
+            timer.cancel()
