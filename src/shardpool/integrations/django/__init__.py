@@ -1,0 +1,1 @@
+"""A pooled PostgreSQL backend for Django: `"ENGINE": "shardpool.integrations.django"`."""

@@ -1,0 +1,1 @@
+"""A small Django project. Its database comes from the PG* environment variables."""

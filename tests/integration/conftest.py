@@ -1,0 +1,38 @@
+import itertools
+
+import pytest
+
+from tests.integration.helpers import PG8000_WARNING, Database
+from tests.integration.proxy import Proxy
+from tests.integration.servers import Postgres, Redis
+
+_numbers = itertools.count()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", PG8000_WARNING)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def db(postgres):
+    """A new database, with an empty table `items (n int)`."""
+    with Database(postgres, f"db{next(_numbers)}") as database:
+        yield database
+
+
+@pytest.fixture
+def proxy(postgres):
+    with Proxy(postgres.port) as proxy:
+        yield proxy

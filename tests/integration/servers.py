@@ -1,0 +1,209 @@
+"""Throw-away PostgreSQL and Redis servers, on free loopback ports, for tests and benchmarks.
+
+    with Postgres() as server:
+        psycopg.connect(server.url())
+
+Programs come from the machine, or else from conda-forge. A server keeps its files in a temporary
+directory, which goes when the block ends. Needs only the standard library.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+HOST = "127.0.0.1"
+CACHE = Path(__file__).resolve().parents[2] / ".nox" / "servers"
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind((HOST, 0))
+        return sock.getsockname()[1]
+
+
+def wait_until(condition, what, timeout=20):
+    """Poll for something that another process does, and return the condition's true result."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.01)
+    return result
+
+
+def listening(port):
+    with socket.socket() as sock:
+        return sock.connect_ex((HOST, port)) == 0
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def find(program, package, *, also_in=(), cache=CACHE):
+    """Return the path of `program`, installing conda-forge's `package` if the machine lacks it."""
+    prefix = cache / package
+    places = os.pathsep.join(map(str, [*os.get_exec_path(), *also_in, prefix / "bin"]))
+    if found := shutil.which(program, path=places):
+        return Path(found)
+    if not shutil.which("micromamba"):
+        raise RuntimeError(
+            f"{program} is not installed. Install your system's {package} package, or put "
+            "micromamba on PATH and it will be fetched from conda-forge."
+        )
+    run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package)
+    return prefix / "bin" / program
+
+
+class Server:
+    """A child process that can be stopped and started again on the same port and files."""
+
+    stop_signal = signal.SIGTERM
+
+    def __enter__(self):
+        self.port = free_port()
+        self.directory = Path(tempfile.mkdtemp(prefix="shardpool-"))
+        self._account = {}
+        self._process = None
+        try:
+            self._prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+        shutil.rmtree(self.directory)
+
+    def start(self):
+        log = self.directory / "log"
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                self._command(), cwd=self.directory, stdout=output, stderr=output, **self._account
+            )
+        wait_until(lambda: self._process.poll() is not None or self._ready(), "the server")
+        if self._process.returncode is not None:
+            raise RuntimeError(f"the server did not start:\n{log.read_text()}")
+
+    def stop(self):
+        if self._process:
+            self._process.send_signal(self.stop_signal)
+            self._process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def _make_certificate(self):
+        self.certificate, self._key = self.directory / "cert.pem", self.directory / "key.pem"
+        run(
+            find("openssl", "openssl"),
+            *("req", "-x509", "-nodes", "-days", "2", "-subj", f"/CN={HOST}"),
+            *("-newkey", "rsa:2048", "-addext", f"subjectAltName=IP:{HOST}"),
+            *("-keyout", self._key, "-out", self.certificate),
+        )
+        self._key.chmod(0o600)
+
+
+class Postgres(Server):
+    """PostgreSQL with one superuser. It asks for a password, and offers TLS."""
+
+    user = "shardpool"
+    password = "correct-horse"
+    stop_signal = signal.SIGINT  # A fast shutdown, which does not wait for clients.
+
+    def url(self, database="postgres", *, tls=False, port=None, **parameters):
+        """Return a URL for this server, or for a proxy in front of it at `port`."""
+        security = {"sslmode": "verify-full", "sslrootcert": self.certificate}
+        query = urlencode((security if tls else {"sslmode": "disable"}) | parameters)
+        login = f"{self.user}:{self.password}"
+        return f"postgresql://{login}@{HOST}:{port or self.port}/{database}?{query}"
+
+    def _prepare(self):
+        self._make_certificate()
+        password_file = self.directory / "password"
+        password_file.write_text(self.password)
+        cache = CACHE
+        if os.geteuid() == 0:
+            self._leave_root()
+            if not all(path.stat().st_mode & 0o001 for path in CACHE.parents[1:]):
+                cache = self.directory  # The checkout is out of that account's reach.
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        initdb = find("initdb", "postgresql", also_in=debian, cache=cache)
+        self._programs = initdb.resolve().parent
+        run(
+            initdb,
+            *("-D", "data", "-U", self.user, "--pwfile", password_file, "-A", "scram-sha-256"),
+            *("-E", "UTF8", "--no-locale", "--no-sync"),
+            cwd=self.directory,
+            **self._account,
+        )
+
+    def _leave_root(self):
+        """Give the files and the processes to `nobody`, since PostgreSQL refuses to be root."""
+        for path in (self.directory, *self.directory.iterdir()):
+            shutil.chown(path, "nobody")
+        self._account = {"user": "nobody", "extra_groups": []}
+
+    def _command(self):
+        settings = {
+            "listen_addresses": HOST,
+            "port": self.port,
+            "unix_socket_directories": "",
+            "fsync": "off",
+            "ssl": "on",
+            "ssl_cert_file": self.certificate,
+            "ssl_key_file": self._key,
+        }
+        options = (f"--{name}={value}" for name, value in settings.items())
+        return [self._programs / "postgres", "-D", "data", *options]
+
+    def _ready(self):
+        command = [self._programs / "pg_isready", "-q", "-h", HOST, "-p", str(self.port)]
+        return subprocess.run([*command, "-U", self.user, "-d", "postgres"]).returncode == 0
+
+
+class Redis(Server):
+    """Redis with a password and no persistence. It speaks TLS on a second port."""
+
+    password = "battery-staple"
+
+    def url(self, *, tls=False, port=None):
+        """Return a URL for this server, or for a proxy in front of it at `port`."""
+        address = f":{self.password}@{HOST}:{port or (self.tls_port if tls else self.port)}/0"
+        if tls:
+            return f"rediss://{address}?{urlencode({'ssl_ca_certs': self.certificate})}"
+        return f"redis://{address}"
+
+    def _prepare(self):
+        self._make_certificate()
+        self._program = find("redis-server", "redis-server")
+        self.tls_port = free_port()
+
+    def _command(self):
+        settings = {
+            "bind": HOST,
+            "port": self.port,
+            "requirepass": self.password,
+            "save": "",
+            "tls-port": self.tls_port,
+            "tls-cert-file": self.certificate,
+            "tls-key-file": self._key,
+            "tls-auth-clients": "no",
+        }
+        options = (word for name, value in settings.items() for word in (f"--{name}", str(value)))
+        return [self._program, *options]
+
+    def _ready(self):
+        return listening(self.port) and listening(self.tls_port)

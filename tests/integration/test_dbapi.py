@@ -1,0 +1,51 @@
+"""`DBAPI` on a driver other than sqlite3."""
+
+import pg8000.dbapi
+import pytest
+
+from shardpool import Pool
+from shardpool.managers.dbapi import DBAPI
+from tests.integration.helpers import on_threads
+
+
+@pytest.fixture
+def pool(db):
+    def connect():
+        return pg8000.dbapi.connect(database=db.name, **db.login())
+
+    pool = Pool(DBAPI(connect, ping="select 1"), max_total=4)
+    yield pool
+    assert pool.close(wait=10)
+
+
+def insert(pool, n):
+    with pool.acquire() as conn:
+        conn.cursor().execute("insert into items values (%s)", [n])
+    return conn
+
+
+def test_32_threads_commit_on_4_connections(db, pool):
+    used = on_threads(32, lambda index: {insert(pool, index * 5 + n) for n in range(5)})
+    assert len(set().union(*used)) <= 4
+    assert db.items() == list(range(160))
+
+
+def test_the_next_borrower_starts_clean(db, pool):
+    with pytest.raises(pg8000.dbapi.DatabaseError), pool.acquire() as first:
+        first.cursor().execute("insert into items values (1)")
+        first.cursor().execute("select 1 / 0")
+    with pool.acquire() as conn:
+        conn.autocommit = True
+    lease = pool.acquire()
+    lease.conn.cursor().execute("insert into items values (2)")
+    lease.release()
+
+    assert insert(pool, 3) is first
+    assert db.items() == [3]
+
+
+def test_with_a_ping_no_caller_sees_a_restart(db, pool):
+    first = insert(pool, 1)
+    db.server.restart()
+    assert insert(pool, 2) is not first
+    assert db.items() == [1, 2]

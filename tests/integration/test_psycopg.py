@@ -1,0 +1,301 @@
+import asyncio
+import inspect
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import psycopg
+import pytest
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row, tuple_row
+
+from shardpool import AsyncPool, Pool, Reservoir
+from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
+from tests.integration.helpers import APPS, on_threads, wait_for_input
+
+# The server's last word to a session that it is ending.
+FATAL = b"SFATAL\0VFATAL\0C57P01\0Mterminating connection\0\0"
+FATAL = b"E" + (len(FATAL) + 4).to_bytes(4) + FATAL
+
+
+async def done(result):
+    """Await what the async driver returns, and pass on what the sync one does."""
+    return await result if inspect.isawaitable(result) else result
+
+
+class EitherPool:
+    """A `Pool` or an `AsyncPool`, behind the interface of the second."""
+
+    def __init__(self, pool):
+        self.pool = pool
+
+    @asynccontextmanager
+    async def acquire(self, **options):
+        if isinstance(self.pool, AsyncPool):
+            async with self.pool.acquire(**options) as conn:
+                yield conn
+        else:
+            with self.pool.acquire(**options) as conn:
+                yield conn
+
+    async def idle_connection(self, *statements):
+        """Run statements, and return the connection, now idle, for comparing with the next."""
+        async with self.acquire() as conn:
+            for statement in statements:
+                await done(conn.execute(statement))
+        return conn
+
+
+@pytest.fixture(params=["sync", "async"])
+def scenario(request):
+    """Gives a decorator that runs a coroutine function at once, on a pool of either kind."""
+    kinds = {"sync": (Pool, Psycopg), "async": (AsyncPool, AsyncPsycopg)}
+    pool_class, manager_class = kinds[request.param]
+
+    def scenario(conninfo, **options):
+        async def main(body):
+            pool = pool_class(manager_class(conninfo, **options), min_idle=1)
+            try:
+                await body(EitherPool(pool))
+            finally:
+                assert await done(pool.close(wait=10))
+
+        return lambda body: asyncio.run(main(body))
+
+    return scenario
+
+
+def test_a_clean_exit_commits_and_an_error_rolls_back_on_the_same_connection(db, scenario):
+    @scenario(db.url())
+    async def _(pool):
+        first = await pool.idle_connection("insert into items values (1)")
+        with pytest.raises(KeyError):
+            async with pool.acquire() as conn:
+                await done(conn.execute("insert into items values (2)"))
+                raise KeyError
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            await pool.idle_connection("insert into items values (3)", "select 1 / 0")
+        assert await pool.idle_connection("insert into items values (4)") is first
+
+    assert db.items() == [1, 4]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_release_rolls_back(db, scenario, autocommit):
+    @scenario(db.url(), autocommit=autocommit)
+    async def _(pool):
+        lease = await done(pool.pool.acquire())
+        conn = lease.conn
+        await done(conn.execute("begin; insert into items values (1)"))
+        await done(lease.release())
+        assert await pool.idle_connection("insert into items values (2)") is conn
+
+    assert db.items() == [2]
+
+
+def test_a_failed_commit_reaches_the_caller(db, scenario):
+    db.query("alter table items add unique (n) deferrable initially deferred")
+
+    @scenario(db.url())
+    async def _(pool):
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            await pool.idle_connection("insert into items values (1), (1)")
+
+
+def test_a_return_restores_the_settings_that_configure_left(db, scenario):
+    def configure(conn):
+        return conn.set_isolation_level(psycopg.IsolationLevel.REPEATABLE_READ)
+
+    @scenario(db.url(), configure=configure)
+    async def _(pool):
+        async with pool.acquire() as first:
+            await done(first.set_autocommit(True))
+            await done(first.set_isolation_level(psycopg.IsolationLevel.SERIALIZABLE))
+            await done(first.set_read_only(True))
+            await done(first.set_deferrable(True))
+            first.row_factory = dict_row
+        async with pool.acquire() as conn:
+            assert conn is first
+            assert (conn.autocommit, conn.read_only, conn.deferrable) == (False, None, None)
+            assert conn.row_factory is tuple_row
+            cursor = await done(conn.execute("show transaction_isolation"))
+            assert await done(cursor.fetchone()) == ("repeatable read",)
+
+
+def test_what_configure_does_is_committed(db, scenario):
+    @scenario(db.url(), configure=lambda conn: conn.execute("set application_name = 'mine'"))
+    async def _(pool):
+        await done((await done(pool.pool.acquire())).release())
+        async with pool.acquire() as conn:
+            assert conn.info.parameter_status("application_name") == "mine"
+
+
+def test_a_connection_whose_configure_fails_is_closed(db, scenario):
+    opened = []
+
+    @scenario(db.url(), configure=lambda conn: opened.append(conn) or conn.execute("nonsense"))
+    async def _(pool):
+        with pytest.raises(psycopg.errors.SyntaxError):
+            await pool.idle_connection()
+
+    assert [conn.closed for conn in opened] == [True]
+
+
+def test_conninfo_is_asked_for_at_each_dial_and_warm_raises_the_drivers_error(db, scenario):
+    urls = iter([db.url().replace(db.server.password, "expired"), f" {db.url()}\n"])
+
+    @scenario(lambda: next(urls))
+    async def _(pool):
+        with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+            await done(pool.pool.warm())
+        await pool.idle_connection("select 1")
+
+
+def test_with_conn_inside_a_lease_does_no_harm(db, scenario):
+    @scenario(db.url())
+    async def _(pool):
+        async with pool.acquire() as conn:
+            if isinstance(conn, psycopg.Connection):
+                with conn:
+                    conn.execute("insert into items values (1)")
+            else:
+                async with conn:
+                    await conn.execute("insert into items values (1)")
+        assert await pool.idle_connection("select 1") is conn
+
+    assert db.items() == [1]
+
+
+def test_a_connection_closed_inside_a_lease_is_replaced(db, scenario):
+    @scenario(db.url())
+    async def _(pool):
+        async with pool.acquire() as conn:
+            await done(conn.close())
+        assert await pool.idle_connection("select 1") is not conn
+
+
+@pytest.mark.parametrize("unfinished", ["stream", "notifies"])
+def test_a_suspended_generator_costs_its_connection_and_hangs_nobody(db, scenario, unfinished):
+    @scenario(db.url())
+    async def _(pool):
+        conn = await pool.idle_connection("listen news", "notify news")
+        lease = await done(pool.pool.acquire())
+        rows = "select generate_series(1, 100000)"
+        generator = conn.cursor().stream(rows) if unfinished == "stream" else conn.notifies()
+        await done(anext(generator) if inspect.isasyncgen(generator) else next(generator))
+        await done(lease.release())
+        assert await pool.idle_connection("select 1") is not conn
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+def test_a_checkout_and_return_send_nothing(db, proxy, scenario, tls):
+    @scenario(db.url(tls=tls, port=proxy.port), ping_after=60)
+    async def _(pool):
+        first = await pool.idle_connection("select 1")
+        sent = proxy.sent
+        for _ in range(5):
+            assert await pool.idle_connection() is first
+        assert proxy.sent == sent
+
+
+def test_a_connection_idle_for_long_is_pinged_even_with_no_time_left(db, proxy, scenario):
+    @scenario(db.url(port=proxy.port), ping_after=timedelta(milliseconds=10))
+    async def _(pool):
+        first = await pool.idle_connection()
+        sent = proxy.sent
+        await asyncio.sleep(0.02)
+        async with pool.acquire(timeout=0) as conn:
+            assert conn is first
+            assert conn.info.transaction_status == TransactionStatus.IDLE
+        assert proxy.sent > sent
+
+
+@pytest.mark.parametrize("ping_after", [None, 0])
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+def test_a_notification_that_came_while_idle_is_delivered(db, proxy, scenario, tls, ping_after):
+    @scenario(db.url(tls=tls, port=proxy.port), ping_after=ping_after)
+    async def _(pool):
+        first = await pool.idle_connection("listen news")
+        sent = proxy.sent
+        db.query("notify news, 'hello'")
+        wait_for_input(first)
+        async with pool.acquire() as conn:
+            assert conn is first
+            waiting = conn.notifies(timeout=0)
+            got = [n async for n in waiting] if inspect.isasyncgen(waiting) else list(waiting)
+        assert [notification.payload for notification in got] == ["hello"]
+        assert (proxy.sent > sent) == (ping_after == 0)
+
+
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        pytest.param(lambda proxy: proxy.inject(b"stray bytes"), id="stray bytes"),
+        pytest.param(lambda proxy: proxy.inject(b"?"), id="one stray byte"),
+        pytest.param(lambda proxy: proxy.inject(FATAL), id="error"),
+        pytest.param(lambda proxy: (proxy.inject(FATAL), proxy.hang_up()), id="error, FIN"),
+        pytest.param(lambda proxy: proxy.hang_up(), id="FIN"),
+        pytest.param(lambda proxy: proxy.reset(), id="RST"),
+    ],
+)
+def test_anything_else_that_came_while_idle_rejects_the_connection(db, proxy, scenario, disturb):
+    @scenario(db.url(port=proxy.port), ping_after=None)
+    async def _(pool):
+        first = await pool.idle_connection()
+        disturb(proxy)
+        wait_for_input(first)
+        assert await pool.idle_connection("select 1") is not first
+        assert pool.pool.metrics().recycle_failures == 1
+
+
+def test_a_cancelled_query_never_answers_the_next_borrower(db):
+    async def main():
+        async with AsyncPool(AsyncPsycopg(db.url()), max_size=1) as pool:
+            with pytest.raises(TimeoutError):
+                async with pool.acquire() as conn, asyncio.timeout(0.05):
+                    await conn.execute("select 'stale' from pg_sleep(5)")
+            async with pool.acquire() as conn:
+                return await (await conn.execute("select 'mine'")).fetchall()
+
+    assert asyncio.run(main()) == [("mine",)]
+
+
+def test_an_async_connection_moves_between_loops_after_its_lock_was_contended(db):
+    pool = AsyncPool(AsyncPsycopg(db.url(tls=True)), reservoir=Reservoir(1))
+
+    async def use():
+        async with pool.acquire() as conn:
+            await asyncio.gather(*(conn.execute("select pg_sleep(0.01)") for _ in range(2)))
+            return conn
+
+    (first,), (second,) = (on_threads(1, lambda _: asyncio.run(use())) for _ in range(2))
+    assert first is second
+    assert asyncio.run(pool.close(wait=10))
+    assert first.closed
+
+
+def test_a_forked_child_sends_nothing_on_its_parents_sockets(db, proxy):
+    environment = os.environ | db.environment() | {"PROXY_URL": db.url(port=proxy.port)}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", APPS / "fork_with_lease.py"]
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as script:
+        assert script.stdout.readline() == "ready to fork\n"
+        sent = proxy.sent
+        print(file=script.stdin, flush=True)
+        assert script.stdout.readline() == "child has gone\n"
+        assert proxy.sent == sent
+        assert script.communicate("\n") == ("", "")
+    assert script.returncode == 0
+    assert db.items() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("manager_class", [Psycopg, AsyncPsycopg])
+def test_a_bad_argument_is_named_and_no_repr_holds_the_password(manager_class):
+    with pytest.raises(TypeError, match="conninfo"):
+        manager_class(None)
+    for bad in (-1, float("nan"), "soon", True, []):
+        with pytest.raises((TypeError, ValueError), match="ping_after"):
+            manager_class(ping_after=bad)
+    assert "secret" not in repr(manager_class("password=secret", ping_after=2))

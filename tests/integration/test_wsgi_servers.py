@@ -1,0 +1,96 @@
+"""A Flask application under real servers, through a restart of its database."""
+
+import http.client
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+
+from tests.integration.helpers import APPS, on_threads
+from tests.integration.servers import HOST, free_port, listening, wait_until
+
+# The command, and how many processes serve. Without the GIL, granian's workers are threads.
+SERVERS = {
+    "gunicorn": ("--preload --workers 2 --threads 32 --no-control-socket --bind {host}:{port}", 2),
+    "waitress": ("--threads 32 --listen {host}:{port}", 1),
+    "granian": (
+        "--interface wsgi --workers 2 --blocking-threads 16 --host {host} --port {port}",
+        1,
+    ),
+}
+
+
+@contextmanager
+def serving(name, db, log):
+    port = free_port()
+    arguments = SERVERS[name][0].format(host=HOST, port=port).split()
+    command = [sys.executable, "-m", name, *arguments, "web:app"]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=APPS, env=os.environ | db.environment(), stdout=output, stderr=output
+        )
+    try:
+        wait_until(lambda: process.poll() is not None or listening(port), name)
+        assert process.returncode is None, log.read_text()
+        yield port
+    finally:
+        process.terminate()
+        try:
+            process.wait(20)
+        finally:
+            process.kill()
+
+
+def request(port, method, path):
+    with closing(http.client.HTTPConnection(HOST, port, timeout=30)) as client:
+        client.request(method, path)
+        response = client.getresponse()
+        return response.status, response.read()
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_the_cap_holds_no_session_is_shared_and_no_acknowledged_write_is_lost(db, tmp_path, name):
+    db.query("create table writes (n int primary key, process int, session int, dialled_by int)")
+    busy, restarted = threading.Barrier(33), threading.Event()
+
+    def client(index):
+        numbers, acknowledged = itertools.count(index, 32), []
+
+        def write():
+            status, _ = request(port, "POST", f"/write/{(n := next(numbers))}")
+            if status == 200:
+                acknowledged.append(n)
+            return status
+
+        before = [write() for _ in range(10)]
+        busy.wait(30)
+        while not restarted.is_set():
+            assert write() in (200, 500)  # A request may fail while the database is down.
+        settled.wait(30)
+        assert before + [write() for _ in range(10)] == [200] * 20
+        return acknowledged
+
+    def restart():
+        try:
+            busy.wait(30)
+            count = "select count(*) from writes"
+            wait_until(lambda: db.query(count)[0] > 350, "writes to be in flight")
+            db.server.restart()
+        finally:
+            restarted.set()
+
+    settled = threading.Barrier(32)
+    with db.peak_sessions() as peaks, serving(name, db, tmp_path / "log") as port:
+        assert request(port, "GET", "/gil") == (200, b"off")
+        acknowledged = on_threads(32, client, meanwhile=restart)
+
+    assert max(peaks.values()) == 5
+    assert len(db.query("select distinct process from writes")) == SERVERS[name][1]
+    assert db.query("select n from writes where process != dialled_by") == []
+    shared = "select session from writes group by 1 having count(distinct process) > 1"
+    assert db.query(shared) == []
+    assert set(itertools.chain(*acknowledged)) <= set(db.query("select n from writes"))
