@@ -2,6 +2,7 @@
 
 from ._config import Config
 from ._core.reservoir import Reservoir
+from ._diagnosis import Finding
 from ._engine import name as _engine_name
 from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
 from ._loops import set_max_loops
@@ -28,6 +29,7 @@ __all__ = [
     "Config",
     "Meta",
     "Metrics",
+    "Finding",
     "Operation",
     "PoolError",
     "PoolTimeout",

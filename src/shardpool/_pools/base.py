@@ -11,6 +11,7 @@ from .._core.flow import Hooks
 from .._core.guard import put_off
 from .._core.reservoir import Reservoir
 from .._core.stock import Mobility
+from .._diagnosis import Finding, diagnose
 from .._engine import Ring, forget_shards
 from .._manager import AsyncManager, Manager, override
 from .._metrics import Metrics
@@ -107,6 +108,13 @@ class BasePool(Generic[M]):
         core = self._driver.core
         metrics: Metrics = core.metrics() or core.read_metrics()
         return metrics
+
+    def diagnose(self, since: Metrics | None = None) -> list[Finding]:
+        """Say what is wrong and which setting to change, worst first. A healthy pool gives `[]`.
+
+        It judges the time since an earlier `metrics()` reading, or else the pool's whole life.
+        """
+        return diagnose(self.config, self.metrics(), since, movable=self._driver.mobility.movable)
 
     def local_size(self) -> int:
         """The connections of the calling thread's shard: idle, leased or being opened."""
