@@ -1,6 +1,11 @@
 """A pool's figures at one moment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from math import inf
+from operator import sub
+from typing import ClassVar
+
+GAUGES = ("live", "idle", "parked", "waiting")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -9,7 +14,15 @@ class Metrics:
 
     The first four are gauges, which may disagree for a moment while the pool is in use. The rest
     are counters, which never go down. At rest, `created == closed + live + parked + taken`.
+
+    `later - earlier` gives the window between two readings: what the counters gained, with the
+    later gauges.
     """
+
+    WAIT_BOUNDS: ClassVar[tuple[float, ...]] = (
+        0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0, 10.0, 30.0, inf,
+    )  # fmt: skip
+    """The upper bounds, in seconds, of the buckets of `wait_counts`."""
 
     live: int = 0
     """Connections that shards own, idle or leased."""
@@ -46,3 +59,39 @@ class Metrics:
     """Dials that raised."""
     wait_seconds: float = 0.0
     """Time that the acquires counted in `waits` spent queued."""
+    wait_counts: tuple[int, ...] = (0,) * len(WAIT_BOUNDS)
+    """Finished spells in the queue, by length. Not cumulative; one acquire may have several."""
+
+    waits_at_max_size: int = 0
+    """Those of `waits` whose own shard was full."""
+    waits_at_max_total: int = 0
+    """Those of `waits` that met the process-wide cap."""
+    waits_at_max_connecting: int = 0
+    """Those of `waits` that met the limit on dials in flight."""
+    timeouts_at_limit: int = 0
+    """Those of `timeouts` that were queued. The rest were in a dial or a check."""
+    skewed: int = 0
+    """Acquires that queued or dialled while another shard was seen to hold an idle connection."""
+    expired_by_age: int = 0
+    """Connections retired at `max_lifetime`."""
+    expired_by_idleness: int = 0
+    """Connections retired at `idle_timeout`."""
+    expired_by_uses: int = 0
+    """Connections retired at `max_uses`."""
+    invalidated: int = 0
+    """Connections retired by `invalidate()` or `close()`."""
+    seconds: float = 0.0
+    """The time that the counters cover: the pool's age in this process, or a window's length."""
+
+    def __sub__(self, earlier: "Metrics") -> "Metrics":
+        if not isinstance(earlier, Metrics):
+            return NotImplemented
+        gains = {
+            field.name: getattr(self, field.name) - getattr(earlier, field.name)
+            for field in fields(self)
+            if field.name not in (*GAUGES, "wait_counts")
+        }
+        if min(gains.values()) < 0:
+            raise ValueError("a counter went down: subtract an earlier reading of the same pool")
+        wait_counts = tuple(map(sub, self.wait_counts, earlier.wait_counts))
+        return replace(self, wait_counts=wait_counts, **gains)

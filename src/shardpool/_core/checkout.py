@@ -16,7 +16,7 @@ from .jobs import attach, detach
 from .records import Form, Loan, Shard, Ticket
 
 CHECK_GRACE = 0.05
-"""Seconds that a check gets however late it starts, so that `timeout=0` spares a good connection."""
+"""Seconds that a check gets however late it starts, so that `timeout=0` spares a sound one."""
 
 
 def resolve_timeout(driver: Driver, timeout: object) -> float | None:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from functools import wraps
 from math import inf
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from .._config import Config
 from .._engine import Gate, LeaseBase, Ring, now
@@ -35,7 +35,7 @@ def transition(
     def guarded(*args: Any) -> Any:
         return args[0].guard.run(method, args)
 
-    return guarded
+    return cast("Callable[Concatenate[Core, P], R | None]", guarded)
 
 
 def _empty(lease: LeaseBase[Any]) -> Entry | None:
@@ -157,6 +157,7 @@ class Core:
             phase = "checking a connection"
         elif ticket.errand is None:
             phase = f"waiting for a connection: {self._limit(ticket)}"
+            ledger.count("timeouts_at_limit")
         else:
             phase = "waiting for another loop" if ticket.errand.fetches else "dialling"
         self._drop_grant(ticket)
@@ -174,14 +175,11 @@ class Core:
 
     def _limit(self, ticket: Ticket) -> str:
         """Which limit keeps a queued ticket waiting."""
-        shard, config = ticket.shard, self.config
-        if shard.size >= shard.max_size:
-            reached = f"max_size={config.max_size} reached"
-        elif self._ledger.full:
-            reached = f"max_total={config.max_total} reached"
-        else:
-            return f"max_connecting={config.max_connecting} reached"
-        if held := shard.size - shard.reserved - shard.idle_count:
+        shard = ticket.shard
+        option = self._ledger.limit_for(shard)
+        reached = f"{option}={getattr(self.config, option)} reached"
+        held = shard.size - shard.reserved - shard.idle_count
+        if held and option != "max_connecting":
             return f"{reached}, and this thread holds {held} of them"
         return reached
 

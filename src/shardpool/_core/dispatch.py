@@ -87,13 +87,14 @@ class Dispatcher:
         return mobility.on_loops and ticket.shard is not shard
 
     def serve(self, shard: Shard, *, dialling: bool) -> None:
-        """Offer a shard's idle connections to waiters; to other shards' `dialling` ones, if asked."""
+        """Offer a shard's idle connections to waiters, others' `dialling` ones too if asked."""
         self._stock.collect(shard)
         while shard.idle and self._taker(shard, shard.idle[-1], dialling=dialling):
             if (entry := self._stock.pop(shard)) is None:
-                return None
+                break
             if (ticket := self._taker(shard, entry, dialling=dialling)) is None:
-                return self._stock.push(shard, entry)
+                self._stock.push(shard, entry)
+                break
             self._give(ticket, shard, entry)
 
     def dial(self, shard: Shard) -> Errand:
@@ -116,10 +117,10 @@ class Dispatcher:
     def _provide(self) -> bool:
         """Take one step for the oldest waiter that has room, and say whether there was one."""
         waiters, stock = self._waiters, self._stock
-        if (stock.ring is not None or stock.orphaned) and (ticket := waiters.first_with_room()):
-            if (entry := stock.pop_common(ticket.shard)) is not None:
-                waiters.grant(ticket, entry, ticket.shard)
-                return True
+        ticket = waiters.first_with_room() if stock.ring is not None or stock.orphaned else None
+        if ticket is not None and (entry := stock.pop_common(ticket.shard)) is not None:
+            waiters.grant(ticket, entry, ticket.shard)
+            return True
         if (ticket := waiters.queued.first_with_room()) is None:
             return False
         shard = ticket.shard
@@ -128,6 +129,8 @@ class Dispatcher:
             errand.heir = None
             waiters.cover(ticket, errand, caller=False)
         elif self._ledger.may_dial:
+            if not ticket.waited:
+                self._ledger.count_skew(shard)
             shard.grow()
             waiters.cover(ticket, self.dial(shard), caller=True)
         elif stock.stocked and self._may_steal():

@@ -1,15 +1,19 @@
 """The pool's books: its limits, its counters, and every connection that it answers for."""
 
+from bisect import bisect_left
 from dataclasses import fields
+from itertools import islice
 from math import inf
 from typing import Any
 
 from .._config import Config
-from .._metrics import Metrics
+from .._engine import now
+from .._metrics import GAUGES, Metrics
 from .._process import keep_forever
-from .records import Entry, Shard
+from .records import PARKED, Entry, Shard
 
-_GAUGES = ("live", "idle", "parked", "waiting")
+SKEW_SAMPLE = 32
+"""How many connections a slow acquire looks at, for the `skewed` counter."""
 
 _open: set[Entry] = set()
 """Every pool's connections. Held here, none is finalized as part of a cycle that the collector
@@ -28,8 +32,10 @@ class Ledger:
         self.connecting = 0
         self.shards: dict[int, Shard] = {}  # by id: those that run, or still own something
         self.counts: dict[str, Any] = {
-            field.name: field.default for field in fields(Metrics) if field.name not in _GAUGES
+            field.name: field.default for field in fields(Metrics) if field.name not in GAUGES
         }
+        self._wait_counts = list(self.counts["wait_counts"])
+        self._started = now()
         self.dial_error: BaseException | None = None  # the last, until a dial succeeds
 
     @property
@@ -47,6 +53,23 @@ class Ledger:
 
     def count(self, counter: str, amount: float = 1) -> None:
         self.counts[counter] += amount
+
+    def limit_for(self, shard: Shard) -> str:
+        """The option that keeps a waiter of `shard` queued."""
+        if shard.size >= shard.max_size:
+            return "max_size"
+        return "max_total" if self.full else "max_connecting"
+
+    def count_wait(self, seconds: float) -> None:
+        self.counts["wait_seconds"] += seconds
+        self._wait_counts[bisect_left(Metrics.WAIT_BOUNDS, seconds)] += 1
+
+    def count_skew(self, shard: Shard) -> None:
+        """Note if an acquire of `shard` goes short while another shard has a connection idle."""
+        self.counts["skewed"] += any(
+            entry.home > PARKED and entry.home != shard.id and not entry.leased
+            for entry in islice(self.entries, SKEW_SAMPLE)
+        )
 
     def admit(self, entry: Entry) -> None:
         self.entries.add(entry)
@@ -68,6 +91,7 @@ class Ledger:
 
     def metrics(self, *, parked: int, waiting: int) -> Metrics:
         figures = {**self.counts, "live": 0, "idle": 0, "parked": parked, "waiting": waiting}
+        figures.update(wait_counts=tuple(self._wait_counts), seconds=now() - self._started)
         for shard in self.shards.copy().values():
             figures["live"] += shard.size - shard.reserved
             figures["idle"] += shard.idle_count

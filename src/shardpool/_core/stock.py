@@ -172,6 +172,7 @@ class Stock:
     ) -> None:
         """The one way to a close. The place stays in use until that has finished."""
         self.unseat(entry)
+        self._count_retirement(entry)
         entry.home = CLOSING
         if shard is not None:
             self.shrink(shard)
@@ -204,6 +205,17 @@ class Stock:
                 self.doom(None, entry, None, outcome)
             else:
                 self._park(entry)
+
+    def _count_retirement(self, entry: Entry) -> None:
+        gate, moment = self._gate, now()
+        if entry.generation != gate.generation:
+            self._ledger.count("invalidated")
+        elif entry.uses >= gate.max_uses:
+            self._ledger.count("expired_by_uses")
+        elif moment >= entry.expires:
+            self._ledger.count("expired_by_age")
+        elif moment - entry.idle_since >= gate.idle_timeout:
+            self._ledger.count("expired_by_idleness")
 
     def _park(self, entry: Entry) -> None:
         slot, entry.slot = entry.slot, None

@@ -50,7 +50,11 @@ class Waiters:
                 ticket.queued_at = now()
                 if not ticket.waited:
                     ticket.waited = True
+                    limit = self._ledger.limit_for(ticket.shard)
                     self._ledger.count("waits")
+                    self._ledger.count(f"waits_at_{limit}")
+                    if limit != "max_total":  # at the cap, an idle connection would be stolen
+                        self._ledger.count_skew(ticket.shard)
 
     def cover(self, ticket: Ticket, errand: Errand, *, caller: bool) -> None:
         """Have `ticket` rely on `errand`: for good if it is the ticket's own dial, else briefly."""
@@ -93,7 +97,7 @@ class Waiters:
         if ticket.line is not None:
             ticket.line.remove(ticket)
         if ticket.queued_at is not None:
-            self._ledger.count("wait_seconds", now() - ticket.queued_at)
+            self._ledger.count_wait(now() - ticket.queued_at)
             ticket.queued_at = None
         if (errand := ticket.errand) is not None:
             ticket.errand = errand.ticket = None

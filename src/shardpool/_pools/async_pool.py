@@ -108,7 +108,7 @@ class Acquiring(Coroutine[Any, Any, AsyncLease[C]]):
     def send(self, value: Any) -> Any:
         return self._started().send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._started().throw(*error)
 
     def close(self) -> None:

@@ -108,7 +108,7 @@ class BlockingDriver(BaseDriver):
         return self.local.shard
 
     def new_shard(self, lease_type: type[Any]) -> ThreadShard:
-        """Give the calling thread its shard. If a signal cuts this short, the next try cleans up."""
+        """Give the calling thread its shard. If a signal cuts in, the next try cleans up."""
         if self.core.closed or self.core.guard.defunct():
             raise self.core.closed_error()
         shard = ThreadShard(self, lease_type)

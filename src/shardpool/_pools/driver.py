@@ -152,7 +152,7 @@ class BaseDriver(ABC):
         assert self.config.leak_timeout is not None
         for loan in self.core.overdue_loans(self.config.leak_timeout) or ():
             log.warning(
-                "pool %r: a lease has been held for %.3g s, past leak_timeout. It was taken at:\n%s",
+                "pool %r: a lease has been held for %.3g s, past leak_timeout. Taken at:\n%s",
                 self.config.name,
                 now() - loan.since,
                 loan.stack,
