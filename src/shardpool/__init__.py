@@ -12,6 +12,7 @@ from ._pools.async_pool import AsyncLease, AsyncPool
 from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
 from ._run import run
+from ._sizing import Sizing, sizing
 from ._threadpool import ThreadPool
 
 engine: str = _engine_name
@@ -30,6 +31,7 @@ __all__ = [
     "Meta",
     "Metrics",
     "Finding",
+    "Sizing",
     "Operation",
     "PoolError",
     "PoolTimeout",
@@ -38,4 +40,5 @@ __all__ = [
     "engine",
     "run",
     "set_max_loops",
+    "sizing",
 ]

@@ -244,7 +244,7 @@ def _reservoir(window: Metrics, config: Config) -> Iterator[Finding]:
 
 
 def _gil() -> Iterator[Finding]:
-    if sys.version_info >= (3, 13) and sysconfig.get_config_var("Py_GIL_DISABLED"):  # noqa: SIM102
+    if sys.version_info >= (3, 13) and sysconfig.get_config_var("Py_GIL_DISABLED"):
         if sys._is_gil_enabled():
             yield Finding(
                 code="gil-enabled",

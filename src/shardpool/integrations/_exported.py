@@ -1,0 +1,81 @@
+"""What the exporters share: the figures to publish, and the pools to read them from."""
+
+import threading
+import weakref
+from itertools import accumulate, count
+from math import inf
+from typing import Any, NamedTuple
+
+from shardpool import AsyncPool, Config, Metrics, Pool
+
+AnyPool = Pool[Any] | AsyncPool[Any]
+
+GAUGES = {
+    "live": "Connections that threads own, idle or leased.",
+    "idle": "Live connections that are not leased.",
+    "parked": "Connections in the reservoir.",
+    "waiting": "Callers queued at a limit.",
+}
+COUNTERS = {
+    "created": "Dials that succeeded.",
+    "closed": "Connections whose close has finished.",
+    "acquires": "Leases handed out.",
+    "waits": "Acquires that queued at a limit.",
+    "waits_at_max_size": "Acquires that queued at max_size.",
+    "waits_at_max_total": "Acquires that queued at max_total.",
+    "waits_at_max_connecting": "Acquires that queued at max_connecting.",
+    "timeouts": "Acquires that raised PoolTimeout.",
+    "timeouts_at_limit": "Acquires that timed out in the queue.",
+    "poisoned": "Connections that came back in an unknown state.",
+    "recycle_failures": "Connections that recycle rejected.",
+    "unparked": "Connections that changed threads through the reservoir.",
+    "stolen": "Idle connections taken from another thread.",
+    "skewed": "Acquires that queued or dialled while another thread had an idle connection.",
+    "taken": "Connections given up, by take() or a leak.",
+    "leaked": "Leases collected without a release.",
+    "connect_failures": "Dials that raised.",
+    "expired_by_age": "Connections retired at max_lifetime.",
+    "expired_by_idleness": "Connections retired at idle_timeout.",
+    "expired_by_uses": "Connections retired at max_uses.",
+    "invalidated": "Connections retired by invalidate() or close().",
+}
+
+
+class Reading(NamedTuple):
+    name: str
+    config: Config
+    metrics: Metrics
+
+    def wait_buckets(self) -> list[tuple[str, int]]:
+        """For each upper bound, as Prometheus spells it, the waits that were no longer."""
+        bounds = ["+Inf" if bound == inf else str(bound) for bound in Metrics.WAIT_BOUNDS]
+        return list(zip(bounds, accumulate(self.metrics.wait_counts), strict=True))
+
+
+class Roster:
+    """Pools, held weakly, each under a name that no other has and that it keeps."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pools: dict[str, weakref.ref[AnyPool]] = {}  # replaced whole, under the lock
+
+    def add(self, pool: AnyPool) -> None:
+        if not isinstance(pool, Pool | AsyncPool):
+            raise TypeError(f"expected a Pool or an AsyncPool, not {type(pool).__name__}")
+        # One lone surrogate, as from a file name, would make a whole export fail to encode.
+        name = wanted = pool.config.name.encode(errors="backslashreplace").decode()
+        with self._lock:
+            living = self._living()
+            if pool in living.values():
+                return
+            numbers = count(2)
+            while name in living and not living[name].closed:
+                name = f"{wanted}#{next(numbers)}"
+            living[name] = pool
+            self._pools = {name: weakref.ref(pool) for name, pool in living.items()}
+
+    def read(self) -> list[Reading]:
+        return [Reading(name, pool.config, pool.metrics()) for name, pool in self._living().items()]
+
+    def _living(self) -> dict[str, AnyPool]:
+        return {name: pool for name, ref in self._pools.items() if (pool := ref()) is not None}

@@ -1,0 +1,93 @@
+"""OpenTelemetry instruments. They read pools when collected, and add nothing to a checkout.
+
+The conventions' `db.client.connection.wait_time` is a histogram of every acquire, and the API can
+fill a histogram only one value at a time. Rather than invent values, we publish the pool's own
+buckets as counters, under a name of ours.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from opentelemetry.metrics import (
+    CallbackOptions,
+    Meter,
+    MeterProvider,
+    Observation,
+    get_meter_provider,
+)
+
+from ._exported import COUNTERS, GAUGES, AnyPool, Reading, Roster
+
+__all__ = ["instrument"]
+
+_Points = Iterable[tuple[float, dict[str, str]]]
+_Measure = Callable[[Reading], _Points]
+
+# A meter keeps only the first instrument of a name, so later pools must join the first's roster.
+_lock = threading.Lock()
+_rosters: WeakKeyDictionary[MeterProvider, Roster] = WeakKeyDictionary()  # under the lock
+_global_roster = Roster()  # of the global provider, and of the proxy that stands in until it is set
+
+
+def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> None:
+    """Publish pools through `meter_provider`, or the global one. Call it again to add more.
+
+    Pools are held weakly. One whose name another open pool already has appears as `name#2`.
+    """
+    provider = meter_provider or get_meter_provider()
+    with _lock:
+        if (roster := _rosters.get(provider)) is None:
+            roster = _global_roster if provider is get_meter_provider() else Roster()
+            _rosters[provider] = roster
+            _create_instruments(provider.get_meter("shardpool"), roster)
+    for pool in pools:
+        roster.add(pool)
+
+
+def _create_instruments(meter: Meter, roster: Roster) -> None:
+    def level(name: str, measure: _Measure, unit: str, text: str) -> None:
+        callback = partial(_observe, roster, measure)
+        meter.create_observable_up_down_counter(name, [callback], unit, text)
+
+    def total(name: str, measure: _Measure, unit: str, text: str) -> None:
+        meter.create_observable_counter(name, [partial(_observe, roster, measure)], unit, text)
+
+    db = "db.client.connection"
+    level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
+    level(f"{db}.max", _cap, "{connection}", "The most connections that may be open.")
+    level(f"{db}.pending_requests", _figure("waiting"), "{request}", GAUGES["waiting"])
+    total(f"{db}.timeouts", _figure("timeouts"), "{timeout}", COUNTERS["timeouts"])
+
+    level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
+    for figure, text in COUNTERS.items():
+        if figure != "timeouts":
+            total(f"shardpool.{figure}", _figure(figure), "", text)
+    total("shardpool.wait_time.bucket", _buckets, "{wait}", "Waits of at most `le` seconds.")
+    total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
+
+
+def _observe(roster: Roster, measure: _Measure, _: CallbackOptions) -> Iterator[Observation]:
+    for reading in roster.read():
+        for value, attributes in measure(reading):
+            yield Observation(value, {"db.client.connection.pool.name": reading.name, **attributes})
+
+
+def _figure(name: str) -> _Measure:
+    return lambda reading: [(getattr(reading.metrics, name), {})]
+
+
+def _by_state(reading: Reading) -> _Points:
+    metrics, state = reading.metrics, "db.client.connection.state"
+    yield metrics.idle + metrics.parked, {state: "idle"}
+    yield max(metrics.live - metrics.idle, 0), {state: "used"}  # gauges may disagree for a moment
+
+
+def _cap(reading: Reading) -> _Points:
+    if reading.config.max_total is not None:
+        yield reading.config.max_total, {}
+
+
+def _buckets(reading: Reading) -> _Points:
+    return [(waits, {"le": bound}) for bound, waits in reading.wait_buckets()]

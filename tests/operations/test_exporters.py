@@ -1,0 +1,235 @@
+"""Both exporters, read back through the real libraries."""
+
+import asyncio
+import gc
+import subprocess
+import sys
+import weakref
+from dataclasses import fields
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.semconv._incubating.attributes import db_attributes
+from opentelemetry.semconv._incubating.metrics import db_metrics
+from prometheus_client import CollectorRegistry, generate_latest, parser
+from prometheus_client.openmetrics import exposition as open_exposition
+from prometheus_client.openmetrics import parser as open_parser
+
+from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir
+from shardpool.integrations.opentelemetry import instrument
+from shardpool.integrations.prometheus import PoolCollector
+from tests.operations.support import AsyncBackend, Backend, crowd, queue_once, threads, use
+from tests.support.servers import eventually
+
+
+class Prometheus:
+    acquires, cap = "shardpool_acquires_total", "shardpool_max_total"
+    buckets, waited = "shardpool_wait_seconds_bucket", "shardpool_wait_seconds_sum"
+
+    def __init__(self):
+        self.registry, collector = CollectorRegistry(), PoolCollector()
+        self.registry.register(collector)
+        self.add = collector.add
+
+    def families(self):
+        return parser.text_string_to_metric_families(generate_latest(self.registry).decode())
+
+    def read(self, name):
+        """Each value, under its pool's name, or else under the value of its one other label."""
+        samples = [s for family in self.families() for s in family.samples if s.name == name]
+        return unique((s.labels.get("le", s.labels["pool"]), s.value) for s in samples)
+
+
+class OpenMetrics(Prometheus):
+    def families(self):
+        text = open_exposition.generate_latest(self.registry).decode()
+        return open_parser.text_string_to_metric_families(text)
+
+
+class OpenTelemetry:
+    acquires, cap = "shardpool.acquires", db_metrics.DB_CLIENT_CONNECTION_MAX
+    buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
+
+    def __init__(self):
+        self.reader = InMemoryMetricReader()
+        self.provider = MeterProvider([self.reader], shutdown_on_exit=False)
+
+    def add(self, pool):
+        instrument(pool, meter_provider=self.provider)
+
+    def metrics(self):
+        if (data := self.reader.get_metrics_data()) is None:
+            return {}
+        return {m.name: m for m in data.resource_metrics[0].scope_metrics[0].metrics}
+
+    def read(self, name):
+        def key(attributes):
+            pool = attributes[db_attributes.DB_CLIENT_CONNECTION_POOL_NAME]
+            state = attributes.get(db_attributes.DB_CLIENT_CONNECTION_STATE)
+            return attributes.get("le") or state or pool
+
+        metric = self.metrics().get(name)
+        return (
+            unique((key(p.attributes), p.value) for p in metric.data.data_points) if metric else {}
+        )
+
+
+def unique(pairs):
+    pairs = list(pairs)
+    assert len(dict(pairs)) == len(pairs), "a series appears twice"
+    return dict(pairs)
+
+
+@pytest.fixture(params=[Prometheus, OpenMetrics, OpenTelemetry])
+def exporter(request):
+    return request.param()
+
+
+def test_both_kinds_of_pool_are_read_at_each_scrape(exporter):
+    async def main():
+        async with AsyncPool(AsyncBackend(), name="async") as second:
+            exporter.add(second)
+            assert exporter.read(exporter.acquires) == {"sync": 0, "async": 0}
+            use(first, 2)
+            await crowd(second, 3)
+            assert exporter.read(exporter.acquires) == {"sync": 2, "async": 3}
+            assert exporter.read(exporter.cap) == {"sync": 7}
+
+    with Pool(Backend(), name="sync", max_total=7) as first:
+        exporter.add(first)
+        asyncio.run(main())
+
+
+def test_the_histogram_of_waits(exporter):
+    with Pool(Backend(), name="db", max_total=1, acquire_timeout=None) as pool:
+        exporter.add(pool)
+        with threads(1) as [other]:
+            for seconds in (1.1, 1.1, 11, 100):
+                queue_once(pool, other, seconds)
+        buckets = exporter.read(exporter.buckets)
+        assert len(buckets) == len(Metrics.WAIT_BOUNDS)
+        assert [buckets[bound] for bound in ("1.0", "10.0", "30.0", "+Inf")] == [0, 2, 3, 4]
+        assert exporter.read(exporter.waited) == {"db": pytest.approx(pool.metrics().wait_seconds)}
+
+
+@pytest.mark.parametrize(
+    "name", ['say "hi"', "C:\\new\\", "two\nlines", "a,b={c} 1", " 007 ", "база 🐘", "%s"]
+)
+def test_awkward_names_arrive_unchanged(exporter, name):
+    with Pool(Backend(), name=name) as pool:
+        exporter.add(pool)
+        assert exporter.read(exporter.acquires) == {name: 0}
+
+
+def test_a_name_that_is_not_valid_unicode_is_escaped(exporter):
+    with Pool(Backend(), name="caf\udce9") as pool:
+        exporter.add(pool)
+        assert exporter.read(exporter.acquires) == {"caf\\udce9": 0}
+
+
+def test_pools_of_one_name_stay_apart_and_a_closed_one_gives_way(exporter):
+    first, second, third = (Pool(Backend(), name="db") for _ in range(3))
+    with second, third:
+        with first:
+            for pool in (first, second, first):
+                exporter.add(pool)
+                use(pool)
+            assert exporter.read(exporter.acquires) == {"db": 2, "db#2": 1}
+        exporter.add(third)
+        assert exporter.read(exporter.acquires) == {"db": 0, "db#2": 1}
+
+
+def test_a_dropped_pool_is_freed_and_leaves_the_export(exporter):
+    pool = Pool(Backend(), name="db")
+    exporter.add(pool)
+    use(pool)
+    assert exporter.read(exporter.acquires) == {"db": 1}
+    reference = weakref.ref(pool)
+    del pool
+    gc.collect()
+    assert reference() is None
+    assert exporter.read(exporter.acquires) == {}
+
+
+def test_only_pools_are_accepted(exporter):
+    with pytest.raises(TypeError, match="a Pool or an AsyncPool, not list"):
+        exporter.add([])
+
+
+def test_prometheus_publishes_every_figure():
+    exporter = Prometheus()
+    with Pool(Backend(), name="db", min_idle=1, reservoir=Reservoir(1)) as pool:
+        exporter.add(pool)
+        use(pool, 2, at_once=3)
+        now = pool.metrics()
+        published = {family.name: family.samples for family in exporter.families()}
+    for name in {field.name for field in fields(now)} - {"seconds", "wait_seconds", "wait_counts"}:
+        assert [sample.value for sample in published[f"shardpool_{name}"]] == [getattr(now, name)]
+
+
+def test_a_registry_refuses_a_second_collector():
+    with pytest.raises(ValueError, match="Duplicated timeseries"):
+        Prometheus().registry.register(PoolCollector())
+
+
+def test_opentelemetry_counts_parked_connections_as_idle():
+    exporter = OpenTelemetry()
+    with Pool(Backend(), min_idle=1, reservoir=Reservoir(4)) as pool, pool.acquire():
+        exporter.add(pool)
+        use(pool, at_once=3)
+        assert exporter.read(db_metrics.DB_CLIENT_CONNECTION_COUNT) == {"idle": 3, "used": 1}
+        assert list(exporter.read("shardpool.parked").values()) == [2]
+
+
+def test_opentelemetry_follows_the_conventions():
+    exporter = OpenTelemetry()
+    with Pool(Backend(), max_total=1) as pool, threads(1) as [other], pool.acquire():
+        exporter.add(pool)
+        for _ in range(2):
+            with pytest.raises(PoolTimeout):
+                pool.acquire(timeout=0)
+        other.submit(use, pool)
+        eventually(lambda: pool.metrics().waiting)
+        found = {
+            name: (
+                metric.unit,
+                metric.data.is_monotonic,
+                [p.value for p in metric.data.data_points],
+            )
+            for name, metric in exporter.metrics().items()
+            if name.startswith("db.")
+        }
+    assert found == {
+        db_metrics.DB_CLIENT_CONNECTION_COUNT: ("{connection}", False, [0, 1]),
+        db_metrics.DB_CLIENT_CONNECTION_MAX: ("{connection}", False, [1]),
+        db_metrics.DB_CLIENT_CONNECTION_PENDING_REQUESTS: ("{request}", False, [1]),
+        db_metrics.DB_CLIENT_CONNECTION_TIMEOUTS: ("{timeout}", True, [2]),
+    }
+
+
+GLOBAL_PROVIDER = """
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from shardpool import Manager, Pool
+from shardpool.integrations.opentelemetry import instrument
+
+class Plain(Manager):
+    connect = object
+
+early, late, explicit = (Pool(Plain(), name=name) for name in ("early", "late", "explicit"))
+instrument(early)
+provider = MeterProvider([reader := InMemoryMetricReader()])
+metrics.set_meter_provider(provider)
+instrument(late)
+instrument(explicit, meter_provider=provider)
+for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics:
+    if metric.name == "shardpool.acquires":
+        print(*(name for point in metric.data.data_points for name in point.attributes.values()))
+"""
+
+
+def test_pools_instrumented_before_and_after_the_global_provider_is_set():
+    result = subprocess.run([sys.executable, "-c", GLOBAL_PROVIDER], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("early late explicit\n", "")
