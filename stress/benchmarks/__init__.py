@@ -1,0 +1,1 @@
+"""Measures shardpool beside its peers, and compares each ratio with its target."""

@@ -1,0 +1,99 @@
+"""Rows with no database: all that is timed is the pool. No side resets or checks a connection."""
+
+import sys
+import threading
+from collections import deque
+from queue import LifoQueue, SimpleQueue
+
+from dbutils.pooled_db import PooledDB
+from sqlalchemy.pool import QueuePool
+
+from shardpool import Manager, Pool, Reservoir, engine
+
+from . import loops
+from .measure import Side, holding, on_two
+
+
+class Connection:
+    threadsafety = 1  # DBUtils asks
+
+    def close(self):
+        """There is nothing to close."""
+
+
+class Bare(Manager):
+    def connect(self):
+        return Connection()
+
+
+def ours(name="shardpool", threads=1, **options):
+    return Side(name, holding(loops.shardpool, pool=Pool(Bare(), **options)), threads)
+
+
+def floor(threads=1):
+    return Side("a private lock", holding(loops.private_lock), threads)
+
+
+def queue_pool(threads=1):
+    pool = QueuePool(Connection, pool_size=threads, reset_on_return=None)
+    return Side("QueuePool", holding(loops.sqlalchemy, pool=pool), threads)
+
+
+def other_peers(threads=1):
+    pooled_db = PooledDB(Connection, reset=False, ping=0, failures=OSError)
+    yield Side("PooledDB", holding(loops.dbutils, pool=pooled_db), threads)
+    for kind in LifoQueue, SimpleQueue:
+        pool = loops.filled(kind(), Connection, threads)
+        yield Side(kind.__name__, holding(loops.queue, pool=pool), threads)
+
+
+def hit(sheet):
+    sheet.race([us := ours(), lock := floor(), peer := queue_pool(), *other_peers()])
+    sheet.ratio("time, over a private lock's", us, lock, at_most=2)
+    sheet.ratio("rate, over QueuePool's", peer, us, at_least=30)
+
+
+def limits(sheet):
+    neither = ours("neither", acquire_timeout=None)
+    timeout = ours("acquire_timeout", acquire_timeout=5)
+    total = ours("max_total", acquire_timeout=None, max_total=20)
+    sheet.race([neither, timeout, total], seconds=0.08)
+    for side in timeout, total:
+        sheet.ratio(f"time with {side.name}, over neither", side, neither, at_most=1.05)
+
+
+def python(sheet):
+    sheet.race([us := ours(), peer := queue_pool()])
+    sheet.ratio("rate, over QueuePool's", peer, us, at_least=3)
+
+
+def scaling(sheet):
+    """The private lock shares nothing, so it shows how far the machine itself scales."""
+    teams = {
+        threads: [ours(threads=threads), floor(threads), queue_pool(threads), *other_peers(threads)]
+        for threads in sorted({1, 2, *sheet.plan.threads})
+    }
+    sheet.race([side for team in teams.values() for side in team])
+    us_alone, lock_alone, *_ = teams.pop(1)
+    target = 1.8 if sys.version_info >= (3, 14) else 1.5
+    for threads, (us, lock, *_) in teams.items():
+        what = f"rate of {threads} threads, over one's"
+        sheet.ratio(what, us_alone, us, at_least=on_two(threads, target))
+        sheet.ratio(f"{what}, for private locks", lock_alone, lock)
+
+
+def reservoir(sheet):
+    """With `min_idle` at 0, a shard keeps nothing: each checkout pops, and each return pushes."""
+    for threads in sorted({1, *sheet.plan.threads}):
+        pool = Pool(Bare(), reservoir=Reservoir(max(16, 2 * threads)))
+        ring = Side("reservoir", holding(loops.shardpool, pool=pool), threads)
+        shared = threading.Lock(), deque(Connection() for _ in range(threads))
+        locked = Side("a locked deque", holding(loops.locked_deque, pool=shared), threads)
+        sheet.race([ring, local := ours("hit path", threads), locked])
+        if (metrics := pool.metrics()).idle or not metrics.parked:
+            raise RuntimeError(f"returns went past the reservoir: {metrics}")
+        target = 3 if threads == 1 and engine == "native" else None
+        where = "1 thread" if threads == 1 else f"{threads} threads"
+        sheet.ratio(f"time on {where}, over the hit path's", ring, local, at_most=target)
+        if engine == "native":  # The other ring is too slow for a turn to hold enough samples.
+            sheet.ratio(f"p99.9 on {where}, over a locked deque's", ring, locked, "p99.9")

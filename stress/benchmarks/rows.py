@@ -1,0 +1,50 @@
+"""The table of rows, and the process that runs one. Run it directly to profile a row:
+
+python -m stress.benchmarks.rows hit '{"rounds": 50}'
+"""
+
+import json
+import pkgutil
+import sys
+from typing import NamedTuple
+
+from .measure import Plan, Sheet
+
+
+class Row(NamedTuple):
+    function: str  # imported only when it runs, so that a row needs only its own peers
+    title: str
+    engine: str = "native"
+    needs_postgres: bool = False
+    imports_cffi: bool = False  # which on 3.13t turns the GIL on, unless PYTHON_GIL=0
+
+
+ROWS = {
+    "hit": Row("checkout:hit", "Checkout and return"),
+    "limits": Row("checkout:limits", "Checkout with limits set"),
+    "python": Row("checkout:python", "Checkout on the Python engine", "atomics"),
+    "scaling": Row("checkout:scaling", "Checkouts on several threads"),
+    "reservoir": Row("checkout:reservoir", "Every return through the reservoir"),
+    "atomics": Row(
+        "checkout:reservoir", "Every return through the atomics ring", "atomics", imports_cffi=True
+    ),
+    "psycopg": Row("postgres:checkout", "Checkout of a psycopg connection", needs_postgres=True),
+    "select": Row("postgres:select", "select 1 on PostgreSQL", needs_postgres=True),
+    "crowd": Row("postgres:crowd", "8 threads to each connection", needs_postgres=True),
+    "async": Row("async_pools:checkout", "AsyncPool checkout", needs_postgres=True),
+    "functions": Row("executors:functions", "ThreadPool, small functions"),
+    "cpu": Row("executors:cpu", "ThreadPool, CPU-bound work"),
+    "coroutines": Row("executors:coroutines", "ThreadPool, small coroutines"),
+    "memory": Row("memory:memory", "Memory and idleness"),
+}
+
+
+def main(name, plan="{}"):
+    row, sheet = ROWS[name], Sheet(Plan(**json.loads(plan)))
+    pkgutil.resolve_name(f"{__package__}.{row.function}")(sheet)
+    result = {"title": row.title, "sides": sheet.sides, "checks": sheet.checks}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
