@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ._config import Config
 from ._metrics import Metrics
@@ -99,15 +100,10 @@ def _timeouts(window: Metrics, config: Config) -> Iterator[Finding]:
             "if this is their usual speed, raise acquire_timeout, or dial ahead with min_idle",
         )
     if crowded:
-        if window.waits_at_max_size == window.waits_at_max_total:  # as with timeout=0
-            limit = "max_size" if config.max_total is None else "max_total"
-        else:
-            limit = (
-                "max_size" if window.waits_at_max_size > window.waits_at_max_total else "max_total"
-            )
-        first = (
-            "cure the slow backend first, as stalled dials hold places; then " if stalled else ""
-        )
+        # With timeout=0 nobody queues, and the cap, if there is one, is the likelier limit.
+        at_cap = config.max_total and window.waits_at_max_total >= window.waits_at_max_size
+        limit = "max_total" if at_cap else "max_size"
+        first = "cure the slow backend first, as its dials hold places; then " if stalled else ""
         yield Finding(
             code="oversubscribed",
             cause="callers want more connections than the pool may open",
@@ -244,16 +240,16 @@ def _reservoir(window: Metrics, config: Config) -> Iterator[Finding]:
 
 
 def _gil() -> Iterator[Finding]:
-    if sys.version_info >= (3, 13) and sysconfig.get_config_var("Py_GIL_DISABLED"):
-        if sys._is_gil_enabled():
-            yield Finding(
-                code="gil-enabled",
-                cause="an import or PYTHON_GIL=1 turned the GIL on, so threads take turns",
-                evidence="sys._is_gil_enabled() is true on a free-threaded build",
-                setting=None,
-                advice="start Python with -W error::RuntimeWarning to see which import it is, "
-                "then upgrade or remove that module",
-            )
+    interpreter: Any = sys  # only builds from 3.13 have the call
+    if sysconfig.get_config_var("Py_GIL_DISABLED") and interpreter._is_gil_enabled():
+        yield Finding(
+            code="gil-enabled",
+            cause="an import or PYTHON_GIL=1 turned the GIL on, so threads take turns",
+            evidence="sys._is_gil_enabled() is true on a free-threaded build",
+            setting=None,
+            advice="start Python with -W error::RuntimeWarning to see which import it is, "
+            "then upgrade or remove that module",
+        )
 
 
 def _open(metrics: Metrics) -> int:

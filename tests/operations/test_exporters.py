@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import subprocess
 import sys
 import weakref
@@ -24,7 +25,8 @@ from tests.support.servers import eventually
 
 
 class Prometheus:
-    acquires, cap = "shardpool_acquires_total", "shardpool_max_total"
+    acquires, cap = "shardpool_acquires_total", "shardpool_max_connections"
+    waits = "shardpool_waits_total"
     buckets, waited = "shardpool_wait_seconds_bucket", "shardpool_wait_seconds_sum"
 
     def __init__(self):
@@ -36,9 +38,8 @@ class Prometheus:
         return parser.text_string_to_metric_families(generate_latest(self.registry).decode())
 
     def read(self, name):
-        """Each value, under its pool's name, or else under the value of its one other label."""
         samples = [s for family in self.families() for s in family.samples if s.name == name]
-        return unique((s.labels.get("le", s.labels["pool"]), s.value) for s in samples)
+        return unique((series(s.labels, "pool"), s.value) for s in samples)
 
 
 class OpenMetrics(Prometheus):
@@ -49,6 +50,7 @@ class OpenMetrics(Prometheus):
 
 class OpenTelemetry:
     acquires, cap = "shardpool.acquires", db_metrics.DB_CLIENT_CONNECTION_MAX
+    waits = "shardpool.waits"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
 
     def __init__(self):
@@ -64,15 +66,16 @@ class OpenTelemetry:
         return {m.name: m for m in data.resource_metrics[0].scope_metrics[0].metrics}
 
     def read(self, name):
-        def key(attributes):
-            pool = attributes[db_attributes.DB_CLIENT_CONNECTION_POOL_NAME]
-            state = attributes.get(db_attributes.DB_CLIENT_CONNECTION_STATE)
-            return attributes.get("le") or state or pool
-
         metric = self.metrics().get(name)
-        return (
-            unique((key(p.attributes), p.value) for p in metric.data.data_points) if metric else {}
-        )
+        points = metric.data.data_points if metric else []
+        pool = db_attributes.DB_CLIENT_CONNECTION_POOL_NAME
+        return unique((series(point.attributes, pool), point.value) for point in points)
+
+
+def series(labels, pool):
+    """The value of the one label besides the pool's, or else the pool's name."""
+    others = ("le", "limit", db_attributes.DB_CLIENT_CONNECTION_STATE)
+    return next((labels[other] for other in others if other in labels), labels[pool])
 
 
 def unique(pairs):
@@ -101,12 +104,13 @@ def test_both_kinds_of_pool_are_read_at_each_scrape(exporter):
         asyncio.run(main())
 
 
-def test_the_histogram_of_waits(exporter):
+def test_waits_by_limit_and_by_length(exporter):
     with Pool(Backend(), name="db", max_total=1, acquire_timeout=None) as pool:
         exporter.add(pool)
         with threads(1) as [other]:
             for seconds in (1.1, 1.1, 11, 100):
                 queue_once(pool, other, seconds)
+        assert exporter.read(exporter.waits) == {"max_size": 0, "max_total": 4, "max_connecting": 0}
         buckets = exporter.read(exporter.buckets)
         assert len(buckets) == len(Metrics.WAIT_BOUNDS)
         assert [buckets[bound] for bound in ("1.0", "10.0", "30.0", "+Inf")] == [0, 2, 3, 4]
@@ -157,14 +161,16 @@ def test_only_pools_are_accepted(exporter):
         exporter.add([])
 
 
-def test_prometheus_publishes_every_figure():
+def test_prometheus_publishes_every_other_figure():
     exporter = Prometheus()
     with Pool(Backend(), name="db", min_idle=1, reservoir=Reservoir(1)) as pool:
         exporter.add(pool)
         use(pool, 2, at_once=3)
         now = pool.metrics()
         published = {family.name: family.samples for family in exporter.families()}
-    for name in {field.name for field in fields(now)} - {"seconds", "wait_seconds", "wait_counts"}:
+    for name in {
+        field.name for field in fields(now) if not re.match("wait[s_]|seconds", field.name)
+    }:
         assert [sample.value for sample in published[f"shardpool_{name}"]] == [getattr(now, name)]
 
 

@@ -20,10 +20,6 @@ COUNTERS = {
     "created": "Dials that succeeded.",
     "closed": "Connections whose close has finished.",
     "acquires": "Leases handed out.",
-    "waits": "Acquires that queued at a limit.",
-    "waits_at_max_size": "Acquires that queued at max_size.",
-    "waits_at_max_total": "Acquires that queued at max_total.",
-    "waits_at_max_connecting": "Acquires that queued at max_connecting.",
     "timeouts": "Acquires that raised PoolTimeout.",
     "timeouts_at_limit": "Acquires that timed out in the queue.",
     "poisoned": "Connections that came back in an unknown state.",
@@ -39,12 +35,18 @@ COUNTERS = {
     "expired_by_uses": "Connections retired at max_uses.",
     "invalidated": "Connections retired by invalidate() or close().",
 }
+WAITS = "Acquires that queued, by the limit that they met."
+CAP = "The pool's max_total, where it has one."
 
 
 class Reading(NamedTuple):
     name: str
     config: Config
     metrics: Metrics
+
+    def waits_by_limit(self) -> list[tuple[str, int]]:
+        limits = ("max_size", "max_total", "max_connecting")
+        return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
 
     def wait_buckets(self) -> list[tuple[str, int]]:
         """For each upper bound, as Prometheus spells it, the waits that were no longer."""

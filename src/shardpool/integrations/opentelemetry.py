@@ -18,7 +18,7 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import COUNTERS, GAUGES, AnyPool, Reading, Roster
+from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Roster
 
 __all__ = ["instrument"]
 
@@ -56,7 +56,7 @@ def _create_instruments(meter: Meter, roster: Roster) -> None:
 
     db = "db.client.connection"
     level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
-    level(f"{db}.max", _cap, "{connection}", "The most connections that may be open.")
+    level(f"{db}.max", _cap, "{connection}", CAP)
     level(f"{db}.pending_requests", _figure("waiting"), "{request}", GAUGES["waiting"])
     total(f"{db}.timeouts", _figure("timeouts"), "{timeout}", COUNTERS["timeouts"])
 
@@ -64,6 +64,7 @@ def _create_instruments(meter: Meter, roster: Roster) -> None:
     for figure, text in COUNTERS.items():
         if figure != "timeouts":
             total(f"shardpool.{figure}", _figure(figure), "", text)
+    total("shardpool.waits", _waits, "{wait}", WAITS)
     total("shardpool.wait_time.bucket", _buckets, "{wait}", "Waits of at most `le` seconds.")
     total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
 
@@ -87,6 +88,10 @@ def _by_state(reading: Reading) -> _Points:
 def _cap(reading: Reading) -> _Points:
     if reading.config.max_total is not None:
         yield reading.config.max_total, {}
+
+
+def _waits(reading: Reading) -> _Points:
+    return [(waits, {"limit": limit}) for limit, waits in reading.waits_by_limit()]
 
 
 def _buckets(reading: Reading) -> _Points:

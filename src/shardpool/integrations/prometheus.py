@@ -10,7 +10,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ._exported import COUNTERS, GAUGES, AnyPool, Reading, Roster
+from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Roster
 
 __all__ = ["PoolCollector"]
 
@@ -48,11 +48,13 @@ def _families(readings: list[Reading]) -> Iterator[Metric]:
                 family.add_metric([name], getattr(metrics, figure))
             yield family
 
-    cap = GaugeMetricFamily("shardpool_max_total", "The cap, where there is one.", labels=["pool"])
-    waits = HistogramMetricFamily("shardpool_wait_seconds", "Time spent queued.", labels=["pool"])
+    cap = GaugeMetricFamily("shardpool_max_connections", CAP, labels=["pool"])
+    waits = CounterMetricFamily("shardpool_waits", WAITS, labels=["pool", "limit"])
+    times = HistogramMetricFamily("shardpool_wait_seconds", "Time spent queued.", labels=["pool"])
     for reading in readings:
         if reading.config.max_total is not None:
             cap.add_metric([reading.name], reading.config.max_total)
-        waits.add_metric([reading.name], reading.wait_buckets(), reading.metrics.wait_seconds)
-    yield cap
-    yield waits
+        for limit, count in reading.waits_by_limit():
+            waits.add_metric([reading.name, limit], count)
+        times.add_metric([reading.name], reading.wait_buckets(), reading.metrics.wait_seconds)
+    yield from (cap, waits, times)
