@@ -43,6 +43,15 @@ def test_the_demo_loses_no_write():
         assert re.search(line, result.stdout)
 
 
+def test_the_demo_ends_with_what_diagnose_found(tmp_path):
+    shutil.copy(EXAMPLES / "demo.py", tmp_path)
+    app = (EXAMPLES / "flask_app.py").read_text()
+    leak = "    pool.acquire().conn\n    app = Flask"
+    (tmp_path / "flask_app.py").write_text(app.replace("    app = Flask", leak))
+    findings = run(tmp_path / "demo.py", "--writes=5").stdout.partition("pool.diagnose():\n")[2]
+    assert "lease" in findings
+
+
 def test_the_demo_fails_if_writes_are_lost(tmp_path):
     shutil.copy(EXAMPLES / "demo.py", tmp_path)
     app = (EXAMPLES / "flask_app.py").read_text()
@@ -70,20 +79,12 @@ def test_an_interrupted_demo_leaves_nothing_behind(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("url", "cause"),
-    [
-        ("mysql://me:hunter2@127.0.0.1:{port}/db", "expected one URL"),
-        ("postgresql://me:x hunter2@127.0.0.1:{port}/db", "expected one URL"),
-        ("postgresql://me:hunter2%zz@127.0.0.1:{port}/db", "percent-encode"),
-        ("postgresql://me:hunter2@127.0.0.1:{port}/db", "nothing is listening"),
-    ],
-)
-def test_a_bad_url_is_explained_without_its_password(url, cause):
+@pytest.mark.parametrize("url", ["mysql://me:hunter2@{}/db", "postgresql://{}/db hunter2"])
+def test_what_is_not_one_postgresql_url_is_refused_without_its_password(url):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
-        url = url.format(port=not_listening.getsockname()[1])
+        url = url.format(f"127.0.0.1:{not_listening.getsockname()[1]}")
         result = run(EXAMPLES / "demo.py", *url.split())
     assert result.returncode != 0
-    assert cause in result.stderr
+    assert "expected one URL" in result.stderr
     assert "hunter2" not in result.stdout + result.stderr

@@ -291,9 +291,9 @@ def test_a_request_that_uses_no_connection_never_touches_the_pool(server):
         yield from pieces()
         server.events.append("afterwards")
 
-    before = server.pool.metrics()
     assert server.serve(app) == [b"ab", b"cd", "afterwards"]
-    assert server.pool.metrics() == before
+    metrics = server.pool.metrics()
+    assert (metrics.acquires, metrics.created) == (0, 0)
 
 
 def in_the_body(environ, start_response):
@@ -389,10 +389,12 @@ def test_a_bad_option_is_named(server, option, value):
 
 
 def create_app():
-    def setup(conn):
+    def configure(conn):
         conn.execute("pragma foreign_keys = on")
 
-    pool = Pool(SQLite(os.environ["DATABASE"], setup=setup), max_total=1, acquire_timeout=0.2)
+    pool = Pool(
+        SQLite(os.environ["DATABASE"], configure=configure), max_total=1, acquire_timeout=0.2
+    )
     app = flask.Flask(__name__)
     app.wsgi_app = PoolMiddleware(app.wsgi_app, pool)
 

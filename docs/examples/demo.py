@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import textwrap
 import threading
 import time
 import uuid
@@ -156,6 +157,8 @@ def demo(url, writes):
     print(f"rate:    {rate:,.0f} requests/s, with the clients on the same machine")
     print(f"writes:  {writes:,} acknowledged, {len(lost):,} lost")
     print("pool:   ", *(f"{name}={value}" for name, value in server["metrics"].items()))
+    print("pool.diagnose():")
+    print(textwrap.indent("\n".join(server["findings"]) or "nothing to change", "  "))
     if lost:
         raise DemoFailed("acknowledged writes are missing from the database")
     if free_threaded and server["gil"]:

@@ -61,6 +61,7 @@ def create_app():
             "engine": shardpool.engine,
             "gil": sys.version_info < (3, 13) or sys._is_gil_enabled(),
             "metrics": {name: getattr(metrics, name) for name in (*names, "poisoned", "leaked")},
+            "findings": [str(finding) for finding in pool.diagnose()],
         }
 
     return app

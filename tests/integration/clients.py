@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import asyncpg
 import django.db
+import pg8000.dbapi
 import psycopg
 import sqlalchemy
 from django.conf import settings
@@ -14,6 +15,7 @@ import shardpool
 from shardpool import AsyncPool, Pool, PoolTimeout
 from shardpool.integrations.sqlalchemy import ShardPool
 from shardpool.managers.asyncpg import Asyncpg
+from shardpool.managers.dbapi import DBAPI
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 
 PID = "select pg_backend_pid()"
@@ -43,6 +45,22 @@ class PsycopgClient(Client):
 
     def _value(self, conn, statement):
         return conn.execute(statement).fetchone()[0]
+
+
+class DBAPIClient(Client):
+    login_error = pg8000.dbapi.DatabaseError
+
+    def __init__(self, url, *, timeout=10, ping_after=1):
+        url = sqlalchemy.make_url(url)
+        login = url.translate_connect_args(username="user") | {"ssl_context": ssl_context(url)}
+        manager = DBAPI(lambda: pg8000.dbapi.connect(**login), ping_after=ping_after)
+        self.pool = Pool(manager, max_size=20, acquire_timeout=timeout)
+        self._lease = self.pool.acquire
+
+    def _value(self, conn, statement):
+        cursor = conn.cursor()
+        cursor.execute(statement)
+        return cursor.fetchone()[0]
 
 
 class AsyncPsycopgClient(Client):
@@ -115,6 +133,7 @@ class DjangoClient(Client):
 
 CLIENTS = [
     PsycopgClient,
+    DBAPIClient,
     AsyncPsycopgClient,
     AsyncpgClient,
     SQLAlchemyClient,
@@ -123,12 +142,16 @@ CLIENTS = [
 ]
 
 
+def ssl_context(url):
+    """Return what pg8000 takes in place of a URL's TLS parameters."""
+    certificate = url.query.get("sslrootcert")
+    return ssl.create_default_context(cafile=certificate) if certificate else False
+
+
 def make_engine(url, driver="psycopg", **options):
     url = sqlalchemy.make_url(url).set(drivername=f"postgresql+{driver}")
     if driver == "pg8000":
-        certificate = url.query.get("sslrootcert")
-        context = ssl.create_default_context(cafile=certificate) if certificate else False
-        url, options["connect_args"] = url.set(query={}), {"ssl_context": context}
+        url, options["connect_args"] = url.set(query={}), {"ssl_context": ssl_context(url)}
     return sqlalchemy.create_engine(url, poolclass=ShardPool, **options)
 
 

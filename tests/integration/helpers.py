@@ -119,8 +119,8 @@ def wait_for_input(sock):
     assert select.select([sock], [], [], 10)[0], "nothing arrived"
 
 
-def python(*arguments, env, cwd=APPS):
-    """Run Python with warnings as errors, require success, and return the finished process."""
+def python(*arguments, env, cwd=APPS, status=0):
+    """Run Python with warnings as errors, check its exit status, and return the process."""
     warnings = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]  # On fork.
     warnings += ["-W", PG8000_WARNING.replace(".closed.", "[closed]")]  # Not a pattern here.
     done = subprocess.run(
@@ -131,5 +131,5 @@ def python(*arguments, env, cwd=APPS):
         text=True,
         timeout=50,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -60,7 +60,8 @@ def find(program, package, *, also_in=(), cache=CACHE):
             f"{program} is not installed. Install your system's {package} package, or put "
             "micromamba on PATH and it will be fetched from conda-forge."
         )
-    run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package)
+    channel = "--override-channels", "-c", "conda-forge"
+    run("micromamba", "create", "-y", "-p", prefix, *channel, package)
     return prefix / "bin" / program
 
 

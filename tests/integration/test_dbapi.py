@@ -5,7 +5,7 @@ import pytest
 
 from shardpool import Pool
 from shardpool.managers.dbapi import DBAPI
-from tests.integration.helpers import on_threads
+from tests.integration.helpers import on_threads, wait_for_input
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def pool(db):
     def connect():
         return pg8000.dbapi.connect(database=db.name, **db.login())
 
-    pool = Pool(DBAPI(connect, ping="select 1"), max_total=4)
+    pool = Pool(DBAPI(connect), max_total=4)
     yield pool
     assert pool.close(wait=10)
 
@@ -44,8 +44,11 @@ def test_the_next_borrower_starts_clean(db, pool):
     assert db.items() == [3]
 
 
-def test_with_a_ping_no_caller_sees_a_restart(db, pool):
-    first = insert(pool, 1)
-    db.server.restart()
-    assert insert(pool, 2) is not first
-    assert db.items() == [1, 2]
+def test_a_notification_that_came_while_idle_is_delivered(db, pool):
+    with pool.acquire() as first:
+        first.cursor().execute("listen news")
+    db.query("notify news, 'hello'")
+    wait_for_input(first._usock)
+    with pool.acquire() as conn:
+        assert conn is first
+        assert [payload for _, _, payload in conn.notifications] == ["hello"]

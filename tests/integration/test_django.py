@@ -126,12 +126,17 @@ def test_a_changed_password_is_used_for_the_next_dial(db, configure):
         ({"max_total": 7}, {"max_total": 7}),
         ({"min_size": 2}, {"max_total": 2}),
         (
+            {"max_size": " 7\n", "timeout": "2.5", "max_waiting": "0", "max_lifetime": "None"},
+            {"max_total": 7, "acquire_timeout": 2.5, "max_waiters": None, "max_lifetime": None},
+        ),
+        ({"name": "007", "ping_after": "0"}, {"name": "007"}),
+        (
             {"min_size": 2, "max_size": 30, "timeout": 10, "max_idle": 60, "max_waiting": 0},
             {"max_total": 30, "acquire_timeout": 10, "idle_timeout": 60, "max_waiters": None},
         ),
     ],
 )
-def test_options_written_for_psycopg_pool_keep_their_meaning(configure, given, settled):
+def test_options_may_be_text_or_written_for_psycopg_pool(configure, given, settled):
     config = configure(given)["default"].pool.shardpool.config
     assert {name: getattr(config, name) for name in settled} == settled
 
@@ -151,6 +156,7 @@ def test_the_pool_can_be_switched_off(configure):
         ({"pool": {"max_totl": 3}}, "no option 'max_totl'"),
         ({"pool": {"max_total": -1}}, "max_total"),
         ({"pool": {"max_total": "many"}}, "max_total"),
+        ({"pool": {"max_size": ""}}, "max_size .* not an empty string"),
         ({"pool": {"ping_after": "soon"}}, "ping_after"),
     ],
 )

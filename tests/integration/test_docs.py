@@ -1,13 +1,16 @@
 """What the documentation shows, run against real servers."""
 
 import re
+import socket
 from pathlib import Path
 
 import pytest
 
 from tests.integration.helpers import Database, python
+from tests.integration.servers import HOST
 
 ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "docs" / "examples" / "demo.py"
 PAGE = (ROOT / "docs" / "integrations.md").read_text()
 SNIPPETS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 SETTINGS = [snippet for snippet in SNIPPETS if snippet.startswith("DATABASES")]
@@ -38,10 +41,27 @@ print(connection.pool.shardpool.metrics().live)
 
 
 def test_the_demo_runs_on_a_users_database_and_removes_its_table(db):
-    done = python(ROOT / "docs" / "examples" / "demo.py", db.url(), env={})
+    done = python(DEMO, db.url(), "--writes=200", env={})
+    assert "200 acknowledged, 0 lost" in done.stdout
     assert db.server.password not in done.stdout + done.stderr
-    assert db.admin("select tup_inserted from pg_stat_database where datname = %s", db.name) > [100]
     assert db.query("select tablename from pg_tables where schemaname = 'public'") == ["items"]
+
+
+@pytest.mark.parametrize(
+    ("password", "server_is_up", "cause"),
+    [
+        ("hunter2", True, "the password is wrong"),
+        ("hunter2%zz", True, "percent-encode"),
+        ("hunter2", False, "nothing is listening"),
+    ],
+)
+def test_the_demo_explains_a_bad_url_without_its_password(postgres, password, server_is_up, cause):
+    with socket.socket() as not_listening:
+        not_listening.bind((HOST, 0))
+        url = postgres.url(port=None if server_is_up else not_listening.getsockname()[1])
+        done = python(DEMO, url.replace(postgres.password, password), env={}, status=1)
+    assert cause in done.stderr
+    assert "hunter2" not in done.stdout + done.stderr
 
 
 def test_the_gil_is_off_after_importing_every_driver_and_adapter():

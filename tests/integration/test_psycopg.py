@@ -14,6 +14,7 @@ from psycopg.rows import dict_row, tuple_row
 from shardpool import AsyncPool, Pool, Reservoir
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.integration.helpers import APPS, on_threads, wait_for_input
+from tests.support.servers import low_descriptors_taken
 
 # The server's last word to a session that it is ending.
 FATAL = b"SFATAL\0VFATAL\0C57P01\0Mterminating connection\0\0"
@@ -144,7 +145,8 @@ def test_a_connection_whose_configure_fails_is_closed(db, scenario):
 
 
 def test_conninfo_is_asked_for_at_each_dial_and_warm_raises_the_drivers_error(db, scenario):
-    urls = iter([db.url().replace(db.server.password, "expired"), f" {db.url()}\n"])
+    as_for_sqlalchemy = db.url().replace("postgresql", " postgresql+psycopg", 1) + "\n"
+    urls = iter([db.url().replace(db.server.password, "expired"), as_for_sqlalchemy])
 
     @scenario(lambda: next(urls))
     async def _(pool):
@@ -250,6 +252,15 @@ def test_anything_else_that_came_while_idle_rejects_the_connection(db, proxy, sc
         assert pool.pool.metrics().recycle_failures == 1
 
 
+def test_a_high_descriptor_is_checked_pinged_and_reused(db, scenario):
+    @scenario(db.url(), ping_after=0)
+    async def _(pool):
+        with low_descriptors_taken():
+            first = await pool.idle_connection()
+        assert first.fileno() >= 1500
+        assert await pool.idle_connection("select 1") is first
+
+
 def test_a_cancelled_query_never_answers_the_next_borrower(db):
     async def main():
         async with AsyncPool(AsyncPsycopg(db.url()), max_size=1) as pool:
@@ -276,6 +287,12 @@ def test_an_async_connection_moves_between_loops_after_its_lock_was_contended(db
     assert first.closed
 
 
+def test_the_sync_manager_refuses_functions_that_it_cannot_await():
+    for option in "conninfo", "configure":
+        with pytest.raises(TypeError, match=f"{option} must be a plain function"):
+            Psycopg(**{option: done})
+
+
 def test_a_forked_child_sends_nothing_on_its_parents_sockets(db, proxy):
     environment = os.environ | db.environment() | {"PROXY_URL": db.url(port=proxy.port)}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -295,6 +312,8 @@ def test_a_forked_child_sends_nothing_on_its_parents_sockets(db, proxy):
 def test_a_bad_argument_is_named_and_no_repr_holds_the_password(manager_class):
     with pytest.raises(TypeError, match="conninfo"):
         manager_class(None)
+    with pytest.raises(TypeError, match="configure"):
+        manager_class(configure="set role app")
     for bad in (-1, float("nan"), "soon", True, []):
         with pytest.raises((TypeError, ValueError), match="ping_after"):
             manager_class(ping_after=bad)

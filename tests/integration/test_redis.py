@@ -190,6 +190,24 @@ client.close()
     assert (done.stdout, done.stderr) == ("False\nTrue\n", "")
 
 
-def test_client_side_caching_is_refused_by_name():
-    with pytest.raises(ValueError, match="cache_config"):
-        ConnectionPool(cache_config=redis.cache.CacheConfig())
+def test_options_may_be_text(redis_server, connect):
+    query = "idle_timeout=1.5&max_uses=2&max_lifetime=none&min_idle=1&name=007"
+    client = connect(f"{redis_server.url()}?{query}", max_connections="3", timeout="9")
+    config = client.connection_pool.shardpool.config
+    assert (config.max_total, config.acquire_timeout, config.idle_timeout) == (3, 9, 1.5)
+    assert (config.max_lifetime, config.min_idle, config.name) == (None, 1, "007")
+    assert len({client.client_id() for _ in range(4)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cache_config": redis.cache.CacheConfig()}, "does not support cache_config"),
+        ({"max_connections": -1}, "max_connections"),
+        ({"idle_timeout": "5m"}, "idle_timeout must be a plain number"),
+        ({"max_total": 5}, "max_total is called max_connections"),
+    ],
+)
+def test_a_bad_option_is_named(connect, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        connect(**options)

@@ -83,10 +83,10 @@ def test_there_need_be_no_cap(db, engine_with, options):
 
 
 def test_pool_recycle_limits_the_age(engine_with):
-    engine = engine_with(pool_recycle=1)
+    engine = engine_with(pool_recycle=1.5)
     first = session_of(engine)
     assert session_of(engine) == first
-    time.sleep(1)
+    time.sleep(1.5)
     assert session_of(engine) != first
 
 
@@ -177,6 +177,21 @@ def test_a_dropped_engine_closes_its_connections(db):
     wait_until(lambda: (gc.collect(), not db.sessions())[1], "the connection to close", timeout=5)
 
 
+def test_options_may_come_from_a_settings_file(db):
+    settings = {
+        "sqlalchemy.url": db.url().replace("postgresql", "postgresql+psycopg", 1),
+        "sqlalchemy.pool_size": "3",
+        "sqlalchemy.pool_recycle": "90",
+        "sqlalchemy.ping_after": "None",
+        "sqlalchemy.idle_timeout": "1.5",
+        "sqlalchemy.max_waiters": " 7 ",
+        "sqlalchemy.pool_logging_name": "007",
+    }
+    config = sqlalchemy.engine_from_config(settings, poolclass=ShardPool).pool.shardpool.config
+    assert (config.max_total, config.max_lifetime, config.idle_timeout) == (13, 90, 1.5)
+    assert (config.max_waiters, config.name) == (7, "007")
+
+
 def test_a_driver_with_no_socket_works(tmp_path):
     engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db", poolclass=ShardPool, ping_after=0)
     for _ in range(2):
@@ -187,7 +202,15 @@ def test_a_driver_with_no_socket_works(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"pool_size": -1}, {"max_overflow": "many"}, {"pool_recycle": None}]
+    "option",
+    [
+        {"pool_size": -1},
+        {"pool_size": 2.5},
+        {"max_overflow": "many"},
+        {"pool_recycle": -2},
+        {"pool_timeout": -1},
+        {"idle_timeout": "5m"},
+    ],
 )
 def test_a_bad_option_is_named(engine_with, option):
     with pytest.raises(ValueError, match=next(iter(option))):

@@ -36,9 +36,9 @@ def test_what_connect_set_up_outlasts_the_first_rollback(pool_of):
         assert conn.execute("select n from t").fetchall() == [(1,)]
 
 
-@pytest.mark.parametrize(("ping", "created"), [("select 1", 2), (None, 1)])
-def test_a_ping_finds_a_connection_that_died_while_idle(pool_of, ping, created):
-    pool = pool_of(DBAPI(memory, ping=ping))
+@pytest.mark.parametrize(("ping_after", "created"), [(0, 2), (3600, 1), (None, 1)])
+def test_a_ping_finds_a_connection_that_died_while_idle(pool_of, ping_after, created):
+    pool = pool_of(DBAPI(memory, ping_after=ping_after))
     for _ in range(2):
         with pool.acquire() as conn:
             pass

@@ -1,18 +1,22 @@
 """One set of rules for blocking sockets and asyncio streams, over TCP, TLS and Unix sockets."""
 
 import asyncio
-import os
-import resource
 import socket
 import ssl
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from datetime import timedelta
 
 import pytest
 
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
 from shardpool.managers import sockets, streams
-from tests.support.servers import TagServer, eventually, silent_port, tls_contexts
+from tests.support.servers import (
+    TagServer,
+    eventually,
+    low_descriptors_taken,
+    silent_port,
+    tls_contexts,
+)
 
 SERVER_TLS, CLIENT_TLS = tls_contexts()
 
@@ -226,19 +230,6 @@ def test_the_next_borrower_never_reads_an_interrupted_reply(play, server, how):
             assert await client.receive(lease.conn) == b"second"
 
     assert play(scenario).poisoned == 1
-
-
-@contextmanager
-def low_descriptors_taken():
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with ExitStack() as stack:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
-        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        descriptor = 0
-        while descriptor < 1500:
-            descriptor = os.open(os.devnull, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-        yield
 
 
 def test_a_high_descriptor_is_reused(play):

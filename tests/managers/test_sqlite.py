@@ -128,11 +128,11 @@ def test_a_discarded_connection_gives_up_its_locks_despite_an_open_cursor(path):
 
 
 def test_a_failed_commit_reaches_the_caller_and_is_rolled_back(path):
-    def setup(conn):
+    def configure(conn):
         conn.execute("pragma foreign_keys = on")
         conn.execute("create table child (n references t (n) deferrable initially deferred)")
 
-    with pooled(SQLite(path, setup=setup)) as pool:
+    with pooled(SQLite(path, configure=configure)) as pool:
         with pytest.raises(sqlite3.IntegrityError), pool.acquire() as conn:
             conn.execute("insert into child values (99)")
         with pool.acquire() as conn:
@@ -149,14 +149,14 @@ def test_a_connection_closed_by_its_borrower_is_replaced(path):
             assert conn.execute("select 1").fetchone() == (1,)
 
 
-def test_what_setup_and_the_options_ask_for_lasts(path):
+def test_what_configure_and_the_options_ask_for_lasts(path):
     class Mine(sqlite3.Connection):
         pass
 
-    def setup(conn):
+    def configure(conn):
         conn.row_factory = sqlite3.Row
 
-    with pooled(SQLite(path, setup=setup, factory=Mine, timeout=2, wal=False)) as pool:
+    with pooled(SQLite(path, configure=configure, factory=Mine, timeout=2, wal=False)) as pool:
         for _ in range(2):
             with pool.acquire() as conn:
                 assert isinstance(conn, Mine)
@@ -239,7 +239,13 @@ def test_a_path_means_the_file_it_named_at_first(path, monkeypatch, spell):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("path", "sqlite:///a.db"), ("path", None), ("timeout", -1), ("setup", "x"), ("factory", int)],
+    [
+        ("path", "sqlite:///a.db"),
+        ("path", None),
+        ("timeout", -1),
+        ("configure", "x"),
+        ("factory", int),
+    ],
 )
 def test_a_bad_option_is_named(option, value):
     with pytest.raises((TypeError, ValueError), match=f"^{option} "):

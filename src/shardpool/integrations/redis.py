@@ -12,12 +12,14 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Lease, Manager, Meta, Pool, PoolTimeout, TooManyWaiters
 from shardpool.integrations._renewable import Renewable
-from shardpool.managers._liveness import Duration
+from shardpool.integrations._settings import from_text
+from shardpool.managers._options import Duration
 
 __all__ = ["ConnectionPool"]
 
 _Connection = Any  # Whatever `connection_class` makes. redis-py leaves its methods untyped.
 
+_DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
 _POOL_OPTIONS = (
     "min_idle",
     "max_lifetime",
@@ -29,6 +31,11 @@ _POOL_OPTIONS = (
     "leak_timeout",
     "name",
 )
+_CALLED_HERE = {
+    "max_total": "max_connections",
+    "max_size": "max_connections",
+    "acquire_timeout": "timeout",
+}
 _UNSUPPORTED = "cache", "cache_config", "cache_factory", "maint_notifications_config"
 _WHOLE_REPLY = redis.ResponseError, redis.WatchError  # Raised once every reply has been read.
 
@@ -47,19 +54,23 @@ class ConnectionPool(redis.ConnectionPool):
     def __init__(
         self, max_connections: int | None = None, timeout: Duration | None = 20, **kwargs: Any
     ) -> None:
+        for ours, theirs in _CALLED_HERE.items():
+            if ours in kwargs:
+                raise ValueError(f"in the Redis pool, {ours} is called {theirs}")
         for name in _UNSUPPORTED:
             if kwargs.pop(name, None):
                 raise ValueError(f"shardpool's Redis pool does not support {name}")
-        options = {name: kwargs.pop(name) for name in _POOL_OPTIONS if name in kwargs}
+        options = {
+            name: from_text(name, kwargs.pop(name)) for name in _POOL_OPTIONS if name in kwargs
+        }
+        options["acquire_timeout"] = from_text("timeout", timeout)
+        cap = from_text("max_connections", max_connections) or _DEFAULT_CAP
         # Those notifications make redis-py reach into idle connections, which here are not its own.
         no_notifications = MaintNotificationsConfig(enabled=False)
-        super().__init__(maint_notifications_config=no_notifications, **kwargs)
+        super().__init__(max_connections=cap, maint_notifications_config=no_notifications, **kwargs)
 
         manager = _Connections(self.connection_class, self.connection_kwargs)
-        self.max_connections = cap = max_connections or 50
-        self._pools = Renewable(
-            lambda: Pool(manager, max_total=cap, max_size=None, acquire_timeout=timeout, **options)
-        )
+        self._pools = Renewable(lambda: Pool(manager, max_total=cap, max_size=None, **options))
         # Each lease, with the exception that its taker was already handling. An entry is added and
         # removed by its holder, and the dict's own lock guards those single steps.
         self._loans: dict[_Connection, tuple[Lease[Any], BaseException | None]] = {}

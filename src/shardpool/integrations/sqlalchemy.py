@@ -1,15 +1,11 @@
 """A SQLAlchemy pool: `create_engine(url, poolclass=ShardPool)`.
 
 SQLAlchemy still opens, resets and closes each connection, so its events and invalidation work as
-with `QueuePool`. What is pooled here is its record of the connection. At checkout, with any
-driver, a connection that the server has closed is replaced, and `pool_timeout` holds.
+with `QueuePool`. What is pooled here is its record of the connection. At checkout, a
+connection that the server has closed is replaced, and `pool_timeout` holds.
 """
 
-import socket
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import sqlalchemy.pool
@@ -18,7 +14,10 @@ from sqlalchemy.pool import ConnectionPoolEntry
 
 from shardpool import Manager, Meta, Pool, PoolTimeout, Reservoir, TooManyWaiters
 from shardpool.integrations._renewable import Renewable
-from shardpool.managers._liveness import Duration, ping_threshold, ping_timeout, watch
+from shardpool.integrations._settings import all_from_text, from_text
+from shardpool.managers import _any_driver
+from shardpool.managers._liveness import ping_threshold
+from shardpool.managers._options import Duration, limit, seconds
 
 __all__ = ["ShardPool"]
 
@@ -51,15 +50,19 @@ class ShardPool(sqlalchemy.pool.Pool):
     ) -> None:
         size = _whole_number("pool_size", pool_size, least=0)
         overflow = _whole_number("max_overflow", max_overflow, least=-1)
-        lifetime = _whole_number("pool_recycle", recycle, least=-1)
+        lifetime = _recycle_time(recycle)
+        timeout = limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
+        ping_after = from_text("ping_after", ping_after)
         super().__init__(creator, recycle=lifetime, **kw)
         self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
-        self._options: dict[str, Any] = {
-            "idle_timeout": idle_timeout,
-            "leak_timeout": leak_timeout,
-            "max_waiters": max_waiters,
-            "max_connecting": max_connecting,
-        }
+        self._options = all_from_text(
+            {
+                "idle_timeout": idle_timeout,
+                "leak_timeout": leak_timeout,
+                "max_waiters": max_waiters,
+                "max_connecting": max_connecting,
+            }
+        )
         cap = None if size == 0 or overflow == -1 else size + overflow
         # With overflow, idle connections are shared through a reservoir of `pool_size`. Were they
         # kept by their threads, any other thread would open an overflow connection beside them.
@@ -175,16 +178,14 @@ class _Records(Manager[ConnectionPoolEntry]):
         # SQLAlchemy would reconnect such a record itself, on the caller's thread with no deadline.
         if record._is_hard_or_soft_invalidated():
             raise exc.DisconnectionError("the connection was invalidated")
-        conn, dialect = record.dbapi_connection, self._owner._dialect
-        if not isinstance(dialect, Dialect):  # A pool with no engine has no way to ping.
-            return
-        descriptor = _descriptor(conn)
-        has_input = descriptor is not None and watch(descriptor)(0)
-        if has_input or meta.idle_for >= self._ping_after:
-            with _cut_off(descriptor, after=ping_timeout(meta.time_left)):
-                if not dialect.do_ping(conn):
-                    raise exc.DisconnectionError("the connection failed a ping")
-                dialect.do_rollback(conn)  # With some drivers the ping begins a transaction.
+        if isinstance(self._owner._dialect, Dialect):  # A pool with no engine has no way to ping.
+            _any_driver.check(record.dbapi_connection, meta, self._ping, self._ping_after)
+
+    def _ping(self, conn: Any) -> None:
+        dialect: Any = self._owner._dialect
+        if not dialect.do_ping(conn):
+            raise exc.DisconnectionError("the connection failed a ping")
+        dialect.do_rollback(conn)  # With some drivers the ping begins a transaction.
 
     def disconnect(self, record: ConnectionPoolEntry) -> None:
         self.returned.discard(record)
@@ -195,51 +196,20 @@ class _Records(Manager[ConnectionPoolEntry]):
                 record.dbapi_connection.close()
 
 
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    with suppress(TypeError, ValueError):
-        if (number := int(value)) >= least:
-            return number
-    raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+def _whole_number(option: str, value: Any, *, least: int) -> int:
+    number = from_text(option, value)
+    if not isinstance(number, int) or number < least:
+        raise ValueError(f"{option} must be a whole number, {least} or more, not {number!r}")
+    return number
+
+
+def _recycle_time(value: Any) -> Any:
+    """Return `pool_recycle` in seconds, where -1 is SQLAlchemy's way to say never."""
+    value = from_text("pool_recycle", value)
+    return -1 if value in (None, -1) else seconds("pool_recycle", value, zero=True)
 
 
 def _notes(record: ConnectionPoolEntry) -> dict[Any, Any]:
     notes = record.record_info
     assert notes is not None  # Only a detached proxy has none.
     return notes
-
-
-def _descriptor(conn: Any) -> int | None:
-    """Return the socket of a psycopg, psycopg2, mysqlclient, pg8000 or PyMySQL connection."""
-    for holder in (conn, getattr(conn, "_usock", None), getattr(conn, "_sock", None)):
-        if fileno := getattr(holder, "fileno", None):
-            return int(fileno())
-    return None
-
-
-@contextmanager
-def _cut_off(descriptor: int | None, *, after: float) -> Iterator[None]:
-    """Shut a socket down if the block lasts too long, which makes any driver's read fail."""
-    if descriptor is None:
-        yield
-        return
-    # A duplicate, because a driver that fails closes its descriptor and the number is reused.
-    duplicate = socket.dup(descriptor)
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        with suppress(OSError), socket.socket(fileno=socket.dup(duplicate)) as sock:
-            sock.shutdown(socket.SHUT_RDWR)
-
-    timer = threading.Timer(after, expire)
-    try:
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
-    finally:
-        socket.close(duplicate)
-    if expired.is_set():
-        raise exc.DisconnectionError("the server did not answer a ping in time")

@@ -1,4 +1,4 @@
-"""What the database managers share for telling a live idle connection from a dead one.
+"""What the managers share for telling a live idle connection from a dead one.
 
 A peer that closed has made the socket readable, which one system call shows. A peer that vanished
 shows nothing, so a connection that has been idle for long enough is also pinged.
@@ -7,11 +7,8 @@ shows nothing, so a connection that has been idle for long enough is also pinged
 import math
 import select
 from collections.abc import Callable
-from datetime import timedelta
 
-from shardpool.managers._options import seconds
-
-Duration = float | timedelta
+from shardpool.managers._options import Duration, seconds
 
 Readable = Callable[[float], object]
 """Waits up to that many milliseconds, and is true if input, an error or a close has arrived."""

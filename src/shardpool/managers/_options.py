@@ -1,10 +1,17 @@
 """Checks on the managers' arguments. An error names the option and never repeats a string."""
 
+import inspect
 import math
+import re
 from datetime import timedelta
+from typing import TypeVar
+
+_F = TypeVar("_F")
+
+Duration = float | timedelta
 
 
-def seconds(option: str, value: float | timedelta, *, zero: bool = False) -> float:
+def seconds(option: str, value: Duration, *, zero: bool = False) -> float:
     """Settle a finite duration that is above 0, or may be 0 if `zero`."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
@@ -16,6 +23,26 @@ def seconds(option: str, value: float | timedelta, *, zero: bool = False) -> flo
     return float(value)
 
 
-def limit(option: str, value: float | timedelta | None) -> float | None:
+def limit(option: str, value: Duration | None, *, zero: bool = False) -> float | None:
     """Settle a time limit that None switches off."""
-    return None if value is None else seconds(option, value)
+    return None if value is None else seconds(option, value, zero=zero)
+
+
+def callback(option: str, value: _F, *, awaited: bool = False) -> _F:
+    """Check an optional function, which may be `async` only if it will be `awaited`."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{option} must be a function, not {type(value).__name__}")
+    if inspect.iscoroutinefunction(value) and not awaited:
+        raise TypeError(f"{option} must be a plain function: nothing here can await it")
+    return value
+
+
+def postgres_address(option: str, value: object) -> str:
+    """Settle a connection string. SQLAlchemy's `postgresql+driver://` means `postgresql://`.
+
+    libpq would refuse that spelling with an error that quotes it, password and all.
+    """
+    if not isinstance(value, str):
+        kind = type(value).__name__
+        raise TypeError(f"{option} must be a string or a function that returns one, not {kind}")
+    return re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", value.strip())

@@ -12,7 +12,8 @@ from typing import Any
 import asyncpg
 
 from shardpool import AsyncManager, Meta
-from shardpool.managers._liveness import LONGEST_PING, Duration, ping_threshold, watch
+from shardpool.managers._liveness import LONGEST_PING, ping_threshold, watch
+from shardpool.managers._options import Duration, callback, postgres_address
 
 __all__ = ["Asyncpg"]
 
@@ -40,7 +41,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         **connect_kwargs: Any,
     ) -> None:
         self._dsn = dsn
-        self._configure = configure
+        self._configure = callback("configure", configure, awaited=True)
         self._ping_after = ping_threshold(ping_after)
         self._connect_kwargs = connect_kwargs
         # Connections between `survives` and `reset`. Each is added and removed by its holder, and
@@ -51,7 +52,9 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         dsn = self._dsn() if callable(self._dsn) else self._dsn
         if inspect.isawaitable(dsn):
             dsn = await dsn
-        conn = await asyncpg.connect(dsn and dsn.strip(), **self._connect_kwargs)
+        if dsn is not None:
+            dsn = postgres_address("dsn", dsn)
+        conn = await asyncpg.connect(dsn, **self._connect_kwargs)
         try:
             if self._configure and inspect.isawaitable(configuring := self._configure(conn)):
                 await configuring

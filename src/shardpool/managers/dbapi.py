@@ -1,7 +1,8 @@
 """Connections of any PEP 249 driver, for a `Pool`.
 
 A block that ends cleanly is committed. Every return rolls back, and puts autocommit and the
-isolation level back as `connect` left them, so the next borrower starts clean.
+isolation level back as `connect` left them, so the next borrower starts clean. Where the driver
+shows its socket, a checkout sees that the server has closed it, and keeps to its deadline.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from traceback import walk_tb
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from shardpool import Manager, Meta
+from shardpool.managers import _any_driver, _liveness, _options
 
 __all__ = ["DBAPI"]
 
@@ -30,8 +32,9 @@ class DBAPI(Manager[_C]):
 
     Args:
         connect: Opens a connection, and configures each one alike. It is called with no arguments.
-        ping: A statement to run at every checkout, such as "SELECT 1". PEP 249 has no other way to
-            see that the server has gone. Only the driver's own timeouts bound it.
+        ping: The statement that proves a connection alive.
+        ping_after: A connection idle for this long is pinged at checkout, as is one on whose socket
+            something has arrived. 0 pings always, and None only for that second reason.
         thread_bound: True if the driver ties a connection to the thread that opened it.
     """
 
@@ -45,7 +48,12 @@ class DBAPI(Manager[_C]):
     )
 
     def __init__(
-        self, connect: Callable[[], _C], *, ping: str | None = None, thread_bound: bool = False
+        self,
+        connect: Callable[[], _C],
+        *,
+        ping: str = "SELECT 1",
+        ping_after: _options.Duration | None = 1.0,
+        thread_bound: bool = False,
     ) -> None:
         is_connection = hasattr(type(connect), "cursor")  # sqlite3's are callable too.
         if is_connection or not callable(connect):
@@ -53,10 +61,11 @@ class DBAPI(Manager[_C]):
                 "connect must be a function that opens a connection, such as "
                 f"`lambda: driver.connect(...)`, not {type(connect).__name__}"
             )
-        if ping is not None and not isinstance(ping, str):
+        if not isinstance(ping, str):
             raise TypeError(f'ping must be a statement like "SELECT 1", not {type(ping).__name__}')
-        self._connect = connect
-        self._ping = ping
+        self._connect = _options.callback("connect", connect)
+        self._ping_statement = ping
+        self._ping_after = _liveness.ping_threshold(ping_after)
         self.thread_bound = thread_bound
         # Every dial replaces this whole, with an equal value. It is never changed in place.
         self._defaults: tuple[tuple[str, object], ...] = ()
@@ -73,12 +82,14 @@ class DBAPI(Manager[_C]):
         return conn
 
     def recycle(self, conn: _C, meta: Meta) -> None:
-        if self._ping is not None:
-            with closing(conn.cursor()) as cursor:
-                cursor.execute(self._ping)
-                if cursor.description:
-                    cursor.fetchall()
-            conn.rollback()
+        _any_driver.check(conn, meta, self._ping, self._ping_after)
+
+    def _ping(self, conn: _C) -> None:
+        with closing(conn.cursor()) as cursor:
+            cursor.execute(self._ping_statement)
+            if cursor.description:
+                cursor.fetchall()
+        conn.rollback()
 
     def commit(self, conn: _C) -> None:
         _end_transaction(conn, "commit")

@@ -17,13 +17,8 @@ from psycopg.errors import Diagnostic, error_from_result
 from psycopg.pq import ExecStatus, TransactionStatus
 
 from shardpool import AsyncManager, Manager, Meta
-from shardpool.managers._liveness import (
-    LONGEST_PING,
-    Duration,
-    ping_threshold,
-    ping_timeout,
-    watch,
-)
+from shardpool.managers._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
+from shardpool.managers._options import Duration, callback, postgres_address
 
 __all__ = ["Psycopg", "AsyncPsycopg"]
 
@@ -84,19 +79,20 @@ class Psycopg(Manager[Connection[Any]]):
         connection_class: type[Connection[Any]] = Connection,
         **connect_kwargs: Any,
     ) -> None:
-        self._conninfo = _as_function(conninfo)
-        self._configure = configure
+        self._conninfo = callback("conninfo", _as_function(conninfo))
+        self._configure = callback("configure", configure)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._connect_kwargs = connect_kwargs
 
     def connect(self) -> Connection[Any]:
-        conn = self._connection_class.connect(self._conninfo().strip(), **self._connect_kwargs)
+        conninfo = postgres_address("conninfo", self._conninfo())
+        conn = self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
             if self._configure:
                 self._configure(conn)
                 conn.commit()
-            vars(conn)["_pool"] = _Baseline(conn)
+            _keep_baseline(conn)
         except BaseException:
             conn.close()
             raise
@@ -150,7 +146,7 @@ class AsyncPsycopg(AsyncManager[AsyncConnection[Any]]):
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = _as_function(conninfo)
-        self._configure = configure
+        self._configure = callback("configure", configure, awaited=True)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._connect_kwargs = connect_kwargs
@@ -158,13 +154,14 @@ class AsyncPsycopg(AsyncManager[AsyncConnection[Any]]):
     async def connect(self) -> AsyncConnection[Any]:
         if inspect.isawaitable(conninfo := self._conninfo()):
             conninfo = await conninfo
-        conn = await self._connection_class.connect(conninfo.strip(), **self._connect_kwargs)
+        conninfo = postgres_address("conninfo", conninfo)
+        conn = await self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
             if self._configure:
                 if inspect.isawaitable(configuring := self._configure(conn)):
                     await configuring
                 await conn.commit()
-            vars(conn)["_pool"] = _Baseline(conn)
+            _keep_baseline(conn)
         except BaseException:
             await conn.close()
             raise
@@ -212,12 +209,14 @@ class AsyncPsycopg(AsyncManager[AsyncConnection[Any]]):
 
 
 def _as_function(conninfo: str | Callable[[], Any]) -> Callable[[], Any]:
-    if isinstance(conninfo, str):
-        return lambda: conninfo
-    if not callable(conninfo):
-        kind = type(conninfo).__name__
-        raise TypeError(f"conninfo must be a string or a function that returns one, not {kind}")
-    return conninfo
+    if callable(conninfo):
+        return conninfo
+    address = postgres_address("conninfo", conninfo)
+    return lambda: address
+
+
+def _keep_baseline(conn: Any) -> None:
+    conn._pool = _Baseline(conn)
 
 
 def _read_notifications(conn: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 from weakref import WeakSet
 
+from shardpool import Manager
 from shardpool.managers import _options
 from shardpool.managers.dbapi import DBAPI
 
@@ -28,12 +29,14 @@ class SQLite(DBAPI[sqlite3.Connection]):
         path: A file name, or a `file:` URI.
         wal: Switch the database to write-ahead logging, so that readers and a writer can overlap.
         timeout: How long a statement waits for another connection's lock.
-        setup: Called with each new connection, to set pragmas, functions or a `row_factory`.
+        configure: Called with each new connection, to set pragmas, functions or a `row_factory`.
         check_same_thread: If true, connections stay on their thread: see `Manager.thread_bound`.
         **options: Passed on to `sqlite3.connect`.
     """
 
     _SETTINGS = ("autocommit", "isolation_level", "row_factory", "text_factory")
+
+    recycle = Manager.recycle  # No server can go away, and the pool skips a default hook.
 
     def __init__(
         self,
@@ -41,14 +44,13 @@ class SQLite(DBAPI[sqlite3.Connection]):
         *,
         wal: bool = True,
         timeout: float | timedelta = 5.0,
-        setup: Callable[[sqlite3.Connection], object] | None = None,
+        configure: Callable[[sqlite3.Connection], object] | None = None,
         check_same_thread: bool = False,
         **options: Any,
     ) -> None:
         database = _database(path)
         patience = _options.seconds("timeout", timeout, zero=True)
-        if setup is not None and not callable(setup):
-            raise TypeError(f"setup must be a function of a connection, not {type(setup).__name__}")
+        _options.callback("configure", configure)
         options |= {
             "uri": database.startswith("file:"),
             "timeout": patience,
@@ -61,8 +63,8 @@ class SQLite(DBAPI[sqlite3.Connection]):
             try:
                 if wal:
                     _switch_to_wal(conn, patience)
-                if setup is not None:
-                    setup(conn)
+                if configure is not None:
+                    configure(conn)
             except BaseException:
                 conn.close()
                 raise

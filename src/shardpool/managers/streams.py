@@ -6,14 +6,13 @@ reading from it. The check sends nothing. Plain streams move between loops; TLS 
 
 import asyncio
 import os
-import selectors
 import socket
 from contextlib import suppress
 from datetime import timedelta
 from ssl import SSLContext
 
 from shardpool import AsyncManager, Meta
-from shardpool.managers import _endpoints, _options
+from shardpool.managers import _endpoints, _liveness, _options
 
 __all__ = ["TCP", "Unix"]
 
@@ -22,9 +21,6 @@ _Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _BUFFER_LIMIT = 2**16  # asyncio's own default
 _CLOSE_TIMEOUT = 1.0
 _TURNS_TO_SETTLE = 8
-
-# select() fails on descriptors from 1024, but is all that Windows has.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Streams(AsyncManager[_Stream]):
@@ -39,7 +35,7 @@ class _Streams(AsyncManager[_Stream]):
         # ticket from data, so it gets a turn to read, and then we look again.
         for _ in range(_TURNS_TO_SETTLE):
             _require_idle(conn)
-            if not _readable(conn[1]):
+            if not _liveness.watch(conn[1].get_extra_info("socket").fileno())(0):
                 return
             await asyncio.sleep(0)
         raise ConnectionError("an idle connection stays readable")
@@ -99,12 +95,6 @@ def _require_idle(conn: _Stream) -> None:
         raise _endpoints.not_idle(finished.value) from None
     finally:
         read.close()
-
-
-def _readable(writer: asyncio.StreamWriter) -> bool:
-    with _Selector() as selector:
-        selector.register(writer.get_extra_info("socket").fileno(), selectors.EVENT_READ)
-        return bool(selector.select(0))
 
 
 class TCP(_Streams):

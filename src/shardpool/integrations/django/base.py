@@ -55,10 +55,10 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
         return self.alias, settings["NAME"], settings["HOST"], settings["PORT"], settings["USER"]
 
     def _make_pool(self) -> Pool[_Connection]:
-        options = pool_options(self.alias, self.settings_dict)
         params = self.get_connection_params() | {"autocommit": True}
         params.pop("password", None)
         try:
+            options = pool_options(self.alias, self.settings_dict)
             manager = Psycopg(
                 # Asked for at each dial, for the subclasses that fetch short-lived passwords.
                 lambda: make_conninfo(password=self.get_connection_params().get("password")),

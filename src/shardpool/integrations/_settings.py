@@ -1,0 +1,21 @@
+"""Frameworks get their settings from URLs, files and the environment, where all is text."""
+
+from contextlib import suppress
+from typing import Any
+
+
+def from_text(option: str, value: Any) -> Any:
+    """Read a number, or "None", given as text. A `name` and other values stay as they are."""
+    if not isinstance(value, str) or option == "name":
+        return value
+    if value.strip().lower() == "none":
+        return None
+    for parse in int, float:
+        with suppress(ValueError):
+            return parse(value)
+    what = "other text" if value.strip() else "an empty string"
+    raise ValueError(f"{option} must be a plain number such as '30', or 'None', not {what}")
+
+
+def all_from_text(options: dict[str, Any]) -> dict[str, Any]:
+    return {option: from_text(option, value) for option, value in options.items()}

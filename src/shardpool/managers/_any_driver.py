@@ -1,0 +1,59 @@
+"""The check at checkout for a driver of which we know little: its socket, and how to ping it."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from shardpool import Meta
+from shardpool.managers._liveness import ping_timeout, watch
+
+
+def check(conn: Any, meta: Meta, ping: Callable[[Any], object], ping_after: float) -> None:
+    """Call `ping(conn)` if input has arrived or `ping_after` has passed, within the deadline.
+
+    Only the driver can tell a notification from a goodbye, so input alone rejects nothing. Where
+    the socket is out of sight, input goes unseen and the ping has no deadline.
+    """
+    descriptor = _descriptor(conn)
+    if descriptor is None:
+        if meta.idle_for >= ping_after:
+            ping(conn)
+    elif meta.idle_for >= ping_after or watch(descriptor)(0):
+        with _cut_off(descriptor, after=ping_timeout(meta.time_left)):
+            ping(conn)
+
+
+def _descriptor(conn: Any) -> int | None:
+    """Return the socket of a connection that has `fileno()`, or is pg8000's or PyMySQL's."""
+    for holder in (conn, getattr(conn, "_usock", None), getattr(conn, "_sock", None)):
+        if fileno := getattr(holder, "fileno", None):
+            return int(fileno())
+    return None
+
+
+@contextmanager
+def _cut_off(descriptor: int, *, after: float) -> Iterator[None]:
+    """Shut a socket down if the block lasts too long, which makes any driver's read fail."""
+    # A duplicate, because a driver that fails closes its descriptor and the number is reused.
+    duplicate = socket.dup(descriptor)
+    expired = threading.Event()
+
+    def expire() -> None:
+        expired.set()
+        with suppress(OSError), socket.socket(fileno=socket.dup(duplicate)) as sock:
+            sock.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(after, expire)
+    try:
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+    finally:
+        socket.close(duplicate)
+    if expired.is_set():
+        raise TimeoutError("the server did not answer a ping in time")
