@@ -10,13 +10,18 @@ from time import perf_counter_ns as clock
 import asyncpg
 from psycopg_pool import AsyncConnectionPool
 
-from shardpool import AsyncPool
+from shardpool import AsyncManager, AsyncPool
 from shardpool.managers.asyncpg import Asyncpg
 from shardpool.managers.psycopg import AsyncPsycopg
 
 from .measure import Side, holding, together
 
 pool = None  # each side has its own: see `holding`
+
+
+class Bare(AsyncManager):
+    async def connect(self):
+        return object()
 
 
 async def acquire(count):
@@ -64,7 +69,7 @@ async def close(pools):
 
 def checkout(sheet):
     url, loop = sheet.plan.url, asyncio.new_event_loop()
-    ours = AsyncPool(AsyncPsycopg(url)), AsyncPool(Asyncpg(url))
+    ours = AsyncPool(AsyncPsycopg(url)), AsyncPool(Asyncpg(url)), AsyncPool(Bare())
     peers = loop.run_until_complete(open_peers(url))
     pairs = [
         (
@@ -76,8 +81,10 @@ def checkout(sheet):
             side("asyncpg", loop, acquire, peers[1]),
         ),
     ]
-    sheet.race([each for pair in pairs for each in pair], seconds=0.08)
+    bare = side("shardpool, only connect", loop, acquire, ours[2])
+    sheet.race([*pairs[0], *pairs[1], bare], seconds=0.06)
     together(1, lambda: loop.run_until_complete(close(ours + peers)))
     loop.close()
     for us, peer in pairs:
         sheet.ratio(f"rate, over {peer.name}'s", peer, us, at_least=3)
+        sheet.ratio(f"rate with a manager with only connect, over {peer.name}'s", peer, bare)

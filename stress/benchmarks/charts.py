@@ -59,7 +59,9 @@ def _rate(of):
 
 CHARTS = {
     "headline": [
-        Panel("scaling", "{threads} threads", _rate("checkouts"), omit=("a private lock",))
+        Panel(
+            "scaling", "One pool, {threads} threads", _rate("checkouts"), omit=("a private lock",)
+        )
     ],
     "checkout": [
         Panel("hit", "The pool alone", TIME),

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections import deque
+from itertools import repeat
 from queue import LifoQueue, SimpleQueue
 
 from dbutils.pooled_db import PooledDB
@@ -10,8 +11,9 @@ from sqlalchemy.pool import QueuePool
 
 from shardpool import Manager, Pool, Reservoir, engine
 
-from . import loops
 from .measure import Side, holding, on_two
+
+pool = None  # each side has its own: see `holding`
 
 
 class Connection:
@@ -26,25 +28,64 @@ class Bare(Manager):
         return Connection()
 
 
+def acquire(count):
+    for _ in repeat(None, count):
+        with pool.acquire():
+            pass
+
+
+def private_lock(count):
+    lock = threading.Lock()
+    for _ in repeat(None, count):
+        with lock:
+            pass
+
+
+def sqlalchemy(count):
+    for _ in repeat(None, count):
+        pool.connect().close()
+
+
+def dbutils(count):
+    for _ in repeat(None, count):
+        pool.connection().close()
+
+
+def queue(count):
+    for _ in repeat(None, count):
+        pool.put(pool.get())
+
+
+def locked_deque(count):
+    lock, idle = pool
+    for _ in repeat(None, count):
+        with lock:
+            conn = idle.popleft()
+        with lock:
+            idle.append(conn)
+
+
 def ours(name="shardpool", threads=1, **options):
-    return Side(name, holding(loops.shardpool, pool=Pool(Bare(), **options)), threads)
+    return Side(name, holding(acquire, pool=Pool(Bare(), **options)), threads)
 
 
 def floor(threads=1):
-    return Side("a private lock", holding(loops.private_lock), threads)
+    return Side("a private lock", holding(private_lock), threads)
 
 
 def queue_pool(threads=1):
     pool = QueuePool(Connection, pool_size=threads, reset_on_return=None)
-    return Side("QueuePool", holding(loops.sqlalchemy, pool=pool), threads)
+    return Side("QueuePool", holding(sqlalchemy, pool=pool), threads)
 
 
 def other_peers(threads=1):
     pooled_db = PooledDB(Connection, reset=False, ping=0, failures=OSError)
-    yield Side("PooledDB", holding(loops.dbutils, pool=pooled_db), threads)
+    yield Side("PooledDB", holding(dbutils, pool=pooled_db), threads)
     for kind in LifoQueue, SimpleQueue:
-        pool = loops.filled(kind(), Connection, threads)
-        yield Side(kind.__name__, holding(loops.queue, pool=pool), threads)
+        pool = kind()
+        for _ in range(threads):
+            pool.put(Connection())
+        yield Side(f"a bare {kind.__name__}", holding(queue, pool=pool), threads)
 
 
 def hit(sheet):
@@ -86,9 +127,9 @@ def reservoir(sheet):
     """With `min_idle` at 0, a shard keeps nothing: each checkout pops, and each return pushes."""
     for threads in sorted({1, *sheet.plan.threads}):
         pool = Pool(Bare(), reservoir=Reservoir(max(16, 2 * threads)))
-        ring = Side("reservoir", holding(loops.shardpool, pool=pool), threads)
+        ring = Side("reservoir", holding(acquire, pool=pool), threads)
         shared = threading.Lock(), deque(Connection() for _ in range(threads))
-        locked = Side("a locked deque", holding(loops.locked_deque, pool=shared), threads)
+        locked = Side("a locked deque", holding(locked_deque, pool=shared), threads)
         sheet.race([ring, local := ours("hit path", threads), locked])
         if (metrics := pool.metrics()).idle or not metrics.parked:
             raise RuntimeError(f"returns went past the reservoir: {metrics}")

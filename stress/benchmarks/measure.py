@@ -123,7 +123,7 @@ def _warm_up(side, seconds):
 def _turn(side, batch, seconds):
     ns, times = _pass(side.work or side.sample, side.threads, batch, seconds)
     if side.work and not side.batch:
-        _, times = _pass(side.sample or _one_by_one(side.work), side.threads, batch, seconds / 3)
+        _, times = _pass(side.sample or _one_by_one(side.work), side.threads, batch, seconds / 4)
     times.sort()
     return {"ns": ns, "samples": len(times)} | {
         name: times[math.ceil(share * len(times)) - 1]

@@ -18,7 +18,7 @@ from sqlalchemy import create_engine
 from shardpool import Pool
 from shardpool.managers.psycopg import Psycopg
 
-from . import loops
+from . import postgres_loops as loops
 from .measure import Side, best, holding, on_two
 
 
@@ -56,6 +56,11 @@ class Sides(ExitStack):
         conn = psycopg.connect(self.url, autocommit=self.autocommit)
         self.callback(conn.close)
         return conn
+
+    def filled(self, queue):
+        for _ in range(self.size):
+            queue.put(self.connect())
+        return queue
 
     def side(self, name, loop, pool, *, pinging=False, **names):
         work = holding(loop, pool=pool, use=self.use, **names)
@@ -101,8 +106,9 @@ class Sides(ExitStack):
     def hand_made(self, *, pinging=False):
         names = {"ping": empty_query if pinging else None, "roll_back": self.roll_back}
         for kind in LifoQueue, SimpleQueue:
-            pool = loops.filled(kind(), self.connect, self.size)
-            yield self.side(kind.__name__, loops.queue, pool, pinging=pinging, **names)
+            yield self.side(
+                kind.__name__, loops.queue, self.filled(kind()), pinging=pinging, **names
+            )
 
     def peers(self, *, pinging=False):
         return [*self.libraries(pinging=pinging), *self.hand_made(pinging=pinging)]
@@ -112,8 +118,7 @@ def checkout(sheet):
     with Sides(sheet.plan.url, threads=1, size=1) as make:
         us, libraries, hand_made = make.ours(), [*make.libraries()], [*make.hand_made()]
         # Not a peer, as it would hand out an open transaction; but nothing can be faster.
-        queue = loops.filled(SimpleQueue(), make.connect, 1)
-        bare = make.side("SimpleQueue, no rollback", loops.queue, queue)
+        bare = make.side("SimpleQueue, no rollback", loops.queue, make.filled(SimpleQueue()))
         sheet.race([us, *libraries, *hand_made, bare])
     peer, library = best(libraries + hand_made), best(libraries)
     sheet.ratio("rate, over the best unchecked peer's", peer, us, against=peer, at_least=3)

@@ -1,23 +1,15 @@
-"""The timed loop of each kind of pool, in the fastest form that its documentation allows.
+"""The timed loops of the PostgreSQL rows: each pool in the fastest form that its docs allow.
 
 `measure.holding` gives each side a copy, with its own values for the globals below. A loop returns
 what its last call of `use` returned.
 """
 
-import threading
 from itertools import repeat
 
 pool = None
 use = None  # if set, called with each connection
 ping = None  # if set, called before that, for a pool that cannot ping by itself
 roll_back = False  # for a pool that cannot roll back by itself
-
-
-def private_lock(count):
-    lock = threading.Lock()
-    for _ in repeat(None, count):
-        with lock:
-            pass
 
 
 def shardpool(count):
@@ -81,19 +73,3 @@ def queue(count):
                 conn.rollback()
             pool.put(conn)
     return result
-
-
-def locked_deque(count):
-    lock, idle = pool
-    for _ in repeat(None, count):
-        with lock:
-            conn = idle.popleft()
-        with lock:
-            idle.append(conn)
-
-
-def filled(queue, connect, size):
-    """A hand-made pool: a queue of open connections."""
-    for _ in range(size):
-        queue.put(connect())
-    return queue
