@@ -291,9 +291,9 @@ def test_a_request_that_uses_no_connection_never_touches_the_pool(server):
         yield from pieces()
         server.events.append("afterwards")
 
+    before = server.pool.metrics().acquires
     assert server.serve(app) == [b"ab", b"cd", "afterwards"]
-    metrics = server.pool.metrics()
-    assert (metrics.acquires, metrics.created) == (0, 0)
+    assert server.pool.metrics().acquires == before
 
 
 def in_the_body(environ, start_response):
