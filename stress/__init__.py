@@ -1,0 +1,1 @@
+"""Seeded, bounded workloads for the pools, judged by the backend's own books: `nox -s stress`."""

@@ -1,0 +1,15 @@
+"""The workloads. Each is `workload(trial, side)`, and runs on both `Pool` and `AsyncPool`."""
+
+from .executor import threadpool
+from .interruptions import cancellation, signals
+from .load import churn, crowd, reservoir, skewed, steady, wakeups
+from .network import fork, restart, silence
+from .races import close, faults, invalidate
+
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (
+        steady, skewed, crowd, churn, wakeups, reservoir, faults, cancellation, invalidate, close,
+        signals, fork, restart, silence, threadpool,
+    )
+}  # fmt: skip

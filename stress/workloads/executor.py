@@ -1,0 +1,104 @@
+"""`ThreadPool` under load, with jobs that use a connection pool."""
+
+import threading
+import time
+
+from shardpool import ThreadPool
+
+from ..backend import Fault
+from ..rig import Rig
+from ..sides import Async
+from ..trial import require
+from .shapes import any_shape, tight_cap
+
+BATCH = 20
+NAME = "stressed"
+
+
+class _Job:
+    """Written by the worker that runs it, and read once its future has settled."""
+
+    def __init__(self, rig, random, starts):
+        self._rig, self._random, self._starts = rig, random, starts
+        self._error = random.choice((None,) * 10 + (Fault, SystemExit))
+        self.runs = []  # the threads that ran it
+
+    def function(self):
+        self._begin()
+        self._rig.side.run(self._rig.visit(self._random))
+        return self._end()
+
+    async def coroutine(self):
+        self._begin()
+        await self._rig.visit(self._random)
+        return self._end()
+
+    def _begin(self):
+        self.runs.append(threading.get_ident())
+        self._starts.append(self)
+
+    def _end(self):
+        if self._error is not None:
+            raise self._error
+        return self
+
+    def judge(self, future):
+        runs = len(self.runs)
+        require(runs == 1 or (future.cancelled() and not runs), f"a job ran {runs} times")
+        if not future.cancelled():
+            got = future.result() if future.exception() is None else future.exception()
+            right = got is self if self._error is None else isinstance(got, self._error)
+            require(right, f"a job's future gave {got!r}")
+
+
+def threadpool(trial, side):
+    """Jobs are submitted, keyed, broadcast and cancelled, until a shutdown races with them."""
+    workers = trial.random.randint(1, trial.threads)
+    max_queue = trial.random.choice((None, 4))
+    executor = ThreadPool(workers, NAME, max_queue=max_queue)
+    stopping = threading.Event()
+
+    def settled(futures):
+        # Not `wait`, which never hears of a future that a shutdown cancelled.
+        trial.settle(lambda: not all(f.done() for f in futures) and "a future never settled")
+
+    def batch(random):
+        kind = random.choice(("function", "coroutine")) if side is Async else "function"
+        key, starts, sent = random.choice((None, random.random())), [], {}
+        try:
+            for _ in range(BATCH):
+                job = _Job(rig, random, starts)
+                call = getattr(job, kind)
+                sent[job] = executor.submit(call) if key is None else executor.submit_to(key, call)
+                if random.random() < 0.1:
+                    sent[job].cancel()
+            ran_on = executor.broadcast(threading.get_ident)
+        except RuntimeError:
+            require(stopping.is_set(), "a job was refused before the shutdown")
+            ran_on = []
+        settled([*sent.values(), *ran_on])
+        for job, future in sent.items():
+            job.judge(future)
+        if key is not None:
+            begun = starts.copy()
+            require(begun == [job for job in sent if job in begun], "keyed jobs ran out of order")
+            require(len({job.runs[0] for job in begun}) <= 1, "one key ran on two workers")
+        threads = [future.result() for future in ran_on if not future.cancelled()]
+        require(len(ran_on) in (0, workers), f"a broadcast reached {len(ran_on)} of {workers}")
+        require(len(set(threads)) == len(threads), "a broadcast ran twice on one worker")
+        trial.count("jobs", len(sent))
+        return bool(ran_on)
+
+    def submitter(random):
+        while batch(random) and not trial.failures:
+            pass
+
+    with Rig(trial, side, max_size=2, max_total=tight_cap(trial), **any_shape(trial, side)) as rig:
+        submitters = [trial.spawn(submitter, trial.new_random()) for _ in range(trial.threads)]
+        time.sleep(trial.duration)
+        stopping.set()
+        executor.shutdown(cancel_futures=trial.random.random() < 0.5)
+        for thread in submitters:
+            thread.join()
+        left = [thread.name for thread in threading.enumerate() if thread.name.startswith(NAME)]
+        require(not left, f"threads outlived the shutdown: {left}")
