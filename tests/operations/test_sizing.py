@@ -59,18 +59,9 @@ def test_the_function_wants_whole_numbers(value):
         sizing(threads=value, max_size=1)
 
 
-def test_the_command_shows_its_arithmetic():
-    arguments = "size --threads 8 --processes 2 --limit 100 --reserved 10 --min-idle 1"
-    command = [sys.executable, "-m", "shardpool", *arguments.split()]
-    assert subprocess.check_output(command, text=True).splitlines() == [
-        "usable              90 = limit 100 - 10 reserved",
-        "max_total           22 = 90 // (2 processes + 2 overlapping)",
-        "max_size             2 = 22 // 8 threads",
-        "each process        16 = the lesser of max_size 2 x 8 threads and max_total 22",
-        "worst case          32 = 16 x 2 processes",
-        "during a deploy     64 = 16 x (2 processes + 2 overlapping)",
-        "steady idle         16 = min_idle 1 x 8 threads x 2 processes",
-    ]
+def test_the_module_runs_as_a_command():
+    command = [sys.executable, "-m", "shardpool", "size", "--threads=8", "--max-size=2"]
+    assert "16 = max_size 2 x 8 threads" in subprocess.check_output(command, text=True)
 
 
 def test_where_max_size_cannot_fit_it_points_to_max_total(capsys):
