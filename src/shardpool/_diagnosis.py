@@ -202,7 +202,7 @@ def _skew(window: Metrics, config: Config, since: Metrics) -> Iterator[Finding]:
     elif config.min_idle > 1:
         setting, advice = "min_idle", "lower min_idle, so that more returns reach the reservoir"
     else:
-        setting, advice = "reservoir", "enlarge the reservoir, or share everything with min_idle=0"
+        setting, advice = "reservoir", "enlarge the reservoir; if it never fills, set max_total"
     yield Finding(
         code="skew",
         cause="connections sit idle on some threads while others need them",

@@ -1,5 +1,6 @@
 """The arithmetic between a pool's per-thread options and what the backend sees."""
 
+import re
 from dataclasses import dataclass
 
 from . import _config as check
@@ -95,6 +96,7 @@ class _Sheet:
         self.notes: list[str] = []
 
     def show(self, label: str, value: int, working: str) -> int:
+        working = re.sub(r"\b1 (thread|process)e?s", r"1 \1", working)
         self.steps.append(f"{label:<16}{value:>6} = {working}")
         return value
 

@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
+from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir, run
 from shardpool._engine import advance_clock
 from tests.operations.support import (
     AsyncBackend,
@@ -80,6 +80,35 @@ def test_timeouts_in_and_behind_a_hung_dial_blame_the_backend():
         assert pool.metrics().timeouts_at_limit == 1
         assert verdict(pool, before) == [("slow-backend", "acquire_timeout")]
         backend.answers.set()
+
+
+def test_a_timeout_behind_max_connecting_blames_the_backend():
+    backend = Backend()
+    with Pool(backend, max_connecting=1) as pool, pool.acquire(), threads(1) as [other]:
+        backend.answers.clear()
+        time_out(pool)
+        on(other, time_out, pool, 0.2)
+        assert pool.metrics().timeouts_at_limit == 1
+        assert verdict(pool) == [("slow-backend", "acquire_timeout")]
+        backend.answers.set()
+
+
+def test_waits_at_max_size_are_not_skew_as_a_reservoir_would_not_help():
+    async def main():
+        async with AsyncPool(Movable(), max_size=2) as pool:
+            await asyncio.to_thread(run, crowd(pool, 1))
+            await crowd(pool, 10, 10)
+            assert pool.metrics().skewed > 50
+            assert verdict(pool) == [("max-size-too-small", "max_size")]
+
+    class Movable(AsyncBackend):
+        def detach(self, conn):
+            return conn
+
+        async def attach(self, parked):
+            return parked
+
+    asyncio.run(main())
 
 
 def test_work_cancelled_mid_operation():

@@ -125,6 +125,17 @@ def test_a_rare_error_and_one_failed_dial():
         assert verdict(pool) == []
 
 
+def test_a_few_failed_dials_among_many():
+    backend = Backend()
+    with Pool(backend, max_uses=1) as pool:
+        use(pool, 50)
+        backend.refuses = True
+        for _ in range(3):
+            with pytest.raises(ConnectionRefusedError):
+                pool.acquire()
+        assert verdict(pool) == []
+
+
 def test_a_thread_for_each_request():
     with Pool(Backend()) as pool:
         for _ in range(120):
