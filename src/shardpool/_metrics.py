@@ -1,6 +1,6 @@
 """A pool's figures at one moment."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from math import inf
 from operator import sub
 from typing import ClassVar
@@ -80,16 +80,16 @@ class Metrics:
     """Connections retired at `max_uses`."""
     invalidated: int = 0
     """Connections retired by `invalidate()` or `close()`."""
-    seconds: float = 0.0
+    seconds: float = field(default=0.0, compare=False)
     """The time that the counters cover: the pool's age in this process, or a window's length."""
 
     def __sub__(self, earlier: "Metrics") -> "Metrics":
         if not isinstance(earlier, Metrics):
             return NotImplemented
         gains = {
-            field.name: getattr(self, field.name) - getattr(earlier, field.name)
-            for field in fields(self)
-            if field.name not in (*GAUGES, "wait_counts")
+            each.name: getattr(self, each.name) - getattr(earlier, each.name)
+            for each in fields(self)
+            if each.name not in (*GAUGES, "wait_counts")
         }
         if min(gains.values()) < 0:
             raise ValueError("a counter went down: subtract an earlier reading of the same pool")

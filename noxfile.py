@@ -1,0 +1,191 @@
+"""Every check, and the demo. `nox` runs what CI runs, and `nox --list` shows the rest.
+
+Sessions share one environment for each interpreter, in .nox/. An interpreter is taken from PATH,
+or else fetched by uv or from conda-forge. A session that cannot get one fails.
+"""
+
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "none"
+
+HOME = Path(".nox").resolve()
+PROJECT = nox.project.load_toml("pyproject.toml")
+FREE_THREADED = ["3.13t", "3.14t"]
+REGULAR = "3.11"
+ENGINES = ["native", "atomics"]
+EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
+
+VERSION_PROBE = """
+import sys, sysconfig, ensurepip
+print("%d.%d" % sys.version_info[:2] + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")))
+"""
+
+
+def output(*command):
+    """What a command prints, or None if it fails."""
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.stdout.strip() if done.returncode == 0 else None
+
+
+def candidates(session, version):
+    """Interpreters that may be `version`, cheapest first."""
+    prefix = HOME / f"python-{version}"
+    fetched = prefix / ("python.exe" if os.name == "nt" else "bin/python")
+    yield from (f"python{version}", "python3", "python", fetched)
+    if shutil.which("uv"):
+        session.log(f"Getting Python {version} with uv")
+        output("uv", "python", "install", version)
+        yield output("uv", "python", "find", version)
+    package = "python-freethreading" if version.endswith("t") else "python"
+    for tool in filter(shutil.which, ["micromamba", "mamba", "conda"]):
+        session.log(f"Getting Python {version} from conda-forge with {tool}")
+        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        wanted = f"{package}={version.removesuffix('t')}"
+        session.run(tool, "create", *options, "--prefix", str(prefix), wanted, external=True)
+        yield fetched
+
+
+def interpreter(session, version):
+    for candidate in filter(None, candidates(session, version)):
+        path = shutil.which(candidate)
+        if path and output(path, "-c", VERSION_PROBE) == version:
+            return path
+    return session.error(
+        f"Python {version} was not found. Put python{version} on PATH, or install uv "
+        "(pip install uv) or micromamba, either of which nox will use to fetch it."
+    )
+
+
+class Environment:
+    """The virtual environment of one interpreter."""
+
+    def __init__(self, session, version):
+        self.session, self.version = session, version
+        home = HOME / f"env-{version}"
+        self.python = str(home / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+        if not os.path.exists(self.python):
+            base = interpreter(session, version)
+            session.run(base, "-m", "venv", "--clear", str(home), external=True)
+
+    def install(self, *arguments, groups=()):
+        packages = nox.project.dependency_groups(PROJECT, *groups)
+        pip_install(self.python, *arguments, *packages)
+        return self
+
+    def run(self, *arguments, engine=None):
+        # The `atomics` package turns the GIL on in 3.13t. The native engine is never given
+        # PYTHON_GIL, or its check that the GIL stays off would prove nothing.
+        forced = engine == "atomics" and self.version == "3.13t"
+        variables = {"SHARDPOOL_ENGINE": engine, "PYTHON_GIL": "0" if forced else None}
+        self.session.run(self.python, *arguments, env=variables, external=True)
+
+
+@cache
+def pip_install(python, *arguments):
+    nox.command.run([python, "-m", "pip", "install", "--prefer-binary", *arguments], silent=True)
+
+
+def with_shardpool(session, version, *groups, extras="atomics"):
+    """An environment with this checkout installed, and its extension built."""
+    environment = Environment(session, version).install("-e", f".[{extras}]" if extras else ".")
+    return environment.install(groups=groups) if groups else environment
+
+
+@nox.session
+def lint(session):
+    """Check all code with ruff."""
+    environment = Environment(session, REGULAR).install(groups=["lint"])
+    environment.run("-m", "ruff", "check")
+    environment.run("-m", "ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Check the source with strict mypy."""
+    with_shardpool(session, REGULAR, "types", extras=EXTRAS).run("-m", "mypy")
+
+
+@nox.session
+@nox.parametrize(
+    "version,engine",
+    [
+        nox.param(version, engine, id=f"{version}-{engine}")
+        for version in [*FREE_THREADED, REGULAR]
+        for engine in (["native"] if version == REGULAR else ENGINES)
+    ],
+)
+def tests(session, version, engine):
+    """Run the suite. Arguments go to pytest."""
+    arguments = session.posargs or ["-n", "3"]
+    environment = with_shardpool(session, version, "tests")
+    environment.run("-m", "pytest", "-q", *arguments, engine=engine)
+
+
+@nox.session
+def interleaving(session):
+    """Explore the thread schedules of the Python ring and the pool's protocol."""
+    environment = with_shardpool(session, REGULAR, "pytest")
+    environment.run("-m", "pytest", "-q", "tests/interleaving", *session.posargs, engine="atomics")
+
+
+@nox.session
+def sanitize(session):
+    """Run the C code under ThreadSanitizer, AddressSanitizer and UBSan."""
+    with_shardpool(session, "3.13t", "pytest").run("-m", "stress.sanitizers")
+
+
+@nox.session
+def integration(session):
+    """Test the adapters against real PostgreSQL, Redis and WSGI servers."""
+    environment = with_shardpool(session, "3.13t")
+    environment.install("-r", "tests/integration/requirements.txt")
+    arguments = session.posargs or ["tests/integration"]
+    environment.run("-m", "pytest", "-q", *arguments, engine="native")
+
+
+@nox.session
+def package(session):
+    """Install from an sdist, a wheel and a git URL, with and without a compiler."""
+    environment = Environment(session, "3.13t").install(groups=["package"])
+    environment.run("-m", "pytest", "-q", "tests/packaging", *session.posargs)
+
+
+@nox.session(default=False)
+@nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
+def stress(session, version):
+    """Run the stress workloads on both engines. `nox -s stress -- --help` lists the arguments."""
+    with_shardpool(session, version).run("-m", "stress", *session.posargs)
+
+
+@nox.session(name="stress-short")
+@nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
+def stress_short(session, version):
+    """Run each stress workload briefly."""
+    with_shardpool(session, version).run("-m", "stress", "--short")
+
+
+@nox.session
+def demo(session):
+    """Serve a Flask app under gunicorn on 3.13t: over SQLite, or `-- postgresql://...`."""
+    environment = with_shardpool(session, "3.13t", "demo", extras=session.posargs and "psycopg")
+    # Not through `session.run`, which would log the URL and its password.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHON_GIL"}
+    command = [environment.python, "docs/examples/demo.py", *session.posargs]
+    if subprocess.run(command, env=variables, check=False).returncode:
+        session.error("the demo failed")
+
+
+@nox.session(default=False)
+@nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
+def bench(session, version):
+    """Measure shardpool beside its peers. `nox -s bench -- --help` lists the arguments."""
+    environment = with_shardpool(session, version)
+    environment.install("-r", "stress/benchmarks/requirements.txt")
+    environment.run("-m", "stress.benchmarks", *session.posargs)
