@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.integration.helpers import PG8000_WARNING, Database
+from tests.integration.helpers import PG8000_GOODBYE, PG8000_WARNING, Database
 from tests.integration.proxy import Proxy
 from tests.integration.servers import Postgres, Redis
 
@@ -11,6 +11,7 @@ _numbers = itertools.count()
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", PG8000_WARNING)
+    config.addinivalue_line("filterwarnings", PG8000_GOODBYE)
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,10 @@ APPS = Path(__file__).parent / "apps"
 # pg8000 closes its socket but only drops the file over it. Without the GIL, a file dropped by
 # another thread than its maker waits for a collection, which may finalize the socket first.
 PG8000_WARNING = "ignore:unclosed <socket.socket .closed.:ResourceWarning"
+# If the server has gone, that file still holds pg8000's goodbye, which its finalizer cannot send.
+PG8000_GOODBYE = (
+    "ignore:Exception ignored.*BufferedWriter name=-1:pytest.PytestUnraisableExceptionWarning"
+)
 
 
 class Database:

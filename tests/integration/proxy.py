@@ -104,3 +104,5 @@ class Proxy:
             for writer in self._writers:
                 writer.transport.abort()
             await asyncio.wait(tasks, timeout=0.05)
+        # Collects the resets, which asyncio would log as never retrieved.
+        await asyncio.gather(*(w.wait_closed() for w in self._writers), return_exceptions=True)

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from datetime import timedelta
 
 import pytest
+import uvloop
 
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
 from shardpool.managers import sockets, streams
@@ -401,6 +402,18 @@ def test_a_plain_stream_moves_between_loops_and_is_checked_on_arrival(server):
     assert asyncio.run(client.ask(b"d")) == b"d"
     assert asyncio.run(client.close())
     eventually(lambda: (server.accepted, server.open) == (2, 0))
+
+
+@pytest.mark.parametrize("server", ["tcp", "unix"], indirect=True)
+def test_a_plain_stream_moves_to_and_from_uvloop(server):
+    client = Awaiting(manager_for(streams, server), reservoir=Reservoir(1))
+    for run in uvloop.run, asyncio.run, uvloop.run, uvloop.run:
+        assert run(client.ask(b"a")) == b"a"
+    assert server.accepted == 1
+    server.restart()
+    assert uvloop.run(client.ask(b"b")) == b"b"
+    assert uvloop.run(client.close())
+    eventually(lambda: server.open == 0)
 
 
 @pytest.mark.parametrize("server", ["tcp", "unix"], indirect=True)

@@ -3,6 +3,18 @@
 from contextlib import suppress
 from typing import Any
 
+TUNING = (
+    "max_lifetime",
+    "idle_timeout",
+    "max_uses",
+    "reap_interval",
+    "max_waiters",
+    "max_connecting",
+    "leak_timeout",
+    "name",
+)
+"""The options of `Pool` that an adapter can pass on under their own names."""
+
 
 def from_text(option: str, value: Any) -> Any:
     """Read a number, or "None", given as text. A `name` and other values stay as they are."""

@@ -12,7 +12,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Lease, Manager, Meta, Pool, PoolTimeout, TooManyWaiters
 from shardpool.integrations._renewable import Renewable
-from shardpool.integrations._settings import from_text
+from shardpool.integrations._settings import TUNING, all_from_text, from_text
 from shardpool.managers._options import Duration
 
 __all__ = ["ConnectionPool"]
@@ -20,17 +20,7 @@ __all__ = ["ConnectionPool"]
 _Connection = Any  # Whatever `connection_class` makes. redis-py leaves its methods untyped.
 
 _DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
-_POOL_OPTIONS = (
-    "min_idle",
-    "max_lifetime",
-    "idle_timeout",
-    "max_uses",
-    "reap_interval",
-    "max_waiters",
-    "max_connecting",
-    "leak_timeout",
-    "name",
-)
+_POOL_OPTIONS = "min_idle", *TUNING
 _CALLED_HERE = {
     "max_total": "max_connections",
     "max_size": "max_connections",
@@ -60,9 +50,7 @@ class ConnectionPool(redis.ConnectionPool):
         for name in _UNSUPPORTED:
             if kwargs.pop(name, None):
                 raise ValueError(f"shardpool's Redis pool does not support {name}")
-        options = {
-            name: from_text(name, kwargs.pop(name)) for name in _POOL_OPTIONS if name in kwargs
-        }
+        options = all_from_text({key: kwargs.pop(key) for key in _POOL_OPTIONS if key in kwargs})
         options["acquire_timeout"] = from_text("timeout", timeout)
         cap = from_text("max_connections", max_connections) or _DEFAULT_CAP
         # Those notifications make redis-py reach into idle connections, which here are not its own.

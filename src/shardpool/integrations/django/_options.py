@@ -4,23 +4,11 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from shardpool.integrations._settings import all_from_text
+from shardpool.integrations._settings import TUNING, all_from_text
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
-_OURS = (
-    "max_total",
-    "acquire_timeout",
-    "max_lifetime",
-    "idle_timeout",
-    "max_uses",
-    "reap_interval",
-    "max_waiters",
-    "max_connecting",
-    "leak_timeout",
-    "name",
-    "ping_after",
-)
+_OURS = "max_total", "acquire_timeout", "ping_after", *TUNING
 # A thread has one connection at most, so `max_size` can only mean what it does to psycopg_pool.
 _RENAMED = {
     "max_size": "max_total",
