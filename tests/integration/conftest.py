@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.integration.helpers import PG8000_GOODBYE, PG8000_WARNING, Database
+from tests.integration.helpers import Database
 from tests.integration.proxy import Proxy
 from tests.integration.servers import Postgres, Redis
 
@@ -10,8 +10,14 @@ _numbers = itertools.count()
 
 
 def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", PG8000_WARNING)
-    config.addinivalue_line("filterwarnings", PG8000_GOODBYE)
+    # pg8000 closes its socket but only drops the file over it. Without the GIL, a file dropped by
+    # another thread than its maker waits for a collection. That may finalize the socket first, and
+    # if the server has gone, the file still holds a goodbye that it cannot send.
+    for rule in (
+        r"ignore:unclosed <(socket.socket|ssl.SSLSocket) \[closed\]:ResourceWarning",
+        "ignore:Exception ignored.*BufferedWriter name=-1:pytest.PytestUnraisableExceptionWarning",
+    ):
+        config.addinivalue_line("filterwarnings", rule)
 
 
 @pytest.fixture(scope="session")

@@ -15,14 +15,6 @@ from tests.integration.servers import HOST, wait_until
 
 APPS = Path(__file__).parent / "apps"
 
-# pg8000 closes its socket but only drops the file over it. Without the GIL, a file dropped by
-# another thread than its maker waits for a collection, which may finalize the socket first.
-PG8000_WARNING = "ignore:unclosed <socket.socket .closed.:ResourceWarning"
-# If the server has gone, that file still holds pg8000's goodbye, which its finalizer cannot send.
-PG8000_GOODBYE = (
-    "ignore:Exception ignored.*BufferedWriter name=-1:pytest.PytestUnraisableExceptionWarning"
-)
-
 
 class Database:
     """One database of a `Postgres`, and what its server says about it."""
@@ -126,7 +118,7 @@ def wait_for_input(sock):
 def python(*arguments, env, cwd=APPS, status=0):
     """Run Python with warnings as errors, check its exit status, and return the process."""
     warnings = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]  # On fork.
-    warnings += ["-W", PG8000_WARNING.replace(".closed.", "[closed]")]  # Not a pattern here.
+    warnings += ["-W", "ignore:unclosed <socket.socket [closed]:ResourceWarning"]  # pg8000's.
     done = subprocess.run(
         [sys.executable, *warnings, *arguments],
         env=os.environ | env,
