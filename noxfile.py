@@ -157,6 +157,14 @@ def package(session):
     environment.run("-m", "pytest", "-q", "tests/packaging", *session.posargs)
 
 
+@nox.session
+def docs(session):
+    """Build the API reference into build/api."""
+    environment = with_shardpool(session, REGULAR, extras=EXTRAS)
+    environment.install("-r", "docs/api/requirements.txt")
+    environment.run("-m", "sphinx", "-W", "-q", "-E", "docs/api", "build/api")
+
+
 @nox.session(default=False)
 @nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
 def stress(session, version):

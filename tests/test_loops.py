@@ -18,7 +18,7 @@ from shardpool._loops import (
     shared_loop,
 )
 from shardpool._run import run
-from tests.threadpool.support import PATIENCE, on_new_thread, run_script
+from tests.support.threads import PATIENCE, on_new_thread, run_script
 
 
 def ask(loop, fn):
@@ -97,7 +97,7 @@ def test_nothing_starts_before_it_is_needed_and_ended_threads_pass_their_loop_on
     printed = run_script("""
         import threading
         from shardpool._loops import companion_loop, current_companion_loop
-        from tests.threadpool.support import on_new_thread
+        from tests.support.threads import on_new_thread
 
         print(current_companion_loop(), threading.active_count())
         print(len({on_new_thread(companion_loop) for _ in range(200)}), threading.active_count())
@@ -135,7 +135,7 @@ def test_a_dying_thread_can_start_the_shared_loop():
         import threading
         from shardpool._loops import shared_loop
         from shardpool._process import OnCollect
-        from tests.threadpool.support import on_new_thread
+        from tests.support.threads import on_new_thread
 
         local, ran = threading.local(), threading.Event()
         farewell = lambda: shared_loop().call_soon_threadsafe(ran.set)
@@ -171,7 +171,7 @@ def test_a_signal_or_a_finalizer_anywhere_in_a_first_call_does_no_harm(intrusion
         from shardpool import _loops
         from shardpool._loops import companion_loop, shared_loop
         from shardpool._run import run
-        from tests.threadpool.support import at_each_step, on_new_thread
+        from tests.support.threads import at_each_step, on_new_thread
 
         def intrude():
             {intrusion}

@@ -10,7 +10,7 @@ import pytest
 
 from shardpool._loops import companion_loop
 from shardpool._run import run
-from tests.threadpool.support import run_script
+from tests.support.threads import run_script
 
 
 async def fail(error):
@@ -129,7 +129,7 @@ def test_a_signal_anywhere_leaves_no_coroutine_running():
     printed = run_script("""
         import asyncio, inspect
         from shardpool._run import run
-        from tests.threadpool.support import at_each_step
+        from tests.support.threads import at_each_step
 
         def interrupt():
             raise KeyboardInterrupt

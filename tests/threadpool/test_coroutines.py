@@ -13,7 +13,7 @@ import pytest
 
 from shardpool._run import run
 from shardpool._threadpool import ThreadPool
-from tests.threadpool.support import PATIENCE, Blocker, Thing, collected, eventually
+from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually
 
 
 @pytest.fixture

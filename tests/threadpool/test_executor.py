@@ -12,7 +12,7 @@ from concurrent.futures.thread import BrokenThreadPool
 import pytest
 
 from shardpool._threadpool import ThreadPool
-from tests.threadpool.support import PATIENCE, Blocker, Thing, collected, eventually, run_script
+from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually, run_script
 
 
 @pytest.fixture(params=[futures.ThreadPoolExecutor, ThreadPool])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.threadpool.support import run_script
+from tests.support.threads import run_script
 
 
 def test_shutdown_leaves_no_thread_or_descriptor():
@@ -127,7 +127,7 @@ def test_a_signal_or_a_finalizer_anywhere_in_submit_does_no_harm(intrusion, fn, 
         import asyncio, threading
         from concurrent.futures import wait
         from shardpool._threadpool import ThreadPool
-        from tests.threadpool.support import at_each_step
+        from tests.support.threads import at_each_step
 
         def intrude():
             {intrusion}

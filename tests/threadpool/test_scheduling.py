@@ -9,7 +9,7 @@ import pytest
 
 from shardpool._run import run
 from shardpool._threadpool import ThreadPool
-from tests.threadpool.support import PATIENCE, Blocker
+from tests.support.threads import PATIENCE, Blocker
 
 
 @pytest.fixture

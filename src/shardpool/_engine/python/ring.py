@@ -8,6 +8,7 @@ The index queue is the "naive circular queue" of Nikolaev, "A Scalable, Portable
 Memory-Efficient Lock-Free FIFO Queue" (2019).
 """
 
+import weakref
 from typing import Any, Protocol
 
 
@@ -47,6 +48,9 @@ class _IndexQueue:
         self._cells = [_word(size + number if full else 0) for number in range(size)]
         self._head = _word(size)
         self._tail = _word(2 * size if full else size)
+        # Held from outside, the words are not finalized along with a dropped pool, whose own
+        # finalizer has yet to empty the ring.
+        weakref.finalize(self, id, (self._cells, self._head, self._tail))
 
     def put(self, number: int) -> None:
         size = self._size

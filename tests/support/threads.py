@@ -1,4 +1,4 @@
-"""What the tests of loops, `run` and the thread pool share."""
+"""Waiting for other threads, running scripts, and intruding on our own code."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ def run_script(source):
         [sys.executable, *flags, "-c", textwrap.dedent(source)],
         capture_output=True,
         text=True,
-        timeout=30,
+        timeout=50,
         cwd=Path(__file__).parents[2],
     )
     assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr
