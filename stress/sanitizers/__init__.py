@@ -1,0 +1,1 @@
+"""The native engine under ThreadSanitizer, AddressSanitizer and UBSan."""
