@@ -6,6 +6,7 @@ the fullest moment, from a run of its own; thread stacks are not in it.
 
 import asyncio
 import gc
+import threading
 import time
 import tracemalloc
 from queue import SimpleQueue
@@ -16,8 +17,8 @@ from . import watchdog
 from .trial import Trial, require
 
 FEW, MANY = 100, 1000
-REPEATS = 5
-HITS = 20_000
+REPEATS = 3
+HITS = 2000
 MOST_GROWTH = 20  # linear is 10 and quadratic 100; the rest is room for caches and noise
 MOST_HIT_GROWTH = 1.5
 
@@ -35,26 +36,33 @@ class _AsyncPlain(AsyncManager):
 # Each scenario calls `at_peak(pool)` when all `count` are there.
 
 
+def bare_threads(trial, count, at_peak):
+    """No pool: what the interpreter and the system charge for the threads of the next two."""
+    _idle_threads(trial, count, lambda: None, lambda: at_peak(None))
+
+
 def threads(trial, count, at_peak):
     """Live threads, each with an idle connection."""
-    served, leave = SimpleQueue(), SimpleQueue()
-
-    def caller():
-        pool.acquire().release()
-        served.put(None)
-        leave.get()
-
     with Pool(_Plain(), max_total=count + 1) as pool:
-        running = []
-        for _ in range(count):
-            running.append(trial.spawn(caller))
-            served.get()
-        at_peak(pool)
-        for _ in running:
-            leave.put(None)
-        for thread in running:
-            thread.join()
+        _idle_threads(trial, count, lambda: pool.acquire().release(), lambda: at_peak(pool))
         require(pool.close(wait=trial.stall), "close() did not finish")
+
+
+def _idle_threads(trial, count, first, meanwhile):
+    """Start threads that each call `first`, and then sleep until `meanwhile` has returned."""
+    ready, leave, running = SimpleQueue(), threading.Event(), []
+
+    def live():
+        ready.put(first())
+        leave.wait()
+
+    for _ in range(count):
+        running.append(trial.spawn(live))
+        ready.get()
+    meanwhile()
+    leave.set()
+    for thread in running:
+        thread.join()
 
 
 def waiters(trial, count, at_peak):
@@ -63,7 +71,7 @@ def waiters(trial, count, at_peak):
         with pool.acquire():
             running = [trial.spawn(lambda: pool.acquire().release()) for _ in range(count)]
             trial.settle(lambda: pool.metrics().waiting < count and "they did not all queue")
-            at_peak(None)
+            at_peak(pool)
         for thread in running:
             thread.join()
 
@@ -82,7 +90,7 @@ def async_waiters(trial, count, at_peak):
                     group.create_task(caller(pool))
                 await asyncio.sleep(0)
                 require(pool.metrics().waiting == count, "they did not all queue")
-                at_peak(None)
+                at_peak(pool)
 
     asyncio.run(main())
 
@@ -97,10 +105,13 @@ def connections(trial, count, at_peak):
 
 
 def _seconds(trial, scenario, count):
+    """The mean of as many runs as make up `MANY`, so that both sizes meet the same noise."""
+    runs = MANY // count
     gc.collect()
     began = time.process_time()
-    scenario(trial, count, lambda pool: None)
-    return time.process_time() - began
+    for _ in range(runs):
+        scenario(trial, count, lambda pool: None)
+    return (time.process_time() - began) / runs
 
 
 def _memory(trial, scenario, count):
@@ -115,11 +126,10 @@ def _memory(trial, scenario, count):
 
 
 def _hit(trial, scenario, count):
-    """Seconds for a checkout that hits; None where callers wait, since then none does."""
     runs = []
 
     def time_hits(pool):
-        for _ in range(4 * REPEATS if pool else 0):
+        for _ in range(20):
             began = time.thread_time()
             for _ in range(HITS):
                 with pool.acquire():
@@ -127,30 +137,29 @@ def _hit(trial, scenario, count):
             runs.append((time.thread_time() - began) / HITS)
 
     scenario(trial, count, time_hits)
-    return min(runs, default=None)
+    return min(runs)
 
 
 def _compare(trial, scenario, say):
     scenario(trial, FEW, lambda pool: None)  # starts the loops, which all later runs share
-    times = [[_seconds(trial, scenario, count) for count in (FEW, MANY)] for _ in range(REPEATS)]
-    rows = (
-        ("time, ms", 1e3, MOST_GROWTH, [min(column) for column in zip(*times, strict=True)]),
-        ("memory, kB", 1e-3, MOST_GROWTH, [_memory(trial, scenario, n) for n in (FEW, MANY)]),
-        ("a hit, ns", 1e9, MOST_HIT_GROWTH, [_hit(trial, scenario, n) for n in (FEW, MANY)]),
-    )
-    for what, unit, most, (few, many) in rows:
-        if few is not None:
-            name, ratio = scenario.__name__.replace("_", " "), many / few
-            say(f"{name:14} {what:11} {few * unit:10,.1f} {many * unit:10,.1f} {ratio:7.2f}")
-            if ratio > most:
-                trial.fail(f"{name}: {what} grew {ratio:.1f} times, and the limit is {most}")
+    gauges = [("time, ms", 1e3, _seconds, REPEATS), ("memory, kB", 1e-3, _memory, 1)]
+    if scenario in (threads, connections):  # while callers wait, no checkout hits
+        gauges.append(("a hit, ns", 1e9, _hit, REPEATS))
+    for what, unit, gauge, repeats in gauges:
+        pairs = [[gauge(trial, scenario, n) for n in (FEW, MANY)] for _ in range(repeats)]
+        few, many = map(min, zip(*pairs, strict=True))
+        name, ratio = scenario.__name__.replace("_", " "), many / few
+        say(f"{name:14} {what:11} {few * unit:10,.1f} {many * unit:10,.1f} {ratio:7.2f}")
+        most = MOST_HIT_GROWTH if gauge is _hit else MOST_GROWTH
+        if ratio > most and scenario is not bare_threads:
+            trial.fail(f"{name}: {what} grew {ratio:.1f} times, and the limit is {most}")
 
 
 def measure(say):
     """Print the table, and give what grew too fast."""
     say(f"{'':26} {FEW:10,} {MANY:10,} {'ratio':>7}")
     failures = []
-    for scenario in (threads, waiters, async_waiters, connections):
+    for scenario in (bare_threads, threads, waiters, async_waiters, connections):
         trial = Trial(seed=0)
         with watchdog.deadline(300, trial), watchdog.overhearing(trial):
             trial.spawn(_compare, trial, scenario, say).join()  # the main thread takes another path

@@ -52,7 +52,7 @@ def assert_failed(trial, words):
 
 @pytest.mark.parametrize("side", cases.SIDES.values())
 def test_a_sound_pool_passes(trial, side):
-    WORKLOADS["faults"](trial, side)
+    WORKLOADS["faults"].__wrapped__(trial, side)
     assert trial.failures == []
     assert trial.tally["checkouts"]
 

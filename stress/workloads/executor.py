@@ -6,6 +6,7 @@ import time
 from shardpool import ThreadPool
 
 from ..backend import Fault
+from ..jitter import jittery
 from ..rig import Rig
 from ..sides import Async
 from ..trial import require
@@ -51,6 +52,7 @@ class _Job:
             require(right, f"a job's future gave {got!r}")
 
 
+@jittery
 def threadpool(trial, side):
     """Jobs are submitted, keyed, broadcast and cancelled, until a shutdown races with them."""
     workers = trial.random.randint(1, trial.threads)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shardpool import PoolTimeout
 
+from ..jitter import jittery
 from ..rig import CLEAN, Rig
 from ..sides import Sync
 from ..trial import require
@@ -18,6 +19,7 @@ from .shapes import any_shape, tight_cap
 _HARNESS = str(Path(__file__).parent.parent)
 
 
+@jittery
 def cancellation(trial, side):
     """Tasks are cancelled at every await, some twice. Threads time out, or are interrupted."""
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from shardpool import Reservoir
 
 from ..backend import MOVES, Fault
+from ..jitter import jittery
 from ..rig import CLEAN, ROUGH, Rig
 from ..sides import Async, Sync
 from ..trial import require
@@ -39,6 +40,7 @@ def steady(trial, side):
         require(dials <= 2 * trial.threads, f"{dials} dials for {trial.threads} steady callers")
 
 
+@jittery
 def skewed(trial, side):
     """Callers take turns at being busy, so the sleepers' idle connections must reach the others."""
 
@@ -68,6 +70,7 @@ def crowd(trial, side):
         trial.count("waits", rig.pool.metrics().waits)
 
 
+@jittery
 def churn(trial, side):
     """Short threads and loops, one after another. What they leave is used again or closed."""
 
@@ -95,6 +98,7 @@ def churn(trial, side):
             require(not rig.books.closed, f"{rig.books.closed} sound connections were closed")
 
 
+@jittery
 def wakeups(trial, side):
     """Callers race for one place, once each, and then wait for each other.
 

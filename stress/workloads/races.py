@@ -8,12 +8,14 @@ from shardpool import PoolClosed, PoolTimeout, TooManyWaiters
 
 from .. import judges
 from ..backend import CHECKS, Fault
+from ..jitter import jittery
 from ..rig import ROUGH, Rig
 from ..sides import Sync, result
 from ..trial import require
 from .shapes import any_shape, tight_cap
 
 
+@jittery
 def faults(trial, side):
     """Every hook fails now and then, leases end in every way, and connections expire quickly."""
 
@@ -34,6 +36,7 @@ def faults(trial, side):
         trial.count("poisoned", rig.pool.metrics().poisoned)
 
 
+@jittery
 def invalidate(trial, side):
     """Constant `invalidate()` over slow dials and closes, with callers who give up."""
 
@@ -64,6 +67,7 @@ def invalidate(trial, side):
         rig.crowd(caller, 2 * trial.threads, meanwhile=invalidator)
 
 
+@jittery
 def close(trial, side):
     """Pool after pool is closed over waiters, leases, dials and threads that are just starting."""
     deadline = time.monotonic() + trial.duration
