@@ -118,7 +118,6 @@ def wait_for_input(sock):
 def python(*arguments, env, cwd=APPS, status=0):
     """Run Python with warnings as errors, check its exit status, and return the process."""
     warnings = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]  # On fork.
-    warnings += ["-W", "ignore:unclosed <socket.socket [closed]:ResourceWarning"]  # pg8000's.
     done = subprocess.run(
         [sys.executable, *warnings, *arguments],
         env=os.environ | env,

@@ -52,3 +52,11 @@ def test_a_notification_that_came_while_idle_is_delivered(db, pool):
     with pool.acquire() as conn:
         assert conn is first
         assert [payload for _, _, payload in conn.notifications] == ["hello"]
+
+
+def test_a_close_frees_the_descriptor_without_waiting_for_a_collection(pool):
+    lease = pool.acquire()
+    sock, _file_not_yet_collected = lease.conn._usock, lease.conn._sock
+    lease.discard()
+    assert pool.close(wait=10)
+    assert sock.fileno() == -1

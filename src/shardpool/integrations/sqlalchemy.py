@@ -189,11 +189,12 @@ class _Records(Manager[ConnectionPoolEntry]):
 
     def disconnect(self, record: ConnectionPoolEntry) -> None:
         self.returned.discard(record)
-        try:
-            record.close()
-        except ReferenceError:  # The engine was dropped, and its listeners with it.
-            if record.dbapi_connection is not None:
-                record.dbapi_connection.close()
+        with _any_driver.closing_fully(conn := record.dbapi_connection):
+            try:
+                record.close()
+            except ReferenceError:  # The engine was dropped, and its listeners with it.
+                if conn is not None:
+                    conn.close()
 
 
 def _whole_number(option: str, value: Any, *, least: int) -> int:

@@ -1,9 +1,10 @@
-"""The check at checkout for a driver of which we know little: its socket, and how to ping it."""
+"""Checking and closing for a driver of which we know little: its socket, and how to ping it."""
 
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedRWPair
 from typing import Any
 
 from shardpool import Meta
@@ -23,6 +24,21 @@ def check(conn: Any, meta: Meta, ping: Callable[[Any], object], ping_after: floa
     elif meta.idle_for >= ping_after or watch(descriptor)(0):
         with _cut_off(descriptor, after=ping_timeout(meta.time_left)):
             ping(conn)
+
+
+@contextmanager
+def closing_fully(conn: Any) -> Iterator[None]:
+    """Wrap a driver's `close()`, and also close the file that pg8000 leaves over its socket.
+
+    Without the GIL, that file and its descriptor could otherwise last until a collection.
+    """
+    file = getattr(conn, "_sock", None)
+    try:
+        yield
+    finally:
+        if isinstance(file, BufferedRWPair):
+            with suppress(OSError):  # It holds a goodbye, which a dead server cannot take.
+                file.close()
 
 
 def _descriptor(conn: Any) -> int | None:

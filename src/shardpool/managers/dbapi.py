@@ -101,6 +101,10 @@ class DBAPI(Manager[_C]):
                 _restore(conn, name, default)
                 _end_transaction(conn, "rollback")  # Others have begun a transaction by now.
 
+    def disconnect(self, conn: _C) -> None:
+        with _any_driver.closing_fully(conn):
+            conn.close()
+
     def survives(self, conn: _C, error: Exception) -> bool:
         """True unless the driver reports a fault in the connection, or was itself interrupted."""
         kinds = {kind.__name__ for kind in type(error).__mro__}
