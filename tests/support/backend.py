@@ -82,18 +82,23 @@ class Backend:
         with self.lock:
             return [conn for conn in self.conns if not conn.closed]
 
+    def plan(self, hook, outcomes):
+        """Say what the next calls of `hook` meet: each an error, a gate or None."""
+        self._plans[hook].extend(outcomes)
+
     def fail(self, hook, times=1, error=None):
         """Make the next calls of `hook` raise."""
-        self._plans[hook].extend(error or Fault(hook) for _ in range(times))
+        self.plan(hook, (error or Fault(hook) for _ in range(times)))
 
     def hang(self, hook, times=1):
         """Make the next calls of `hook` wait at the gate that this returns."""
         self._gates.append(gate := Gate())
-        self._plans[hook].extend([gate] * times)
+        self.plan(hook, [gate] * times)
         return gate
 
     def heal(self):
-        self._plans.clear()
+        with self.lock:
+            self._plans.clear()
         for gate in self._gates:
             gate.open()
 

@@ -58,7 +58,7 @@ class Core:
         self.guard = Guard(self._finish, shield)
         self.gate = Gate()
         self.gate.idle_timeout = config.idle_timeout or inf
-        self.gate.max_uses = min(config.max_uses or inf, 2.0**63)
+        self.gate.max_uses = min(config.max_uses or inf, 2**63)
         self._mobility = mobility
         self._ledger = Ledger(config)
         self._waiters = Waiters(self._ledger, self.guard)
@@ -264,7 +264,7 @@ class Core:
             return True
         if ticket is not None:
             self._waiters.uncover(ticket)
-        return errand.outcome is not None
+        return bool(errand.warmers)
 
     @transition
     def detached(self, shard: Shard, entry: Entry, errand: Errand | None, intact: bool) -> None:
@@ -284,9 +284,10 @@ class Core:
         errand.shard.reserved -= 1
         if errand.heir is not None:
             errand.heir.spare.remove(errand)
-        if errand.refills:
-            errand.shard.refilling = False
-        self._complete(errand.outcome, error)
+        if errand.shard.top_up is errand:
+            errand.shard.top_up = None
+        for outcome in errand.warmers:
+            self._complete(outcome, error)
 
     def _end_fetch(self, errand: Errand | None) -> None:
         if errand is not None and errand.ticket is not None:
@@ -308,13 +309,14 @@ class Core:
         self._stock.reap(shard)
         step = self._top_up(shard)
         if isinstance(step, Errand):
-            step.outcome = outcome
+            step.warmers.append(outcome)
             outcome.pending += 1
         return step is not None
 
     @transition
     def warm_timed_out(self, ticket: Ticket) -> None:
         """Answer `ticket`, which stands in for a `warm` whose dial is overdue."""
+        ticket.shard.top_up = None  # the next call dials afresh
         ticket.errand = Errand(ticket.shard, 0)
         self._time_out(ticket)
 
@@ -346,13 +348,15 @@ class Core:
         return overdue
 
     def _refill(self, shard: Shard) -> None:
-        while not shard.refilling and (step := self._top_up(shard)) is not None:
+        while shard.top_up is None and (step := self._top_up(shard)) is not None:
             if isinstance(step, Errand):
-                step.refills = shard.refilling = True
+                step.refills = True
 
     def _top_up(self, shard: Shard) -> Entry | Errand | None:
         """Find one more idle connection for a shard that lacks some, if nobody else needs it."""
         wanted = shard.idle_count < self.config.min_idle and not shard.ended and not self.closed
+        if wanted and shard.top_up is not None:
+            return shard.top_up
         if not wanted or self._waiters.queued.count or not shard.try_grow():
             return None
         self._ledger.shards[shard.id] = shard
@@ -362,7 +366,8 @@ class Core:
             self._stock.push(shard, entry)
             return entry
         if self._ledger.may_dial:
-            return self._dispatcher.dial(shard)
+            shard.top_up = self._dispatcher.dial(shard)
+            return shard.top_up
         shard.shrink()
         return None
 

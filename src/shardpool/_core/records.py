@@ -73,7 +73,7 @@ class Shard(ShardBase):
         self.reserved = 0  # of `size`, the room that errands hold
         self.spare: list[Errand] = []  # dials that its next waiter may rely on
         self.ended = False  # its thread or loop is over
-        self.refilling = False  # the reaper has a dial in flight
+        self.top_up: Errand | None = None  # the one dial in flight for `min_idle`
         self.refill_failures = 0  # in a row
         self.refill_after = 0.0
 
@@ -109,7 +109,7 @@ class Ticket:
 class Errand:
     """A dial, or a fetch from another loop. It holds room in `shard`, and may cover a ticket."""
 
-    __slots__ = ("shard", "generation", "fetches", "refills", "ticket", "caller", "heir", "outcome")
+    __slots__ = ("shard", "generation", "fetches", "refills", "ticket", "caller", "heir", "warmers")
 
     def __init__(self, shard: Shard, generation: int, *, fetches: bool = False) -> None:
         self.shard = shard
@@ -119,7 +119,7 @@ class Errand:
         self.ticket: Ticket | None = None  # the waiter that it covers
         self.caller = False  # that waiter started it, and so gets its error
         self.heir: Shard | None = None  # the shard that lists it as spare
-        self.outcome: Outcome | None = None  # for `warm`
+        self.warmers: list[Outcome] = []  # the calls of `warm` that wait for it
 
 
 class Outcome:

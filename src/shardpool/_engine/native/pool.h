@@ -30,16 +30,17 @@ find_shard(Pool *pool)
     return (Shard *)shard;
 }
 
+#define LONGEST_PLAIN 1e6
+
 /* Whether a timeout is valid as it stands. The slow path converts or refuses the rest. */
 static inline bool
 plain(PyObject *timeout)
 {
     int overflow;
-    if (PyFloat_CheckExact(timeout))
-        return PyFloat_AS_DOUBLE(timeout) >= 0;
-    if (PyLong_CheckExact(timeout))
-        return PyLong_AsLongAndOverflow(timeout, &overflow) >= 0;
-    return timeout == Py_None;
+    double seconds = PyFloat_CheckExact(timeout)  ? PyFloat_AS_DOUBLE(timeout)
+                     : PyLong_CheckExact(timeout) ? PyLong_AsLongAndOverflow(timeout, &overflow)
+                                                  : -1;
+    return timeout == Py_None || (seconds >= 0 && seconds <= LONGEST_PLAIN);
 }
 
 /* Run the manager's check. Returns what it raised, or NULL. */

@@ -8,9 +8,17 @@ from .base import now
 
 L = TypeVar("L")
 
+LONGEST_PLAIN = 1_000_000
+"""Seconds that every platform can wait for."""
+
 
 def forget_shards() -> None:
     """Drop every thread's remembered shards. This engine remembers none."""
+
+
+def _plain(timeout: Any) -> bool:
+    """Whether a timeout is valid as it stands. The slow path converts or refuses the rest."""
+    return timeout is None or (type(timeout) in (float, int) and 0 <= timeout <= LONGEST_PLAIN)
 
 
 class PoolBase(Generic[L]):
@@ -21,13 +29,12 @@ class PoolBase(Generic[L]):
         `PoolTimeout`, `PoolClosed`, `TooManyWaiters`, or whatever this call's own dial raised.
         """
         shard = self._shard()
-        time_left = shard.timeout if timeout is ... else timeout
-        plain = time_left is None or (type(time_left) in (float, int) and time_left >= 0)  # type: ignore[operator]
-        lease = shard.lend() if plain and shard.direct else None
+        lease = shard.lend() if shard.direct and (timeout is ... or _plain(timeout)) else None
         if lease is None:
             return self._checkout(timeout, None, None, None)
         moment = now()
         if shard.recycle is not None and shard.gate.usable(lease._entry, moment):
+            time_left = shard.timeout if timeout is ... else timeout
             try:
                 shard.recycle(lease._entry.conn, lease._meta(time_left, moment))
             except BaseException as error:

@@ -1,0 +1,175 @@
+"""`AsyncPool` on loops that it does not own, and beside `run` and `ThreadPool`."""
+
+import asyncio
+import contextvars
+import gc
+import threading
+
+import pytest
+import uvloop
+
+import shardpool
+from shardpool import AsyncManager, AsyncPool, Pool, PoolTimeout, ThreadPool
+from tests.support.backend import CHECKS, MOVES, Backend, Gate, make_manager
+from tests.support.threads import PATIENCE, eventually
+
+pytestmark = pytest.mark.kinds("loops", "bound-loops")
+
+
+async def use(pool):
+    async with pool.acquire() as conn:
+        return conn
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_each_run_gets_a_shard_that_retires_with_its_loop(rig, run):
+    rig.start(0, max_total=1, hooks=CHECKS)
+    conns = {run(use(rig.pool)) for _ in range(5)}
+    assert len(conns) == (1 if rig.kind == "loops" else 5)
+    assert len(rig.backend.open) == (rig.kind == "loops")
+
+
+def test_acquire_is_a_coroutine_for_every_purpose(rig):
+    async def main():
+        for wrap in (asyncio.create_task, asyncio.ensure_future, asyncio.shield):
+            lease = await wrap(rig.pool.acquire())
+            async with lease as conn:
+                assert conn is lease.conn
+        cancelled = asyncio.create_task(rig.pool.acquire())
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        rig.pool.acquire().close()
+
+    rig.start().do(main)
+    rig.expect(acquires=3, created=1, idle=1)
+
+
+def test_a_loop_closed_without_shutdown_drops_its_connections_unasked(rig):
+    b = rig.start(max_total=2)
+    loop = asyncio.new_event_loop()
+    lease = loop.run_until_complete(rig.pool.acquire())
+    idle = loop.run_until_complete(use(rig.pool))
+    leased = lease.conn
+    loop.close()
+    b.release(lease)
+    assert not {idle, leased} & set(b.use(2))
+    assert idle.calls == leased.calls == []
+    rig.expect(closed=2, live=2)
+    idle.closed = leased.closed = True  # left to their own finalizers
+    rig.backend.peak_open = 0
+
+
+def test_a_loop_closed_under_a_waiter_and_a_dial_loses_no_place(rig):
+    class ForEver(Gate):
+        async def wait(self):
+            self.arrivals.append(None)
+            await asyncio.Future()
+
+    b = rig.start(max_total=1)
+    rig.backend.plan("connect", [gate := ForEver()])
+    loop = asyncio.new_event_loop()
+    tasks = [loop.create_task(use(rig.pool)) for _ in range(2)]
+    while not gate.arrivals:
+        loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    del tasks
+    eventually(lambda: (gc.collect(), not rig.backend.running.total())[1])
+    b.use()
+    rig.expect(waiting=0, live=1, connect_failures=0)
+
+
+def test_the_end_of_a_run_cancels_a_hung_dial(rig):
+    async def main():
+        with pytest.raises(PoolTimeout):
+            await rig.pool.acquire(0.01)
+
+    b = rig.start(max_total=1)
+    rig.backend.hang("connect")
+    asyncio.run(main())
+    b.use()
+    rig.expect(connect_failures=0)
+
+
+def test_a_blocked_loop_does_not_strand_a_waiter_of_another(rig):
+    a, b, c = rig.start(3, max_total=2)
+    a.use()
+    lease = b.acquire()
+    blocked, unblock = threading.Event(), threading.Event()
+    a.start(lambda: (blocked.set(), unblock.wait(PATIENCE)))
+    blocked.wait(PATIENCE)
+    with pytest.raises(PoolTimeout):
+        c.acquire(0.01)
+    waiter = c.start_acquire()
+    b.release(lease)
+    c.release(waiter.result(PATIENCE / 2))
+    unblock.set()
+
+
+def test_a_check_is_cut_short_at_the_deadline(rig):
+    a = rig.start(hooks=CHECKS, max_size=1)
+    [conn] = a.use()
+    rig.backend.hang("recycle")
+    with pytest.raises(PoolTimeout, match="checking"):
+        a.acquire(0.01)
+    assert a.use() != [conn]
+
+
+def test_a_timeout_error_of_the_checks_own_only_rejects(rig):
+    a = rig.start(hooks=CHECKS)
+    [conn] = a.use()
+    gate = rig.backend.hang("recycle")
+    caller = a.start_acquire()
+    gate.reached()
+    gate.open(TimeoutError())
+    assert caller.result(PATIENCE).conn is not conn
+    a.release(caller.result())
+    rig.expect(timeouts=0, recycle_failures=1)
+
+
+def test_a_dial_runs_in_an_empty_context_and_the_default_close_is_awaited():
+    request = contextvars.ContextVar("request", default=None)
+
+    class Conn:
+        closed = False
+
+        async def close(self):
+            self.closed = True
+
+    class Witness(AsyncManager):
+        async def connect(self):
+            conn = Conn()
+            conn.request = request.get()
+            return conn
+
+    async def main():
+        request.set("mine")
+        async with AsyncPool(Witness()) as pool:
+            return await use(pool)
+
+    conn = asyncio.run(main())
+    assert (conn.request, conn.closed) == (None, True)
+
+
+def test_a_plain_thread_sees_the_shard_of_its_companion_loop(rig):
+    def view():
+        before = rig.pool.local_size()
+        assert shardpool.run(use(rig.pool)) is shardpool.run(use(rig.pool))
+        return before, rig.pool.local_size(), rig.pool.local_idle()
+
+    rig.start(0)
+    with ThreadPool(1) as workers:
+        assert workers.submit(view).result(PATIENCE) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("awaiting", [False, True])
+def test_broadcast_warms_every_worker_and_shutdown_leaves_the_connections(awaiting):
+    backend = Backend()
+    manager = make_manager(backend, awaiting=awaiting, hooks=MOVES)
+    pool = (AsyncPool if awaiting else Pool)(manager, min_idle=1)
+    with ThreadPool(3) as workers:
+        for future in workers.broadcast(pool.warm):
+            future.result(PATIENCE)
+        assert [future.result() for future in workers.broadcast(pool.local_idle)] == [1, 1, 1]
+    assert pool.metrics().idle == len(backend.open) == 3
+    assert asyncio.run(pool.close(PATIENCE)) if awaiting else pool.close(PATIENCE)
+    assert not backend.open + backend.violations
