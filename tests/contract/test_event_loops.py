@@ -10,6 +10,7 @@ import uvloop
 
 import shardpool
 from shardpool import AsyncManager, AsyncPool, Pool, PoolTimeout, ThreadPool
+from shardpool._pools.awaiting import AwaitingDriver
 from tests.support.backend import CHECKS, MOVES, Backend, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
@@ -173,3 +174,20 @@ def test_broadcast_warms_every_worker_and_shutdown_leaves_the_connections(awaiti
     assert pool.metrics().idle == len(backend.open) == 3
     assert asyncio.run(pool.close(PATIENCE)) if awaiting else pool.close(PATIENCE)
     assert not backend.open + backend.violations
+
+
+def test_a_loop_that_shuts_down_waits_for_a_job_that_another_is_about_to_give_it(rig, monkeypatch):
+    owner, thief = rig.start(2, max_total=1)
+    [conn] = owner.use()
+    launch = AwaitingDriver.launch
+
+    def preempted(driver, kind, shard, job):
+        if shard is not None and shard.loop is owner.loop and not shard.ended:
+            threading.Thread(target=owner.end).start()
+            eventually(lambda: shard.ended)
+            owner.thread.join(0.05)
+        launch(driver, kind, shard, job)
+
+    monkeypatch.setattr(AwaitingDriver, "launch", preempted)
+    thief.use()
+    assert conn.calls[0] in ("detach", "disconnect")

@@ -102,7 +102,7 @@ class Dispatcher:
         errand = Errand(shard, self._gate.generation)
         shard.reserved += 1
         self._ledger.connecting += 1
-        self._guard.later(partial(self._jobs.start_dial, errand))
+        self._stock.order(shard, partial(self._jobs.start_dial, errand))
         return errand
 
     def _wanting(self) -> bool:
@@ -165,7 +165,7 @@ class Dispatcher:
         ticket.shard.reserved += 1
         self._waiters.cover(ticket, errand, caller=False)
         if self._mobility.movable:
-            self._guard.later(partial(self._jobs.start_detach, shard, entry, errand))
+            self._stock.order(shard, partial(self._jobs.start_detach, shard, entry, errand))
         else:
             self._stock.doom(shard, entry, errand)
         return None

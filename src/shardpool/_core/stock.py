@@ -1,6 +1,7 @@
 """Where connections are kept when nobody has them, and how they change shards."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -159,7 +160,7 @@ class Stock:
             shard.idle.append(entry)
             self.collect(shard)
         elif self._mobility.movable:
-            self._guard.later(partial(self._jobs.start_detach, shard, entry, None))
+            self.order(shard, partial(self._jobs.start_detach, shard, entry, None))
         else:
             self.doom(shard, entry)
 
@@ -178,7 +179,14 @@ class Stock:
             self.shrink(shard)
         if outcome is not None:
             outcome.pending += 1
-        self._guard.later(partial(self._jobs.start_close, shard, entry, errand, outcome))
+        self.order(shard, partial(self._jobs.start_close, shard, entry, errand, outcome))
+
+    def order(self, shard: Shard | None, start: Callable[[], None]) -> None:
+        """Start a job once the lock is released. A loop that is shutting down waits for that."""
+        self._guard.later(start)
+        if shard is not None:
+            shard.unstarted.append(None)
+            self._guard.later(shard.unstarted.pop)
 
     def reap(self, shard: Shard) -> None:
         """Close the shard's expired idle connections."""

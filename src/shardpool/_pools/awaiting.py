@@ -124,6 +124,8 @@ class LoopShard(DrivenShard):
 
     async def _finish_jobs(self) -> None:
         while True:
+            while self.unstarted:  # another thread is about to post one
+                await asyncio.sleep(0.001)
             await asyncio.sleep(0)  # jobs that were posted become tasks
             if not (tasks := list(self.driver.tasks.get(self.loop, ()))):
                 return
@@ -177,8 +179,9 @@ class AwaitingDriver(BaseDriver):
 
     def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
         loop = shared_loop() if shard is None else shard.loop
-        # If the loop closes before it gets to the job, dropping the job closes it.
-        if not post(loop, self._spawn, loop, kind, job):
+        # If the loop closes before it gets to the job, dropping the job closes it. One that closes
+        # during the post keeps the job in its queue for good, so look again.
+        if not post(loop, self._spawn, loop, kind, job) or loop.is_closed():
             job.close()
             if shard is not None and not shard.ended:
                 shard.check_loop()
