@@ -68,6 +68,10 @@ class ConnectionPool(redis.ConnectionPool):
         """The pool underneath, for `metrics()` and `invalidate()`. `disconnect()` replaces it."""
         return self._pools.current
 
+    def __repr__(self) -> str:
+        # Some versions of redis-py list every connection argument, the password among them.
+        return f"<{__name__}.{type(self).__name__} {self.shardpool.config.name!r}>"
+
     def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Any:
         try:
             lease = self._pools.acquire()
