@@ -12,6 +12,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 from shardpool import PoolError
+from shardpool._core.flow import Overdue
 
 from .backend import Fault
 
@@ -70,11 +71,11 @@ class _Listener(logging.Handler):
         super().__init__()
         self._trial = trial
 
-    def emit(self, record):
+    def handle(self, record):  # not `emit`, which runs under a lock that a signal could leave held
         error = getattr(record, "error", None)
         if record.levelno >= logging.ERROR:
             self._trial.fail(f"{record.name} logged: {self.format(record)}")
-        elif not isinstance(error, Fault | OSError | PoolError | None):
+        elif not isinstance(error, Fault | OSError | Overdue | PoolError | None):
             self._trial.blame(error)
 
 

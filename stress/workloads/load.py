@@ -52,7 +52,9 @@ def skewed(trial, side):
                     await rig.visit(random)
             await side.sleep(random.uniform(0, 0.03))
 
-    options = {"max_size": 3, "min_idle": 1, "reap_interval": 0.02, "max_total": tight_cap(trial)}
+    options = {"max_size": 3, "min_idle": 1, "max_total": tight_cap(trial)}
+    if trial.random.random() < 0.5:
+        options["reap_interval"] = 0.02  # refills compete for the places
     with Rig(trial, side, **options, **any_shape(trial, side)) as rig:
         rig.crowd(caller)
         trial.count("stolen", rig.pool.metrics().stolen)

@@ -133,7 +133,7 @@ def silence(trial, side):
                     with lease.begin_op():
                         await rig.backend.wire.exchange(conn.wire, IMPATIENCE)
                 except TimeoutError:
-                    conn.unfit = "owed a reply"
+                    conn.unfit = "still owed a reply"
 
     def stuck():
         count = trial.threads - len(timed_out)
