@@ -18,7 +18,7 @@ NATIVE = Path("_engine", "native")
 TESTS = ["tests/engine", "tests/contract"]
 
 GCC = ["gcc", "-std=c11", "-O1", "-g", "-fno-omit-frame-pointer", "-Wall", "-Wextra"]
-RING_TIMEOUT = 120  # a ring that has lost its slots spins for ever
+RING_TIMEOUT = 60  # a ring that has lost its slots spins for ever
 
 # ASan sees only what comes from malloc. A free-threaded build must take its objects from mimalloc,
 # so there the best to be had is Python's own guard bytes, and its overwriting of freed objects.
@@ -63,7 +63,7 @@ def check_extension(scratch, tests):
     extension = build_extension(scratch)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     # Capturing by descriptor would swallow the report of a process that a sanitizer ends.
-    options = ["-q", "-x", "-n2", "--max-worker-restart=0", "--capture=sys"]
+    options = ["-q", "-n2", "--max-worker-restart=0", "--capture=sys"]
     try:
         run(
             "test the sanitized extension",

@@ -14,8 +14,17 @@ from .races import Races
 
 
 @pytest.fixture
-def explore(monkeypatch, record_property):
-    """`explore(scenario, preemptions=n)` runs every such schedule, and gives their number."""
+def one_core():
+    """Only one thread runs at a time, and passing the turn to another core is slow."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.fixture
+def explore(monkeypatch, record_property, one_core):
+    """`explore(scenario, preemptions=n)` runs every such schedule."""
     if shardpool.engine != "atomics":
         pytest.fail("only Python code can be interleaved: set SHARDPOOL_ENGINE=atomics")
     races = Races(monkeypatch)
@@ -27,7 +36,6 @@ def explore(monkeypatch, record_property):
         count = explorer.explore(scenario, bound, races)
         assert count > 1, "the scenario has nothing to interleave"
         record_property("schedules", (bound, count))
-        return count
 
     return explore
 

@@ -13,28 +13,37 @@ SCOUTS = 30
 def explore(scenario, bound, races):
     """Give the number of schedules, or raise the first failure, trying fewer preemptions first.
 
-    `scenario(scheduler)` builds a fresh world and spawns its threads. A new race adds steps to the
-    schedules, so each pass is repeated until it finds none. The count is of the last pass.
+    `scenario(scheduler)` builds a fresh world and spawns its threads. The count is of the last pass.
     """
     gc.disable()  # a finalizer of one run must not strike in another
     try:
-        for allowed in range(bound + 1):
-            if allowed == bound:
-                _scout(scenario, races)
-            count = _search(scenario, allowed, races)
-            while races.adopt():
-                count = _search(scenario, allowed, races)
-        return count
+        for allowed in range(bound):
+            _exhaust(scenario, allowed, races)
+        try:
+            _scout(scenario, races)
+        except AssertionError:
+            _exhaust(scenario, bound, races)  # which may fail with a shorter schedule
+            raise
+        return _exhaust(scenario, bound, races)
     finally:
         gc.enable()
 
 
 def _scout(scenario, races):
-    """Find most races with a few seeded random runs, so that the longest pass is rarely repeated."""
+    """Find most races with a few seeded random runs, so that the last pass is seldom repeated."""
     dice = Random(0)
     for _ in range(SCOUTS):
         _run(scenario, Scheduler([], dice), races)
         races.adopt()
+
+
+def _exhaust(scenario, bound, races):
+    """A new race adds steps to the schedules, so the search is repeated until it finds none."""
+    while True:
+        races.adopt()
+        count = _search(scenario, bound, races)
+        if not races.adopt():
+            return count
 
 
 def _search(scenario, bound, races):

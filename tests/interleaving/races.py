@@ -98,7 +98,7 @@ class Races:
             self._patch(cls, "__hash__", serial)
 
     def _watch_reads(self, cls, field):
-        """Reads are watched only once a field is seen to change, as that is several times faster."""
+        """Reads are watched only once a field is seen to change, which spares all the others."""
         if (cls, field) in self._changing:
             return
         self._changing.add((cls, field))

@@ -198,6 +198,7 @@ class Scheduler:
             self._resume(self._pick(None))
         except BaseException as error:
             self._fail(error)
+            task.baton.acquire()
 
     def _fail(self, error):
         self.current, self.racer, self._failure = None, None, error

@@ -10,6 +10,7 @@ import pytest
 
 from shardpool import PoolTimeout
 
+from .scheduler import Stage
 from .world import BoundBackend, MovingBackend, World
 
 pytestmark = pytest.mark.timeout(0)  # each run has a watchdog, and a deep search takes long
@@ -17,13 +18,16 @@ pytestmark = pytest.mark.timeout(0)  # each run has a watchdog, and a deep searc
 
 @pytest.fixture(params=[None, 1], ids=["plain", "reservoir"])
 def race(request, explore):
-    """A decorator that explores a scenario. The options are the pool's."""
+    """A decorator that explores a scenario. The options are the pool's.
+
+    A reservoir's steps multiply the schedules, so with one the bound starts at one preemption.
+    """
 
     def race(preemptions, **options):
         def run(scenario):
             explore(
                 lambda scheduler: scenario(World(scheduler, reservoir=request.param, **options)),
-                preemptions=preemptions,
+                preemptions=1 if request.param else preemptions,
             )
 
         return run
@@ -73,7 +77,7 @@ def test_a_return_reaches_a_caller_who_is_about_to_wait(race):
 
 
 def test_a_steal_and_the_owners_checkout_never_share(race):
-    @race(1, max_total=1)
+    @race(2, max_total=1)
     def _(world):
         world.expected["created"] = 1
         owner(world, world.use)
@@ -133,13 +137,18 @@ def test_a_return_and_a_dial_both_find_a_home(race):
 def test_a_failed_dial_passes_its_place_on(race):
     @race(1, max_total=1)
     def _(world):
-        def use():
-            with suppress(ConnectionRefusedError):
+        def refuse():
+            world.start()
+            raise ConnectionRefusedError
+
+        @world.thread
+        def dialler():
+            with pytest.raises(ConnectionRefusedError):
                 world.use()
 
-        world.backend.refusals = world.expected["connect_failures"] = 1
-        newcomer(world, use, "first")
-        newcomer(world, use, "second")
+        world.backend.faults.append(refuse)
+        world.expected["connect_failures"] = 1
+        newcomer(world, world.use)
 
 
 @pytest.mark.parametrize("timeout", [0, 1])
@@ -156,7 +165,7 @@ def test_a_timeout_that_meets_a_grant_loses_nothing(race, timeout):
 
 
 def test_a_waiter_who_gives_up_passes_its_grant_on(race):
-    @race(1, max_total=1)
+    @race(2, max_total=1)
     def _(world):
         world.expected["created"] = 1
         holder(world, world.release)
@@ -222,6 +231,37 @@ def test_a_refill_and_the_owner_stay_within_max_size(race):
 
         world.thread(discard_first)
         newcomer(world, world.reap, "reaper")
+
+
+def test_an_inherited_dial_and_an_unpark_stay_within_max_size(explore):
+    def scenario(scheduler):
+        world = World(scheduler, reservoir=1, max_size=3, min_idle=1)
+        faults, borrowed = world.backend.faults, []
+
+        @world.thread
+        def donor():
+            leases = [world.acquire() for _ in range(3)]
+            scheduler.step(lambda: borrowed)
+            faults.append(world.start)  # the next dial ends during the race
+            scheduler.step(lambda: not faults)
+            world.release(leases.pop())  # to the borrower, whose dial passes to this thread
+            world.start()
+            leases.append(world.acquire())
+            scheduler.step(lambda: False, timeout=1)  # until the dial is over
+            for lease in leases:
+                world.release(lease)
+
+        @world.thread
+        def borrower():
+            borrowed.append(world.acquire())
+            scheduler.step(lambda: faults)
+            borrowed.append(world.acquire())
+            for lease in borrowed:
+                world.release(lease)
+            assert world.pool.metrics().parked == 1
+            assert world.scheduler.stage is Stage.SETUP
+
+    explore(scenario, preemptions=1)
 
 
 def test_a_connection_moves_only_while_nobody_holds_it(race):

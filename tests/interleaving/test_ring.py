@@ -1,4 +1,4 @@
-"""The Python ring. A thread's script has `+` for a push, `-` for a pop, `x` for a cancelled push."""
+"""The Python ring. In a thread's script, `+` is a push, `-` a pop and `x` a cancelled push."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -119,7 +119,11 @@ def test_nothing_is_lost_doubled_or_reordered(explore, capacity, before, scripts
 
 @pytest.mark.parametrize(
     ("capacity", "scripts", "preemptions"),
-    [(1, "+-x +-+-", 1), (2, "+-x +-+-+-", 1), (3, "+- +- x", 2)],
+    [
+        pytest.param(1, "+-x +-+-", 1, id="capacity 1"),
+        pytest.param(2, "+-x +-+-+-", 1, id="capacity 2"),
+        pytest.param(3, "+- +- x", 2, id="three threads"),
+    ],
 )
 def test_a_thread_paused_at_any_step_holds_up_no_other(explore, capacity, scripts, preemptions):
     """The scheduler fails a run in which the others block or spin. The judge bounds refusals."""

@@ -27,16 +27,15 @@ class Backend(Manager):
         self.connections = []
         self.violations = []
         self.most = 0  # open at once
-        self.refusals = 0  # dials still to fail
+        self.faults = []  # each is called by one dial, and may raise
 
     @property
     def open(self):
         return [conn for conn in self.connections if conn.open]
 
     def connect(self):
-        if self.refusals:
-            self.refusals -= 1
-            raise ConnectionRefusedError
+        if self.faults:
+            self.faults.pop()()
         self.connections.append(Connection(get_ident()))
         self.most = max(self.most, len(self.open))
         return self.connections[-1]
@@ -115,10 +114,11 @@ class World:
         assert conn not in retired, "a retired connection was handed out"
         conn.held = True
         self.acquires += 1
-        assert self.pool.local_size() <= self.pool.config.max_size, "a shard is above max_size"
+        self._check_size()
         return lease
 
     def release(self, lease):
+        self._check_size()
         lease.conn.held = False
         lease.release()
 
@@ -172,6 +172,9 @@ class World:
         self.close(wait=inf)
         self._check_books()
         self.end_thread()
+
+    def _check_size(self):
+        assert self.pool.local_size() <= self.pool.config.max_size, "a shard is above max_size"
 
     def _check_books(self):
         backend, metrics = self.backend, self.pool.metrics()
