@@ -17,7 +17,8 @@ from .races import Races
 def one_core():
     """Only one thread runs at a time, and passing the turn to another core is slow."""
     cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    os.sched_setaffinity(0, [cores[worker % len(cores)]])
     yield
     os.sched_setaffinity(0, cores)
 

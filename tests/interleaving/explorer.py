@@ -13,7 +13,7 @@ SCOUTS = 30
 def explore(scenario, bound, races):
     """Give the number of schedules, or raise the first failure, trying fewer preemptions first.
 
-    `scenario(scheduler)` builds a fresh world and spawns its threads. The count is of the last pass.
+    `scenario(scheduler)` builds a fresh world and spawns its threads.
     """
     gc.disable()  # a finalizer of one run must not strike in another
     try:

@@ -235,7 +235,7 @@ def test_a_refill_and_the_owner_stay_within_max_size(race):
 
 def test_an_inherited_dial_and_an_unpark_stay_within_max_size(explore):
     def scenario(scheduler):
-        world = World(scheduler, reservoir=1, max_size=3, min_idle=1)
+        world = World(scheduler, reservoir=1, max_size=3, min_idle=1, max_total=5)
         faults, borrowed = world.backend.faults, []
 
         @world.thread
