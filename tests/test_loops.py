@@ -223,3 +223,14 @@ def test_a_real_signal_never_leaves_a_lock_held():
         print(Guarded._lock._is_owned())
     """)
     assert printed == "False"
+
+
+def test_the_main_thread_makes_its_loop_where_no_signal_can_strike():
+    script = """
+        import asyncio, logging, threading, shardpool
+
+        logging.basicConfig(level=logging.DEBUG, handlers=[logging.NullHandler()])
+        logging.getLogger("asyncio").addFilter(lambda record: print(record.threadName))
+        shardpool.run(asyncio.sleep(0))
+    """
+    assert run_script(script) == "shardpool-shield"

@@ -233,7 +233,8 @@ class Core:
         shard.refill_failures = 0
         usable = self.gate.usable(entry, now())
         target = ticket.shard if ticket else heir
-        if usable and target and not target.ended and target.size < target.max_size:
+        if usable and target and target is not shard and not target.ended and target.try_grow():
+            # An heir is not waiting, so it may be unparking into its last room without the lock.
             self._stock.move(entry, shard, target)
             shard = target
         if usable and ticket is not None and ticket.shard is shard:
@@ -362,7 +363,6 @@ class Core:
         self._ledger.shards[shard.id] = shard
         # The room is claimed first, because the owner may be unparking into it without the lock.
         if (entry := self._stock.pop_common(shard)) is not None:
-            shard.shrink()
             self._stock.push(shard, entry)
             return entry
         if self._ledger.may_dial:

@@ -119,6 +119,7 @@ class Dispatcher:
         waiters, stock = self._waiters, self._stock
         ticket = waiters.first_with_room() if stock.ring is not None or stock.orphaned else None
         if ticket is not None and (entry := stock.pop_common(ticket.shard)) is not None:
+            ticket.shard.grow()
             waiters.grant(ticket, entry, ticket.shard)
             return True
         if (ticket := waiters.queued.first_with_room()) is None:
@@ -157,7 +158,9 @@ class Dispatcher:
     def _give(self, ticket: Ticket, shard: Shard, entry: Entry) -> None:
         """Get a connection of `shard`, or at least its place, to `ticket`."""
         if ticket.shard is shard or self._mobility.portable(entry):
-            self._stock.move(entry, shard, ticket.shard)
+            if ticket.shard is not shard:
+                ticket.shard.grow()
+                self._stock.move(entry, shard, ticket.shard)
             heir = ticket.shard if self._mobility.on_loops or shard.ended else shard
             return self._waiters.grant(ticket, entry, heir)
         errand = Errand(ticket.shard, self._gate.generation, fetches=True)

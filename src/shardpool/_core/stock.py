@@ -101,10 +101,9 @@ class Stock:
         return entries
 
     def pop_common(self, shard: Shard) -> Entry | None:
-        """Take the reservoir's oldest, or one that an ended shard left, for a shard with room."""
+        """Take the reservoir's oldest, or one that an ended shard left. The caller grows."""
         while self.ring is not None and (entry := self.ring.pop()) is not None:
             if self._gate.usable(entry, now()):
-                shard.grow()
                 entry.home = shard.id
                 self._ledger.count("unparked", entry.opener != shard.id)
                 return entry  # type: ignore[no-any-return]
@@ -118,9 +117,7 @@ class Stock:
         return None
 
     def move(self, entry: Entry, source: Shard, target: Shard) -> None:
-        if source is target:
-            return
-        target.grow()
+        """Move a connection in hand into room that `target` has already grown by."""
         entry.home = target.id
         if self._mobility.hooked and entry.form is Form.ATTACHED:
             entry.form = Form.MOVED

@@ -61,6 +61,7 @@ class ShardBase:
         self._cache: deque[EntryBase] = deque()
         self._newest = iter(self._cache.pop, None)
         self._places: list[None] = []  # an atomic counter, as its length
+        self._claims: list[None] = []  # the same, and attempts to grow that may yet fail
 
     @property
     def size(self) -> int:
@@ -72,18 +73,21 @@ class ShardBase:
         return len(self.idle) + len(self._cache)
 
     def grow(self) -> None:
+        self._claims.append(None)
         self._places.append(None)
 
     def try_grow(self) -> bool:
         """Grow unless that would pass `max_size`. Of two callers that race, both may fail."""
-        self._places.append(None)
-        if len(self._places) <= self.max_size:
+        self._claims.append(None)
+        if len(self._claims) <= self.max_size:
+            self._places.append(None)
             return True
-        self._places.pop()
+        self._claims.pop()
         return False
 
     def shrink(self) -> None:
         self._places.pop()
+        self._claims.pop()
 
     def drain(self) -> None:
         """Move the cache onto `idle`. The caller holds the pool's lock."""
