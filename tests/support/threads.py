@@ -8,12 +8,13 @@ import sys
 import textwrap
 import threading
 import time
-from pathlib import Path
+
+from tests.support.pages import ROOT
 
 PATIENCE = 10  # seconds; only a failing test waits this long
 
 
-def run_script(source):
+def run_script(source, cwd=ROOT):
     """Run `source` in a new interpreter, which must end cleanly, and return what it printed."""
     # From 3.12 on, forking a process that has threads warns.
     flags = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]
@@ -22,7 +23,7 @@ def run_script(source):
         capture_output=True,
         text=True,
         timeout=50,
-        cwd=Path(__file__).parents[2],
+        cwd=cwd,
     )
     assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr
     return ended.stdout.strip()
