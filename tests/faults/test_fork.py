@@ -1,0 +1,125 @@
+"""A forked child gets a whole pool of its own, and leaves its parent's sockets alone.
+
+The server is in the test's process, out of the forks' reach.
+"""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardpool import Reservoir
+from shardpool._engine import advance_clock
+from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
+from tests.faults.scripts import done
+from tests.support.servers import TagServer
+from tests.support.threads import PATIENCE, eventually
+
+PLACES = 3
+each_way = pytest.mark.parametrize("way", ["threads", "companions"])
+
+
+async def acquire(pool):
+    return await done(pool.acquire(PATIENCE))
+
+
+async def release(lease):
+    await done(lease.release())
+
+
+async def use_every_place(pool):
+    leases = [await acquire(pool) for _ in range(PLACES)]
+    for lease in leases:
+        await echo(lease.conn, b"every-place")
+        await release(lease)
+
+
+def assert_succeeds(child):
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+def fork_once(way, port):
+    def use_one_then_sleep():
+        run(ask(pool))
+        together.wait()
+        together.wait()
+        run(ask(pool))
+
+    run, together = RUNNERS[way], threading.Barrier(2, timeout=4 * PATIENCE)
+    pool = tcp_pool(way, port, max_total=PLACES, reap_interval=0.005)
+    lease = run(acquire(pool))
+    (other := threading.Thread(target=use_one_then_sleep)).start()
+    together.wait()
+
+    if not (child := os.fork()):
+        signal.alarm(3 * PATIENCE)
+        assert (pool.metrics().created, pool.metrics().live) == (0, 0)
+        run(use_every_place(pool))
+        run(release(lease))
+        del lease
+        gc.collect()
+        assert (pool.metrics().created, pool.metrics().idle) == (PLACES, PLACES)
+        advance_clock(601)
+        eventually(lambda: pool.metrics().closed == PLACES)
+        sys.exit()
+
+    assert_succeeds(child)
+    together.wait()
+    other.join()
+    run(echo(lease.conn))
+    run(release(lease))
+    metrics = pool.metrics()
+    assert (metrics.created, metrics.idle, metrics.recycle_failures) == (2, 2, 0)
+
+
+@each_way
+def test_a_child_has_full_capacity_and_a_reaper_and_leaves_the_parents_sockets_alone(way):
+    with TagServer() as server:
+        in_new_process(fork_once, way, server.port)
+        assert (server.accepted, server.requests) == (2 + PLACES, 3 + PLACES)
+
+
+def fork_under_load(way, port, forks):
+    def load(tag):
+        while not stop.wait(0.001):
+            run(ask(pool, tag))
+
+    def be_a_child(collects):
+        signal.alarm(3 * PATIENCE)
+        try:
+            run(use_every_place(pool))
+            assert pool.metrics().created == PLACES
+            if collects:
+                gc.collect()
+        except BaseException:
+            traceback.print_exc()  # which fails the test
+        os._exit(0)
+
+    run, stop = RUNNERS[way], threading.Event()
+    pool = tcp_pool(way, port, max_total=PLACES, max_uses=20, reservoir=Reservoir(1))
+    run(ask(pool))  # a fork in the middle of an import is no fault of the pool's
+    with ThreadPoolExecutor(PLACES + 1) as threads:
+        loads = [threads.submit(load, b"parent-%d" % n) for n in range(PLACES + 1)]
+        try:
+            for number in range(forks):
+                assert_succeeds(os.fork() or be_a_child(collects=number % 20 == 0))
+        finally:
+            stop.set()
+    for each in loads:
+        each.result()
+    run(use_every_place(pool))
+    metrics = pool.metrics()
+    assert (metrics.recycle_failures, metrics.poisoned) == (0, 0)
+    assert metrics.expired_by_uses
+
+
+@each_way
+def test_forks_under_load_harm_neither_side(way):
+    with TagServer() as server:
+        in_new_process(fork_under_load, way, server.port, 200)
+        assert server.overlaps == 0
