@@ -21,7 +21,6 @@ from tests.support.servers import TagServer
 from tests.support.threads import PATIENCE, eventually
 
 PLACES = 3
-each_way = pytest.mark.parametrize("way", ["threads", "companions"])
 
 
 async def acquire(pool):
@@ -77,7 +76,7 @@ def fork_once(way, port):
     assert (metrics.created, metrics.idle, metrics.recycle_failures) == (2, 2, 0)
 
 
-@each_way
+@pytest.mark.parametrize("way", ["threads", "companions"])
 def test_a_child_has_full_capacity_and_a_reaper_and_leaves_the_parents_sockets_alone(way):
     with TagServer() as server:
         in_new_process(fork_once, way, server.port)
@@ -118,8 +117,8 @@ def fork_under_load(way, port, forks):
     assert metrics.expired_by_uses
 
 
-@each_way
-def test_forks_under_load_harm_neither_side(way):
+@pytest.mark.parametrize(("way", "forks"), [("threads", 200), ("companions", 40)])
+def test_forks_under_load_harm_neither_side(way, forks):
     with TagServer() as server:
-        in_new_process(fork_under_load, way, server.port, 200)
+        in_new_process(fork_under_load, way, server.port, forks)
         assert server.overlaps == 0

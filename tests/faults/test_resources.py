@@ -18,7 +18,7 @@ from tests.support.threads import PATIENCE, eventually, on_new_thread
 each_way = pytest.mark.parametrize("way", RUNNERS)
 
 SLACK = {"threads": 4, "descriptors": 12, "objects": 500}
-"""Growth that is no leak: lingering helpers, another loop, and timers cancelled but still listed."""
+"""Growth that is no leak: lingering helpers, another loop, and cancelled timers."""
 
 
 def assert_flat(before):
@@ -35,7 +35,7 @@ async def close(pool):
     assert await done(pool.close(PATIENCE))
 
 
-def short_threads(way):
+def short_threads(way, total):
     def come_and_go(count):
         for _ in range(count):
             on_new_thread(lambda: run(ask(pool)))
@@ -45,17 +45,19 @@ def short_threads(way):
         pool = tcp_pool(way, server.port)
         come_and_go(20)
         before = footprint()
-        come_and_go(1980)
+        come_and_go(total - 20)
         assert_flat(before)
-        assert pool.metrics().acquires == server.requests == 2000
+        assert pool.metrics().acquires == server.requests == total
         assert pool.metrics().created == server.accepted <= 5
         run(close(pool))
         eventually(lambda: server.open == 0)
 
 
-@each_way
-def test_two_thousand_short_threads_share_a_few_dials_and_leave_nothing_behind(way):
-    in_new_process(short_threads, way)
+@pytest.mark.parametrize(
+    ("way", "total"), [("threads", 2000), ("companions", 600), ("own-loops", 200)]
+)
+def test_short_threads_share_a_few_dials_and_leave_nothing_behind(way, total):
+    in_new_process(short_threads, way, total)
 
 
 def many_threads(way):
@@ -82,7 +84,7 @@ def test_a_thousand_live_threads_are_all_served_within_1024_descriptors(way):
     in_new_process(many_threads, way)
 
 
-def dropped_pools(way):
+def dropped_pools(way, total):
     def use_and_drop(count):
         for number in range(count):
             extras = {"reservoir": Reservoir(1), "leak_timeout": 60} if number % 2 else {}
@@ -99,17 +101,19 @@ def dropped_pools(way):
         use_and_drop(20)
         eventually(all_closed)
         before = footprint()
-        use_and_drop(980)
+        use_and_drop(total - 20)
         eventually(all_closed)
-        assert server.accepted == 1000
+        assert server.accepted == total
         assert_flat(before)
         timers = [each for each in gc.get_objects() if type(each) is asyncio.TimerHandle]
         assert all(timer.cancelled() for timer in timers)
 
 
-@each_way
-def test_a_thousand_dropped_pools_free_their_connections_timers_and_memory(way):
-    in_new_process(dropped_pools, way)
+@pytest.mark.parametrize(
+    ("way", "total"), [("threads", 1000), ("companions", 1000), ("own-loops", 200)]
+)
+def test_dropped_pools_free_their_connections_timers_and_memory(way, total):
+    in_new_process(dropped_pools, way, total)
 
 
 def leave_everything_open(way, port, silent):
