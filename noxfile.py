@@ -131,8 +131,9 @@ def tests(session, version, engine):
 @nox.session
 def interleaving(session):
     """Explore the thread schedules of the Python ring and the pool's protocol."""
+    arguments = ["tests/interleaving", *(session.posargs or ["-n", "2"])]
     environment = with_shardpool(session, REGULAR, "pytest")
-    environment.run("-m", "pytest", "-q", "tests/interleaving", *session.posargs, engine="atomics")
+    environment.run("-m", "pytest", "-q", *arguments, engine="atomics")
 
 
 @nox.session

@@ -98,7 +98,17 @@ def test_acquire_refuses_wrong_arguments(args, kwargs):
 
 
 @pytest.mark.parametrize(
-    "name", ["EntryBase", "Gate", "Ring", "ShardBase", "LeaseBase", "BlockingLeaseBase", "PoolBase"]
+    "name",
+    [
+        "EntryBase",
+        "Gate",
+        "Ring",
+        "ShardBase",
+        "LeaseBase",
+        "BlockingLeaseBase",
+        "BlockingPoolBase",
+        "AcquiringBase",
+    ],
 )
 def test_no_member_of_an_uninitialized_object_crashes(name):
     kind, refused = getattr(_engine, name), 0

@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 else:
     _twin = import_module(_MODULES[name])
 
+AcquiringBase = _twin.AcquiringBase
 BlockingLeaseBase = _twin.BlockingLeaseBase
+BlockingPoolBase = _twin.BlockingPoolBase
 EntryBase = _twin.EntryBase
 Gate = _twin.Gate
 LeaseBase = _twin.LeaseBase

@@ -3,16 +3,17 @@
 from asyncio import _get_running_loop, get_running_loop
 from collections.abc import Coroutine, Generator
 from math import inf
-from types import EllipsisType, TracebackType
+from types import CoroutineType, EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from .._config import Duration
 from .._core import lifecycle, returns
-from .._core.checkout import checkout, resolve_timeout
+from .._core.checkout import CHECK_GRACE, checkout, resolve_timeout
 from .._core.flow import wait_for
 from .._core.records import Outcome
+from .._engine import AcquiringBase, PoolBase, now
 from .._manager import AsyncManager
-from .awaiting import AwaitingDriver, LoopShard, drive
+from .awaiting import AwaitingDriver, LoopShard, drive, failure_of
 from .base import BasePool
 from .lease import BaseLease
 
@@ -30,8 +31,8 @@ class AsyncLease(BaseLease[C]):
 
     async def release(self) -> None:
         """Give the connection back without committing. A second call does nothing."""
-        if self._claim() and not self._stow_clean():
-            await self._return(False, None)
+        if (rest := self._release()) is not None:
+            await rest
 
     async def discard(self) -> None:
         """End the lease and close the connection."""
@@ -47,17 +48,8 @@ class AsyncLease(BaseLease[C]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not self._claim():
-            return
-        if kind is not None:
-            await self._return(False, kind if error is None else error)
-        elif self._shard.driver.hooks.commit is not None or not self._stow_clean():
-            await self._return(True, None)
-
-    def _stow_clean(self) -> bool:
-        shard = self._shard
-        at_home = shard.loop is _get_running_loop()
-        return at_home and shard.driver.hooks.reset is None and not self._ops and self._stow()
+        if (rest := self._end(kind if error is None else error)) is not None:
+            await rest
 
     async def _return(self, commit: bool, error: object) -> None:
         shard: LoopShard = self._shard
@@ -78,29 +70,23 @@ class AsyncLease(BaseLease[C]):
             raise outcome.error
         return None
 
+    async def _after_commit(self, trouble: object) -> None:
+        failure = await failure_of(trouble)
+        try:
+            await self._return(False, failure)
+            if failure is not None:
+                raise failure
+        finally:
+            del trouble, failure  # or it, its traceback and this frame make a cycle
 
-class Acquiring(Coroutine[Any, Any, AsyncLease[C]]):
+    async def _after_reset(self, trouble: object) -> None:
+        await drive(returns.after_reset(self._shard.driver, self, await failure_of(trouble)))
+
+
+class Acquiring(AcquiringBase[C], Coroutine[Any, Any, AsyncLease[C]]):
     """What `AsyncPool.acquire()` gives: a coroutine for the lease, or the head of `async with`."""
 
-    __slots__ = ("_pool", "_timeout", "_coroutine", "_lease")
-
-    def __init__(self, pool: "AsyncPool[C]", timeout: object) -> None:
-        self._pool = pool
-        self._timeout = timeout
-        self._coroutine: Coroutine[Any, Any, AsyncLease[C]] | None = None
-
-    async def __aenter__(self) -> C:
-        pool = self._pool
-        self._lease = lease = pool._hit(self._timeout) or await pool._checkout(self._timeout)
-        return lease.conn
-
-    def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> Coroutine[Any, Any, None]:
-        return self._lease.__aexit__(kind, error, traceback)
+    __slots__ = ("_coroutine",)
 
     def __await__(self) -> Generator[Any, None, AsyncLease[C]]:
         return self._started().__await__()
@@ -115,12 +101,20 @@ class Acquiring(Coroutine[Any, Any, AsyncLease[C]]):
         self._started().close()
 
     def _started(self) -> Coroutine[Any, Any, AsyncLease[C]]:
-        if self._coroutine is None:
-            self._coroutine = self._pool._acquire(self._timeout)
+        if not hasattr(self, "_coroutine"):
+            self._coroutine = self._lease_when_ready()
         return self._coroutine
 
+    async def _lease_when_ready(self) -> AsyncLease[C]:
+        started = self._start()
+        lease: AsyncLease[C] = await started if type(started) is CoroutineType else started
+        return lease
 
-class AsyncPool(BasePool[AsyncManager[C]]):
+    async def _enter(self, checkout: Coroutine[Any, Any, Any]) -> C:
+        return self._hold(await checkout)
+
+
+class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
     """A connection pool for coroutines: one pool, and one cap, for any number of loops and threads.
 
     Each loop has its own shard. Connections stay on their loop unless the manager defines `detach`
@@ -162,22 +156,18 @@ class AsyncPool(BasePool[AsyncManager[C]]):
         driver, loop = self._driver, get_running_loop()
         return driver.shards.get(loop) or driver.new_shard(AsyncLease, loop)
 
-    def _hit(self, timeout: object) -> AsyncLease[C] | None:
-        """A lease, if one can be had with no await and no lock."""
-        driver = self._driver
-        if timeout is not ...:
-            resolve_timeout(driver, timeout)
-        if driver.hooks.recycle is not None or driver.config.leak_timeout is not None:
-            return None
-        lease: AsyncLease[C] | None = self._shard().lend()
-        if lease is None or lease._hand_out():
-            return lease
-        driver.core.discard(lease, False, None)  # it has expired
-        return None
-
-    def _checkout(self, timeout: object) -> Coroutine[Any, Any, AsyncLease[C]]:
-        driver = self._driver
-        return drive(checkout(driver, self._shard(), resolve_timeout(driver, timeout)))
-
-    async def _acquire(self, timeout: object) -> AsyncLease[C]:
-        return self._hit(timeout) or await self._checkout(timeout)
+    async def _checkout(
+        self, timeout: object, lease: AsyncLease[C] | None, trouble: object, started: float | None
+    ) -> AsyncLease[C]:
+        driver, failure = self._driver, None
+        seconds = resolve_timeout(driver, timeout)
+        if lease is not None and started is not None and trouble is not None:
+            deadline = inf if seconds is None else max(started + seconds, now() + CHECK_GRACE)
+            failure = await failure_of(trouble, deadline)
+            if failure is None and lease._hand_out():
+                return lease
+            if not isinstance(failure, Exception | None):  # there may be no loop to go on with
+                driver.core.discard(lease, False, None)
+                raise failure
+        flow = checkout(driver, self._shard(), seconds, lease, failure, started)
+        return await drive(flow)  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 import asyncio
 import types
 from asyncio import AbstractEventLoop, _get_running_loop
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Generator
 from contextvars import Context
 from math import inf
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ async def drive(flow: Flow[T]) -> T:
 
 
 @types.coroutine
-def _resume(coroutine: Coroutine[Any, Any, None], suspension: object) -> Generator[Any, Any, None]:
+def _resume(coroutine: Any, suspension: object) -> Generator[Any, Any, None]:
     """Await a coroutine that has already run up to its first `suspension`."""
     try:
         while True:
@@ -46,6 +46,29 @@ def _resume(coroutine: Coroutine[Any, Any, None], suspension: object) -> Generat
                 suspension = coroutine.send(None)
     except StopIteration:
         return
+
+
+async def _resume_until(deadline: float, coroutine: Any, suspension: object) -> None:
+    if deadline == inf:
+        return await _resume(coroutine, suspension)
+    try:
+        async with asyncio.timeout(deadline - now()) as scope:
+            return await _resume(coroutine, suspension)
+    except TimeoutError:
+        if scope.expired():
+            raise Overdue from None
+        raise
+
+
+async def failure_of(trouble: Any, deadline: float = inf) -> BaseException | None:
+    """Finish a hook that the hit path began, and give what it raised."""
+    if not isinstance(trouble, tuple):
+        return trouble  # type: ignore[no-any-return]
+    try:
+        await _resume_until(deadline, *trouble)
+    except BaseException as error:
+        return error
+    return None
 
 
 class LoopBell:
@@ -92,10 +115,10 @@ class _FinishingTask(asyncio.Task[None]):
 
 class LoopShard(DrivenShard):
     driver: "AwaitingDriver"
+    loop: AbstractEventLoop
 
     def __init__(self, driver: "AwaitingDriver", lease_type: type[Any], loop: AbstractEventLoop):
-        super().__init__(driver, lease_type, 0)
-        self.loop = loop
+        super().__init__(driver, lease_type, loop)
         self.sentinel = self._retire_at_shutdown()
         try:
             self.sentinel.asend(None).send(None)  # the loop now knows of it
@@ -157,9 +180,6 @@ class AwaitingDriver(BaseDriver):
         self.enrol(shard)
         return shard
 
-    def disown(self) -> None:
-        self.core.gate.busy = True
-
     def bell(self) -> LoopBell:
         return LoopBell(asyncio.get_running_loop())
 
@@ -169,13 +189,7 @@ class AwaitingDriver(BaseDriver):
             suspension = coroutine.send(None)
         except StopIteration:
             return  # most checks never wait, and so arm no timer
-        try:
-            async with asyncio.timeout(None if deadline == inf else deadline - now()) as scope:
-                await _resume(coroutine, suspension)
-        except TimeoutError:
-            if scope.expired():
-                raise Overdue from None
-            raise
+        await _resume_until(deadline, coroutine, suspension)
 
     def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
         loop = shared_loop() if shard is None else shard.loop

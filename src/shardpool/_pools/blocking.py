@@ -51,7 +51,7 @@ class ThreadShard(DrivenShard):
     driver: "BlockingDriver"
 
     def __init__(self, driver: "BlockingDriver", lease_type: type[Any]) -> None:
-        super().__init__(driver, lease_type, get_ident())
+        super().__init__(driver, lease_type)
         self.chores: deque[Flow[None]] = deque()  # anyone appends; whoever pops one runs it
         self.reap_due = False  # set by the ticker, cleared by the owner
         self.bell: ThreadBell | None = None  # of the owner's latest wait; written by the owner
@@ -117,10 +117,6 @@ class BlockingDriver(BaseDriver):
         self.enrol(shard)
         self.local.shard = shard
         return shard
-
-    def disown(self) -> None:
-        for shard in self.core.inherited_shards():
-            shard.owner = 0
 
     def bell(self) -> ThreadBell:
         return ThreadBell()

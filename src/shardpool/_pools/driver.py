@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from itertools import count
+from threading import get_ident
 from typing import Any, ClassVar
 
 from .._config import Config
@@ -21,11 +22,12 @@ from .._ticker import Ticker
 class DrivenShard(Shard):
     """A shard that knows its driver."""
 
-    def __init__(self, driver: "BaseDriver", lease_type: type[Any], owner: int) -> None:
+    def __init__(self, driver: "BaseDriver", lease_type: type[Any], loop: Any = None) -> None:
         config, hooks = driver.config, driver.hooks
         super().__init__(
             id=next(driver.shard_ids),
-            owner=owner,
+            owner=get_ident(),
+            loop=loop,
             gate=driver.core.gate,
             ring=driver.ring,
             parks=not driver.mobility.hooked,
@@ -77,10 +79,6 @@ class BaseDriver(ABC):
         """The caller's shard, if it has one."""
 
     @abstractmethod
-    def disown(self) -> None:
-        """In a forked child, keep inherited leases off the hit path."""
-
-    @abstractmethod
     def bell(self) -> Bell: ...
 
     @abstractmethod
@@ -92,6 +90,11 @@ class BaseDriver(ABC):
     @abstractmethod
     def launch(self, kind: str, shard: Any, job: Flow[None]) -> None:
         """Run a primed job where `shard` allows (anywhere, if None); or close it, if nowhere."""
+
+    def disown(self) -> None:
+        """In a forked child, keep inherited leases off the hit path."""
+        for shard in self.core.inherited_shards():
+            shard.owner = 0
 
     def start(self, kind: str, shard: Shard | None, job: Flow[None]) -> None:
         next(job)

@@ -9,7 +9,7 @@ from .._core import lifecycle, returns
 from .._core.checkout import checkout, resolve_timeout
 from .._core.guard import put_off
 from .._core.records import Outcome
-from .._engine import BlockingLeaseBase, PoolBase
+from .._engine import BlockingLeaseBase, BlockingPoolBase
 from .._manager import Manager
 from .base import BasePool
 from .blocking import BlockingDriver, ThreadShard, drive
@@ -56,16 +56,23 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
             raise outcome.error
         return None
 
-    def _after_reset(self, error: BaseException | None) -> None:
-        if not self._must_wait(self._after_reset, error):
-            drive(returns.after_reset(self._shard.driver, self, error))
+    def _after_commit(self, trouble: BaseException) -> None:
+        try:
+            self._return(False, trouble)
+            raise trouble
+        finally:
+            del trouble  # or it, its traceback and this frame make a cycle
+
+    def _after_reset(self, trouble: BaseException | None) -> None:
+        if not self._must_wait(self._after_reset, trouble):
+            drive(returns.after_reset(self._shard.driver, self, trouble))
 
     def _must_wait(self, *call: Any) -> bool:
         """Whether a call cannot be made now: it has been put off, or the lease is inherited."""
         return bool(self._shard.driver.core.guard.defunct() or put_off(*call))
 
 
-class Pool(PoolBase[Lease[C]], BasePool[Manager[C]]):
+class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
     """A connection pool for threads.
 
     Each thread has its own shard, and a checkout that finds a connection there shares nothing with
@@ -113,9 +120,9 @@ class Pool(PoolBase[Lease[C]], BasePool[Manager[C]]):
         self,
         timeout: object,
         lease: Lease[C] | None,
-        error: BaseException | None,
+        trouble: BaseException | None,
         started: float | None,
     ) -> Lease[C]:
         driver, shard = self._driver, self._shard()
-        flow = checkout(driver, shard, resolve_timeout(driver, timeout), lease, error, started)
+        flow = checkout(driver, shard, resolve_timeout(driver, timeout), lease, trouble, started)
         return drive(flow)  # type: ignore[no-any-return]

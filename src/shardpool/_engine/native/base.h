@@ -7,9 +7,10 @@
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* Set once, when the module is imported. */
-static PyObject *PoolError;
+static PyObject *PoolError, *get_running_loop;
 static struct {
-    PyObject *after_reset, *checkout, *collected, *return_, *settle, *shard;
+    PyObject *after_commit, *after_reset, *await, *checkout, *collected, *enter, *return_, *settle,
+        *shard;
 } names;
 
 /* Scalar fields are atomic, and Python reads and writes them sequentially consistently. */
@@ -96,6 +97,17 @@ restore_error(PyObject *error)
 {
     if (error != NULL)
         PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+}
+
+/* The running loop or None, as an address to compare and never to use. */
+static inline const void *
+running_loop(void)
+{
+    PyObject *loop = PyObject_CallNoArgs(get_running_loop);
+    if (loop == NULL)
+        PyErr_Clear();
+    Py_XDECREF(loop);
+    return loop;
 }
 
 /* The clock */

@@ -88,14 +88,78 @@ make_meta(Lease *lease, PyObject *time_left, double moment)
     Entry *entry = PEEK(lease->entry);
     if (entry == NULL)
         return PyErr_Format(PoolError, "this lease has no connection");
-    PyObject *args = Py_BuildValue(
-        "((ddLLO))", moment - PEEK(entry->born), moment - PEEK(entry->idle_since),
-        (long long)PEEK(entry->uses), (long long)PEEK(entry->generation), time_left);
-    if (args == NULL)
-        return NULL;
-    PyObject *meta = PyTuple_Type.tp_new(lease->shard->meta_type, args, NULL);
-    Py_DECREF(args);
+    PyObject *items[] = {
+        PyFloat_FromDouble(moment - PEEK(entry->born)),
+        PyFloat_FromDouble(moment - PEEK(entry->idle_since)),
+        PyLong_FromLongLong(PEEK(entry->uses)),
+        PyLong_FromLongLong(PEEK(entry->generation)),
+        Py_NewRef(time_left),
+    };
+    const Py_ssize_t count = sizeof items / sizeof *items;
+    PyTypeObject *type = lease->shard->meta_type;
+    PyObject *meta = PyErr_Occurred() ? NULL : type->tp_alloc(type, count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (meta != NULL)
+            PyTuple_SET_ITEM(meta, i, items[i]);
+        else
+            Py_XDECREF(items[i]);
+    }
+#if PY_VERSION_HEX >= 0x030E0000
+    if (meta != NULL)
+        ((PyTupleObject *)meta)->ob_hash = -1; /* not yet computed */
+#endif
     return meta;
+}
+
+static PyObject *
+slow_return(Lease *lease, bool commit, PyObject *error)
+{
+    return PyObject_CallMethodObjArgs(
+        (PyObject *)lease, names.return_, commit ? Py_True : Py_False, error, NULL);
+}
+
+/* Steals `trouble`, which may be NULL. */
+static PyObject *
+resume_return(Lease *lease, PyObject *method, PyObject *trouble)
+{
+    PyObject *result =
+        PyObject_CallMethodOneArg((PyObject *)lease, method, trouble != NULL ? trouble : Py_None);
+    Py_XDECREF(trouble);
+    return result;
+}
+
+static inline PyObject *
+return_clean(Lease *lease, bool commit)
+{
+    Shard *shard = lease->shard;
+    PyObject *conn = PEEK(lease->conn), *trouble;
+    if (PEEK(lease->_ops) || !at_home(shard))
+        return slow_return(lease, commit, Py_None);
+    if (commit && shard->commit && (trouble = call_hook(shard, shard->commit, conn, NULL)))
+        return resume_return(lease, names.after_commit, trouble);
+    Entry *entry = PEEK(lease->entry);
+    double moment = now();
+    if (entry == NULL || !usable(gate_of(shard), entry, moment))
+        return slow_return(lease, false, Py_None);
+    trouble = shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;
+    int stowed = trouble == NULL ? stow(lease, moment) : 0;
+    if (stowed == 0)
+        return resume_return(lease, names.after_reset, trouble);
+    return stowed < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static inline PyObject *
+lease_end(Lease *self, PyObject *error)
+{
+    if (!claim(self))
+        Py_RETURN_NONE;
+    return error == Py_None ? return_clean(self, true) : slow_return(self, false, error);
+}
+
+static PyObject *
+lease_release(Lease *self, PyObject *Py_UNUSED(ignored))
+{
+    return claim(self) ? return_clean(self, false) : Py_NewRef(Py_None);
 }
 
 static PyObject *
@@ -202,15 +266,6 @@ lease_meta(Lease *self, PyObject *time_left)
     return make_meta(self, time_left, now());
 }
 
-static PyObject *
-lease_stow(Lease *self, PyObject *Py_UNUSED(ignored))
-{
-    Entry *entry = PEEK(self->entry);
-    double moment = now();
-    int stowed = entry != NULL && usable(gate_of(self->shard), entry, moment) ? stow(self, moment) : 0;
-    return stowed < 0 ? NULL : PyBool_FromLong(stowed);
-}
-
 static PyTypeObject LeaseType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.LeaseBase",
@@ -226,7 +281,8 @@ static PyTypeObject LeaseType = {
         {"_claim", METHOD(lease_claim), METH_NOARGS, NULL},
         {"_count_op", METHOD(lease_count_op), METH_O, NULL},
         {"_meta", METHOD(lease_meta), METH_O, NULL},
-        {"_stow", METHOD(lease_stow), METH_NOARGS, NULL},
+        {"_end", METHOD(lease_end), METH_O, NULL},
+        {"_release", METHOD(lease_release), METH_NOARGS, NULL},
         {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
         {0},
     },
@@ -246,68 +302,16 @@ static PyTypeObject LeaseType = {
 /* BlockingLeaseBase */
 
 static PyObject *
-slow_return(Lease *lease, bool commit, PyObject *error)
-{
-    return PyObject_CallMethodObjArgs(
-        (PyObject *)lease, names.return_, commit ? Py_True : Py_False, error, NULL);
-}
-
-/* Call a hook with the connection. Returns what it raised, or NULL. */
-static inline PyObject *
-call_hook(PyObject *hook, Lease *lease)
-{
-    PyObject *args[] = {NULL, PEEK(lease->conn)};
-    PyObject *result = PyObject_Vectorcall(hook, args + 1, 1 | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
-    if (result == NULL)
-        return take_error();
-    Py_DECREF(result);
-    return NULL;
-}
-
-/* Whether a finalizer has brought us here from inside a pool's lock, where no hook may run. */
-static inline bool
-hooks_must_wait(Shard *shard)
-{
-    return (shard->commit != NULL || shard->reset != NULL) && PyDict_GET_SIZE(shard->locking)
-           && PyDict_Contains(shard->locking, shard->thread);
-}
-
-static inline PyObject *
-return_clean(Lease *lease, bool commit)
-{
-    Shard *shard = lease->shard;
-    PyObject *error, *result;
-    if (PEEK(shard->owner) != (int64_t)PyThread_get_thread_ident() || PEEK(lease->_ops)
-        || hooks_must_wait(shard))
-        return slow_return(lease, commit, Py_None);
-    if (commit && shard->commit != NULL && (error = call_hook(shard->commit, lease)) != NULL) {
-        if ((result = slow_return(lease, false, error)) == NULL) {
-            Py_DECREF(error);
-            return NULL;
-        }
-        Py_DECREF(result);
-        restore_error(error);
-        return NULL;
-    }
-    Entry *entry = PEEK(lease->entry);
-    double moment = now();
-    if (entry == NULL || !usable(gate_of(shard), entry, moment))
-        return slow_return(lease, false, Py_None);
-    if (shard->reset != NULL && (error = call_hook(shard->reset, lease)) != NULL) {
-        result = PyObject_CallMethodOneArg((PyObject *)lease, names.after_reset, error);
-        Py_DECREF(error);
-        return result;
-    }
-    int stowed = stow(lease, moment);
-    if (stowed == 0)
-        return PyObject_CallMethodOneArg((PyObject *)lease, names.after_reset, Py_None);
-    return stowed < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *
 lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
 {
     return lease_conn(self, NULL);
+}
+
+/* What left a block, or None, from the three arguments of its exit. */
+static inline PyObject *
+what_left(PyObject *const *args)
+{
+    return args[1] == Py_None ? args[0] : args[1];
 }
 
 static PyObject *
@@ -315,19 +319,7 @@ lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count)
 {
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "__exit__() takes 3 arguments");
-    if (!claim(self))
-        Py_RETURN_NONE;
-    if (args[0] == Py_None)
-        return return_clean(self, true);
-    return slow_return(self, false, args[1] == Py_None ? args[0] : args[1]);
-}
-
-static PyObject *
-lease_release(Lease *self, PyObject *Py_UNUSED(ignored))
-{
-    if (!claim(self))
-        Py_RETURN_NONE;
-    return return_clean(self, false);
+    return lease_end(self, what_left(args));
 }
 
 static PyTypeObject BlockingLeaseType = {

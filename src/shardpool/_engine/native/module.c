@@ -12,6 +12,7 @@
 #include "shard.h"
 #include "lease.h"
 #include "pool.h"
+#include "awaiting.h"
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
@@ -25,20 +26,26 @@ static struct PyModuleDef definition = {
     },
 };
 
+static PyObject *
+import_from(const char *module_name, const char *name)
+{
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *found = module != NULL ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return found;
+}
+
+#define INTERN(field, text) (names.field = PyUnicode_InternFromString(text))
+
 static bool
 load_globals(void)
 {
-    PyObject *errors = PyImport_ImportModule("shardpool._errors");
-    if (errors == NULL)
-        return false;
-    PoolError = PyObject_GetAttrString(errors, "PoolError");
-    Py_DECREF(errors);
-    return PoolError && (names.after_reset = PyUnicode_InternFromString("_after_reset"))
-           && (names.checkout = PyUnicode_InternFromString("_checkout"))
-           && (names.collected = PyUnicode_InternFromString("_collected"))
-           && (names.return_ = PyUnicode_InternFromString("_return"))
-           && (names.settle = PyUnicode_InternFromString("settle"))
-           && (names.shard = PyUnicode_InternFromString("_shard"));
+    return (PoolError = import_from("shardpool._errors", "PoolError"))
+           && (get_running_loop = import_from("asyncio", "_get_running_loop"))
+           && INTERN(after_commit, "_after_commit") && INTERN(after_reset, "_after_reset")
+           && INTERN(await, "__await__") && INTERN(checkout, "_checkout")
+           && INTERN(collected, "_collected") && INTERN(enter, "_enter")
+           && INTERN(return_, "_return") && INTERN(settle, "settle") && INTERN(shard, "_shard");
 }
 
 PyMODINIT_FUNC
@@ -46,6 +53,7 @@ PyInit__native(void)
 {
     PyTypeObject *types[] = {
         &EntryType, &GateType, &RingType, &ShardType, &LeaseType, &BlockingLeaseType, &PoolType,
+        &BlockingPoolType, &DoneType, &CallType, &AcquiringType,
     };
     PyObject *module = load_globals() ? PyModule_Create(&definition) : NULL;
     if (module == NULL)

@@ -1,4 +1,4 @@
-/* PoolBase: the twin of python/pool.py. */
+/* PoolBase and BlockingPoolBase: the twins of python/pool.py. */
 
 typedef struct {
     PyObject_HEAD
@@ -10,23 +10,24 @@ typedef struct {
 #define REMEMBERED 16
 static _Thread_local struct memory {
     uint64_t serial, epoch;
+    const void *loop; /* a shard keeps its loop alive, so the address is not reused in its epoch */
     Shard *shard;
 } remembered[REMEMBERED];
 
-/* A new reference to the calling thread's shard. */
+/* A new reference to the shard of the calling thread, or of `loop` if that is not NULL. */
 static inline Shard *
-find_shard(Pool *pool)
+find_shard(Pool *pool, const void *loop)
 {
     struct memory *memory = &remembered[pool->serial % REMEMBERED];
     uint64_t current = atomic_load(&epoch.value);
-    if (memory->serial == pool->serial && memory->epoch == current)
+    if (memory->serial == pool->serial && memory->epoch == current && memory->loop == loop)
         return (Shard *)Py_NewRef(memory->shard);
     PyObject *shard = PyObject_CallMethodNoArgs((PyObject *)pool, names.shard);
     if (shard == NULL || !expect(shard, &ShardType) || !ready((Shard *)shard)) {
         Py_XDECREF(shard);
         return NULL;
     }
-    *memory = (struct memory){pool->serial, current, (Shard *)shard};
+    *memory = (struct memory){pool->serial, current, loop, (Shard *)shard};
     return (Shard *)shard;
 }
 
@@ -43,42 +44,31 @@ plain(PyObject *timeout)
     return timeout == Py_None || (seconds >= 0 && seconds <= LONGEST_PLAIN);
 }
 
-/* Run the manager's check. Returns what it raised, or NULL. */
+/* Run the manager's check. Returns its trouble, or NULL. */
 static PyObject *
 recycle(Lease *lease, PyObject *time_left, double moment)
 {
-    Entry *entry = PEEK(lease->entry);
-    PyObject *conn = Py_NewRef(entry_conn(entry));
-    PyObject *meta = make_meta(lease, time_left, moment), *result = NULL;
-    if (meta != NULL) {
-        PyObject *args[] = {NULL, conn, meta};
-        result = PyObject_Vectorcall(
-            lease->shard->recycle, args + 1, 2 | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
-    }
-    PyObject *error = result == NULL ? take_error() : NULL;
-    Py_XDECREF(result);
-    Py_XDECREF(meta);
+    PyObject *meta = make_meta(lease, time_left, moment);
+    if (meta == NULL)
+        return take_error();
+    PyObject *conn = Py_NewRef(entry_conn(PEEK(lease->entry)));
+    PyObject *trouble = call_hook(lease->shard, lease->shard->recycle, conn, meta);
+    Py_DECREF(meta);
     Py_DECREF(conn);
-    return error;
+    return trouble;
 }
 
 static PyObject *
-slow_checkout(Pool *pool, PyObject *timeout, PyObject *lease, PyObject *error, PyObject *started)
+slow_checkout(Pool *pool, PyObject *timeout, PyObject *lease, PyObject *trouble, PyObject *started)
 {
     return PyObject_CallMethodObjArgs(
-        (PyObject *)pool, names.checkout, timeout, lease, error, started, NULL);
+        (PyObject *)pool, names.checkout, timeout, lease, trouble, started, NULL);
 }
 
-static PyObject *
-pool_acquire(Pool *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static inline PyObject *
+checkout(Pool *pool, const void *loop, PyObject *timeout)
 {
-    Py_ssize_t named = keywords != NULL ? PyTuple_GET_SIZE(keywords) : 0;
-    if (count + named > 1
-        || (named && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "timeout")))
-        return PyErr_Format(PyExc_TypeError, "acquire() takes only one argument, timeout");
-    PyObject *timeout = count + named ? args[0] : Py_Ellipsis;
-
-    Shard *shard = find_shard(self);
+    Shard *shard = find_shard(pool, loop);
     if (shard == NULL)
         return NULL;
     bool direct = shard->direct && (timeout == Py_Ellipsis || plain(timeout));
@@ -88,24 +78,34 @@ pool_acquire(Pool *self, PyObject *const *args, Py_ssize_t count, PyObject *keyw
         return NULL;
     if (lent == Py_None) {
         Py_DECREF(lent);
-        return slow_checkout(self, timeout, Py_None, Py_None, Py_None);
+        return slow_checkout(pool, timeout, Py_None, Py_None, Py_None);
     }
 
     Lease *lease = (Lease *)lent;
-    PyObject *error = NULL;
+    PyObject *trouble = NULL;
     double moment = now();
     if (shard->recycle != NULL && usable(gate_of(shard), PEEK(lease->entry), moment))
-        error = recycle(lease, timeout == Py_Ellipsis ? shard->timeout : timeout, moment);
-    if (error == NULL && hand_out(lease, moment))
+        trouble = recycle(lease, timeout == Py_Ellipsis ? shard->timeout : timeout, moment);
+    if (trouble == NULL && hand_out(lease, moment))
         return lent;
 
     PyObject *started = PyFloat_FromDouble(moment), *result = NULL;
     if (started != NULL)
-        result = slow_checkout(self, timeout, lent, error != NULL ? error : Py_None, started);
+        result = slow_checkout(pool, timeout, lent, trouble != NULL ? trouble : Py_None, started);
     Py_XDECREF(started);
-    Py_XDECREF(error);
+    Py_XDECREF(trouble);
     Py_DECREF(lent);
     return result;
+}
+
+static PyObject *
+pool_acquire(Pool *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    Py_ssize_t named = keywords != NULL ? PyTuple_GET_SIZE(keywords) : 0;
+    if (count + named > 1
+        || (named && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "timeout")))
+        return PyErr_Format(PyExc_TypeError, "acquire() takes only one argument, timeout");
+    return checkout(self, NULL, count + named ? args[0] : Py_Ellipsis);
 }
 
 static PyObject *
@@ -130,12 +130,22 @@ static PyTypeObject PoolType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = pool_new,
     .tp_methods = (PyMethodDef[]){
+        {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+        {0},
+    },
+};
+
+static PyTypeObject BlockingPoolType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "shardpool._engine._native.BlockingPoolBase",
+    .tp_base = &PoolType,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_methods = (PyMethodDef[]){
         {"acquire", METHOD(pool_acquire), METH_FASTCALL | METH_KEYWORDS,
          "acquire($self, /, timeout=...)\n--\n\n"
          "Return a lease on a connection, to use in a `with` block or to `release()`.\n\n"
          "`timeout` overrides `acquire_timeout`; None waits for ever, and 0 never waits. Raises\n"
          "`PoolTimeout`, `PoolClosed`, `TooManyWaiters`, or whatever this call's own dial raised."},
-        {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
         {0},
     },
 };

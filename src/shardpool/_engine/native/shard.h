@@ -14,6 +14,7 @@ typedef struct {
     PyTypeObject *lease_type, *meta_type;
     PyObject *idle, *locking, *timeout;
     PyObject *recycle, *commit, *reset; /* NULL if not overridden */
+    PyObject *loop;                     /* NULL unless it is an AsyncPool's */
     PyObject *thread;                   /* the first `owner`, as a key of `locking` */
     int64_t max_size, min_idle;
     bool parks, direct;
@@ -66,6 +67,52 @@ static inline bool
 diverted(Shard *shard)
 {
     return awaited(shard) || atomic_load(&shard->summoned);
+}
+
+/* Whether the caller is the owner, and may run hooks. With none to run, it does no harm that a
+ * finalizer has brought us here from inside a pool's lock. */
+static inline bool
+at_home(Shard *shard)
+{
+    if (shard->loop != NULL)
+        return PEEK(shard->owner) && shard->loop == running_loop();
+    if (PEEK(shard->owner) != (int64_t)PyThread_get_thread_ident())
+        return false;
+    return (shard->commit == NULL && shard->reset == NULL) || !PyDict_GET_SIZE(shard->locking)
+           || !PyDict_Contains(shard->locking, shard->thread);
+}
+
+/* Run an awaitable up to its first suspension. Steals it, and returns as call_hook does. */
+static PyObject *
+start_awaiting(PyObject *awaitable)
+{
+    PyObject *steps = awaitable, *first = NULL, *trouble = NULL;
+    if (!PyCoro_CheckExact(awaitable)) {
+        steps = PyObject_CallMethodNoArgs(awaitable, names.await);
+        Py_DECREF(awaitable);
+    }
+    PySendResult sent = steps != NULL ? PyIter_Send(steps, Py_None, &first) : PYGEN_ERROR;
+    if (sent == PYGEN_ERROR
+        || (sent == PYGEN_NEXT && (trouble = PyTuple_Pack(2, steps, first)) == NULL))
+        trouble = take_error();
+    Py_XDECREF(first);
+    Py_XDECREF(steps);
+    return trouble;
+}
+
+/* Run a hook as far as it goes without awaiting. Returns its trouble, or NULL if it had none. */
+static inline PyObject *
+call_hook(Shard *shard, PyObject *hook, PyObject *conn, PyObject *meta)
+{
+    PyObject *args[] = {NULL, conn, meta};
+    size_t count = (meta != NULL ? 2 : 1) | PY_VECTORCALL_ARGUMENTS_OFFSET;
+    PyObject *result = PyObject_Vectorcall(hook, args + 1, count, NULL);
+    if (result == NULL)
+        return take_error();
+    if (shard->loop != NULL)
+        return start_awaiting(result);
+    Py_DECREF(result);
+    return NULL;
 }
 
 static inline int64_t
@@ -160,15 +207,16 @@ static int
 shard_init(Shard *self, PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {
-        "id", "owner", "gate", "ring", "parks", "direct", "max_size", "min_idle", "timeout",
-        "lease_type", "meta_type", "recycle", "commit", "reset", "locking", NULL,
+        "id", "owner", "loop", "gate", "ring", "parks", "direct", "max_size", "min_idle",
+        "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking", NULL,
     };
     long long id, owner, max_size, min_idle;
     int parks, direct;
-    PyObject *gate, *ring, *timeout, *lease_type, *meta_type, *recycle, *commit, *reset, *locking;
+    PyObject *loop, *gate, *ring, *timeout, *lease_type, *meta_type;
+    PyObject *recycle, *commit, *reset, *locking;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLO!OppLLOO!O!OOOO!", keywords, &id, &owner, &GateType, &gate, &ring,
-            &parks, &direct, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type,
+            args, kwargs, "LLOO!OppLLOO!O!OOOO!", keywords, &id, &owner, &loop, &GateType, &gate,
+            &ring, &parks, &direct, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type,
             &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking)
         || (ring != Py_None && !expect(ring, &RingType))
         || !expect_subtype(lease_type, &LeaseType) || !expect_subtype(meta_type, &PyTuple_Type))
@@ -179,6 +227,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     }
     if ((self->idle = PyList_New(0)) == NULL || (self->thread = PyLong_FromLongLong(owner)) == NULL)
         return -1;
+    self->loop = unless_none(loop);
     self->ring = (Ring *)unless_none(ring);
     self->lease_type = (PyTypeObject *)Py_NewRef(lease_type);
     self->meta_type = (PyTypeObject *)Py_NewRef(meta_type);
@@ -203,7 +252,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     do {                                                                                         \
         void *fixed[] = {PEEK(self->gate), self->ring,    self->lease_type, self->meta_type,     \
                          self->idle,       self->locking, self->timeout,    self->recycle,       \
-                         self->commit,     self->reset,   self->thread};                         \
+                         self->commit,     self->reset,   self->thread,     self->loop};         \
         for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
             ACTION((PyObject *)fixed[i]);                                                        \
         for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \
@@ -300,6 +349,7 @@ static PyTypeObject ShardType = {
     },
     .tp_members = (PyMemberDef[]){
         {"idle", T_OBJECT_EX, offsetof(Shard, idle), READONLY, NULL},
+        {"loop", T_OBJECT, offsetof(Shard, loop), READONLY, NULL},
         {"lease_type", T_OBJECT_EX, offsetof(Shard, lease_type), READONLY, NULL},
         {"max_size", T_LONGLONG, offsetof(Shard, max_size), READONLY, NULL},
         {0},

@@ -1,11 +1,15 @@
 """What the hit path reads: the clock, a connection's record, and a pool's gate."""
 
+from collections.abc import Generator
 from math import inf
 from time import monotonic
 from typing import Any
 
 PARKED = 0
 """The `home` of a connection in the reservoir."""
+
+Trouble = BaseException | tuple[Generator[Any, Any, Any], object] | None
+"""Why a hook is not simply done: what it raised; or its steps, and the first that it awaits."""
 
 _skew = 0.0  # written only by tests
 

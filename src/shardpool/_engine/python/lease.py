@@ -1,7 +1,6 @@
 """A lease's one-shot state, and the clean return."""
 
 from math import inf
-from threading import get_ident
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
@@ -64,14 +63,47 @@ class LeaseBase(Generic[C]):
             moment - entry.born, moment - entry.idle_since, entry.uses, entry.generation, time_left
         )
 
-    def _stow(self) -> bool:
-        """As the shard's owner, put a clean connection away if that needs no lock."""
-        shard, moment = self._shard, now()
-        return bool(shard.gate.usable(self._entry, moment) and shard._stow(self, moment))
+    def _end(self, error: object) -> Any:
+        """Leave the block, by `error` unless that is None. Gives None, or what a slow path gave."""
+        if not self._claim():
+            return None
+        return self._return_clean(True) if error is None else self._return(False, error)
+
+    def _release(self) -> Any:
+        return self._return_clean(False) if self._claim() else None
+
+    def _return_clean(self, commit: bool) -> Any:
+        shard, entry = self._shard, self._entry
+        if self._ops or not shard.at_home():
+            return self._return(commit, None)
+        hook = shard.commit if commit else None
+        if hook is not None and (trouble := shard.call(hook, entry.conn)) is not None:
+            return self._after_commit(trouble)
+        moment = now()
+        if not shard.gate.usable(entry, moment):
+            return self._return(False, None)
+        trouble = None if shard.reset is None else shard.call(shard.reset, entry.conn)
+        if trouble is None and shard._stow(self, moment):
+            return None
+        return self._after_reset(trouble)
 
     def __del__(self) -> None:
         if getattr(self, "_entry", None) is not None:
             self._collected()
+
+    # The slow paths. Those of an async lease are coroutines, but for the last.
+
+    def _return(self, commit: bool, error: object) -> Any:
+        """Do the whole return. `error` is what left the block."""
+        raise NotImplementedError
+
+    def _after_commit(self, trouble: Any) -> Any:
+        """Finish a return whose `commit` met `trouble`."""
+        raise NotImplementedError
+
+    def _after_reset(self, trouble: Any) -> Any:
+        """Finish a return whose `reset` is done, or met `trouble`."""
+        raise NotImplementedError
 
     def _collected(self) -> None:
         """Account for a lease that was collected with its connection still in it."""
@@ -79,8 +111,6 @@ class LeaseBase(Generic[C]):
 
 
 class BlockingLeaseBase(LeaseBase[C]):
-    """Adds the return of a sync lease. Anything but the clean case goes to `_return`."""
-
     __slots__ = ()
 
     def __enter__(self) -> C:
@@ -92,44 +122,8 @@ class BlockingLeaseBase(LeaseBase[C]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not self._claim():
-            return
-        if kind is None:
-            self._return_clean(True)
-        else:
-            self._return(False, kind if error is None else error)
+        self._end(kind if error is None else error)
 
     def release(self) -> None:
         """Give the connection back without committing. A second call does nothing."""
-        if self._claim():
-            self._return_clean(False)
-
-    def _return_clean(self, commit: bool) -> None:
-        shard, entry, thread = self._shard, self._entry, get_ident()
-        if shard.owner != thread or self._ops or thread in shard.locking:
-            return self._return(commit, None)
-        if commit and shard.commit is not None:
-            try:
-                shard.commit(entry.conn)
-            except BaseException as error:
-                self._return(False, error)
-                raise
-        moment = now()
-        if not shard.gate.usable(entry, moment):
-            return self._return(False, None)
-        if shard.reset is not None:
-            try:
-                shard.reset(entry.conn)
-            except BaseException as error:
-                return self._after_reset(error)
-        if not shard._stow(self, moment):
-            self._after_reset(None)
-        return None
-
-    def _return(self, commit: bool, error: object) -> None:
-        """Do the whole return. `error` is what left the block, or what `commit` raised."""
-        raise NotImplementedError
-
-    def _after_reset(self, error: BaseException | None) -> None:
-        """Finish a return whose `reset` is done, or has raised `error`."""
-        raise NotImplementedError
+        self._release()

@@ -21,34 +21,36 @@ def _plain(timeout: Any) -> bool:
     return timeout is None or (type(timeout) in (float, int) and 0 <= timeout <= LONGEST_PLAIN)
 
 
+def checkout(pool: "PoolBase[Any]", timeout: Any) -> Any:
+    """A lease, or else whatever the pool's `_checkout` gives."""
+    shard = pool._shard()
+    lease = shard.lend() if shard.direct and (timeout is ... or _plain(timeout)) else None
+    if lease is None:
+        return pool._checkout(timeout, None, None, None)
+    moment, trouble = now(), None
+    if shard.recycle is not None and shard.gate.usable(lease._entry, moment):
+        meta = lease._meta(shard.timeout if timeout is ... else timeout, moment)
+        trouble = shard.call(shard.recycle, lease._entry.conn, meta)
+    if trouble is None and lease._hand_out(moment):
+        return lease
+    return pool._checkout(timeout, lease, trouble, moment)
+
+
 class PoolBase(Generic[L]):
+    def _shard(self) -> Any:
+        """The shard of the calling thread or the running loop, made on first need."""
+        raise NotImplementedError
+
+    def _checkout(self, timeout: Any, lease: L | None, trouble: Any, started: float | None) -> Any:
+        """Do the rest. `lease` has expired, or else its `recycle` met `trouble`."""
+        raise NotImplementedError
+
+
+class BlockingPoolBase(PoolBase[L]):
     def acquire(self, timeout: float | timedelta | EllipsisType | None = ...) -> L:
         """Return a lease on a connection, to use in a `with` block or to `release()`.
 
         `timeout` overrides `acquire_timeout`; None waits for ever, and 0 never waits. Raises
         `PoolTimeout`, `PoolClosed`, `TooManyWaiters`, or whatever this call's own dial raised.
         """
-        shard = self._shard()
-        lease = shard.lend() if shard.direct and (timeout is ... or _plain(timeout)) else None
-        if lease is None:
-            return self._checkout(timeout, None, None, None)
-        moment = now()
-        if shard.recycle is not None and shard.gate.usable(lease._entry, moment):
-            time_left = shard.timeout if timeout is ... else timeout
-            try:
-                shard.recycle(lease._entry.conn, lease._meta(time_left, moment))
-            except BaseException as error:
-                return self._checkout(timeout, lease, error, moment)
-        if lease._hand_out(moment):
-            return lease  # type: ignore[no-any-return]
-        return self._checkout(timeout, lease, None, moment)
-
-    def _shard(self) -> Any:
-        """The calling thread's shard, made on first need."""
-        raise NotImplementedError
-
-    def _checkout(
-        self, timeout: Any, lease: L | None, error: BaseException | None, started: float | None
-    ) -> L:
-        """Do the rest. `lease` has expired, or else its `recycle` raised `error`."""
-        raise NotImplementedError
+        return checkout(self, timeout)  # type: ignore[no-any-return]

@@ -1,11 +1,12 @@
 """The part of a shard that its owner uses without the pool's lock."""
 
+from asyncio import AbstractEventLoop, _get_running_loop
 from collections import deque
 from collections.abc import Callable, Container
-from threading import main_thread
+from threading import get_ident, main_thread
 from typing import Any
 
-from .base import PARKED, EntryBase, Gate
+from .base import PARKED, EntryBase, Gate, Trouble
 from .ring import Ring
 
 
@@ -21,6 +22,7 @@ class ShardBase:
         *,
         id: int,
         owner: int,
+        loop: AbstractEventLoop | None,
         gate: Gate,
         ring: Ring | None,
         parks: bool,
@@ -36,12 +38,13 @@ class ShardBase:
         locking: Container[int],
     ) -> None:
         self.id = id
+        self.loop = loop  # of an `AsyncPool`: its owner is whichever thread runs that
         self.gate = gate
         self.ring = ring
         # Whether the hit path may use the ring. A signal could cut this engine's ring operations
         # short, so the main thread leaves them to the slow path, which is shielded.
         self.parks = parks and owner != main_thread().ident
-        self.direct = direct  # whether `PoolBase.acquire` may serve hits
+        self.direct = direct  # whether `checkout` may serve hits
         self.max_size = max_size
         self.min_idle = min_idle
         self.timeout = timeout
@@ -96,6 +99,25 @@ class ShardBase:
                 self.idle.append(self._cache.popleft())
         except IndexError:
             pass  # the owner took the last one
+
+    def at_home(self) -> bool:
+        """Whether the caller is the owner, and may run hooks."""
+        if self.loop is not None:
+            return bool(self.owner) and self.loop is _get_running_loop()
+        thread = get_ident()
+        return thread == self.owner and thread not in self.locking
+
+    def call(self, hook: Callable[..., Any], *args: object) -> Trouble:
+        """Run a hook as far as it goes without awaiting."""
+        try:
+            result = hook(*args)
+            if self.loop is not None:
+                steps = result.__await__()
+                for suspension in steps:
+                    return steps, suspension
+        except BaseException as error:
+            return error
+        return None
 
     def lend(self) -> Any:
         """A lease, not yet handed out, on the next connection if that needs no lock; else None."""
