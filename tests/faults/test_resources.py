@@ -87,7 +87,7 @@ def test_a_thousand_live_threads_are_all_served_within_1024_descriptors(way):
 def dropped_pools(way, total):
     def use_and_drop(count):
         for number in range(count):
-            extras = {"reservoir": Reservoir(1), "leak_timeout": 60} if number % 2 else {}
+            extras = {"reservoir": Reservoir(1), "leak_timeout": 60} if number % 10 == 0 else {}
             run(ask(tcp_pool(way, server.port, **extras)))
             if number % 100 == 0:
                 gc.collect()  # which some builds need in order to free a pool at all

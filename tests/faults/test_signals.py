@@ -111,30 +111,35 @@ def test_an_interruption_at_any_step_costs_no_place(kind, parks):
 
 def interrupt_at_random(kind, parks):
     def interrupt(_, frame):
-        stack = [each.f_code for each, _ in traceback.walk_stack(frame)]
-        if any(code is touch.__code__ or code.co_filename == backend.__file__ for code in stack):
-            signal.setitimer(signal.ITIMER_REAL, 1e-5)  # the backend's books must stay whole
-        else:
-            struck.append(None)
+        stack = (each.f_code for each, _ in traceback.walk_stack(frame))
+        books = (code is touch.__code__ or code.co_filename == backend.__file__ for code in stack)
+        if armed and not any(books):  # the backend's books must stay whole
+            armed.clear()
             raise KeyboardInterrupt
+
+    def work_until_interrupted():  # in its own frame: on 3.13 a signal can slip out of a `with`
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 1e-3)
+        armed.append(None)
+        while armed:
+            with rig.pool.acquire() as conn:
+                touch(rig, conn)
 
     def compete():
         while not stop.is_set():
             run_here(visit(rig.pool, rig.backend, 0.0002))
 
     rig, stop, rng = start(kind, parks), threading.Event(), random.Random(1)
-    struck = []  # written only by the main thread
+    armed = []  # holds something until the next interruption; the main thread's alone
+    use_every_place(rig)  # asyncio warns if it is interrupted in making this thread's loop
     signal.signal(signal.SIGALRM, interrupt)
     with ThreadPoolExecutor(2) as threads:
         rivals = [threads.submit(compete) for _ in range(2)]
         try:
-            for count in range(300):
+            for _ in range(300):
                 with suppress(KeyboardInterrupt):
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
-                    while len(struck) == count:
-                        with rig.pool.acquire() as conn:
-                            touch(rig, conn)
+                    work_until_interrupted()
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             stop.set()
     for rival in rivals:
         rival.result()
