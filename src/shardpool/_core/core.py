@@ -250,6 +250,8 @@ class Core:
     @transition
     def dial_failed(self, errand: Errand, error: BaseException, counts: bool) -> bool:
         """Refund a dial. Says whether some caller will see the error."""
+        if errand.over:
+            return False
         shard, ticket = errand.shard, errand.ticket
         self._end_dial(errand, error)
         self._stock.shrink(shard)
@@ -276,11 +278,14 @@ class Core:
 
     @transition
     def disconnected(self, entry: Entry, errand: Errand | None, outcome: Outcome | None) -> None:
+        if entry not in self._ledger.entries:
+            return
         self._ledger.strike(entry, "closed")
         self._end_fetch(errand)
         self._complete(outcome)
 
     def _end_dial(self, errand: Errand, error: BaseException | None) -> None:
+        errand.over = True
         self._ledger.connecting -= 1
         errand.shard.reserved -= 1
         if errand.heir is not None:

@@ -9,6 +9,7 @@ from .._engine import now
 from .._manager import AsyncManager, Manager, override
 from .core import Core
 from .records import Bell, Outcome, Shard
+from .stock import Mobility
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Driver(Protocol):
     config: Config
     core: Core
     hooks: Hooks
+    mobility: Mobility
 
     def bell(self) -> Bell:
         """A bell for the calling thread or task."""

@@ -24,30 +24,35 @@ def detach(driver: Driver, entry: Entry) -> bool:
 
 def attach(driver: Driver, entry: Entry) -> Flow[None]:
     entry.form = Form.LOST if entry.wrapped else Form.ATTACHED  # in case this fails
-    entry.conn = yield driver.hooks.manager.attach(entry.conn)
-    entry.form = Form.ATTACHED
+    conn = driver.hooks.manager.attach(entry.conn)
+    if driver.mobility.on_loops:  # a thread must not pause here, where a signal would lose `conn`
+        conn = yield conn
+    entry.conn, entry.form = conn, Form.ATTACHED
 
 
 def dial(driver: Driver, errand: Errand, aborts: tuple[type[BaseException], ...]) -> Flow[None]:
     """Open a connection. `aborts` are the exceptions that mean that the job was called off."""
     core, config = driver.core, driver.config
     try:
-        yield
-        conn = yield driver.hooks.manager.connect()
-    except aborts:
+        try:
+            yield
+            conn = yield driver.hooks.manager.connect()
+        except aborts:
+            raise
+        except BaseException as error:
+            if core.dial_failed(errand, error, True) is False:
+                report(driver, "a dial whose caller had gone", error)
+        else:
+            if core.dialled(errand, conn):
+                log.warning(
+                    "pool %r has more than max_size=%d connections, as that is a limit per "
+                    "thread; set max_total to limit the process",
+                    config.name,
+                    config.max_size,
+                )
+    except BaseException:  # called off; or, on a bound main thread, cut short by a signal
         core.dial_failed(errand, PoolError(f"pool {config.name!r}: the dial was cancelled"), False)
         raise
-    except BaseException as error:
-        if core.dial_failed(errand, error, True) is False:
-            report(driver, "a dial whose caller had gone", error)
-    else:
-        if core.dialled(errand, conn):
-            log.warning(
-                "pool %r has more than max_size=%d connections, as that is a limit per thread; "
-                "set max_total to limit the process",
-                config.name,
-                config.max_size,
-            )
 
 
 def fetch(driver: Driver, shard: Shard, entry: Entry, errand: Errand | None) -> Flow[None]:
@@ -76,4 +81,8 @@ def close(
     except Exception as error:
         report(driver, "disconnect", error)
     finally:
-        driver.core.disconnected(entry, errand, outcome)
+        try:
+            driver.core.disconnected(entry, errand, outcome)
+        except BaseException:  # a signal, on a bound main thread
+            driver.core.disconnected(entry, errand, outcome)
+            raise

@@ -110,12 +110,23 @@ class Ticket:
 class Errand:
     """A dial, or a fetch from another loop. It holds room in `shard`, and may cover a ticket."""
 
-    __slots__ = ("shard", "generation", "fetches", "refills", "ticket", "caller", "heir", "warmers")
+    __slots__ = (
+        "shard",
+        "generation",
+        "fetches",
+        "over",
+        "refills",
+        "ticket",
+        "caller",
+        "heir",
+        "warmers",
+    )
 
     def __init__(self, shard: Shard, generation: int, *, fetches: bool = False) -> None:
         self.shard = shard
         self.generation = generation
         self.fetches = fetches
+        self.over = False  # its dial has ended
         self.refills = False  # started by the reaper
         self.ticket: Ticket | None = None  # the waiter that it covers
         self.caller = False  # that waiter started it, and so gets its error

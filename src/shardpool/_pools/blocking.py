@@ -102,6 +102,8 @@ class BlockingDriver(BaseDriver):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.bound = not self.mobility.movable
+        if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
+            self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
         self.local = _Local()
 
     def current_shard(self) -> ThreadShard | None:

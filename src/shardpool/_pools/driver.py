@@ -61,7 +61,7 @@ def _own_copy(hook: Any) -> Any:
 class BaseDriver(ABC):
     """One pool in one process. A forked child gets a new one."""
 
-    aborts: ClassVar[tuple[type[BaseException], ...]] = (GeneratorExit,)
+    aborts: tuple[type[BaseException], ...] = (GeneratorExit,)
     shield: ClassVar[Any] = None
 
     def __init__(self, config: Config, hooks: Hooks, mobility: Mobility, ring: Ring | None) -> None:
