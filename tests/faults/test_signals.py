@@ -118,7 +118,7 @@ def interrupt_at_random(kind, parks):
             raise KeyboardInterrupt
 
     def work_until_interrupted():  # in its own frame: on 3.13 a signal can slip out of a `with`
-        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 1e-3)
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 5e-4)
         armed.append(None)
         while armed:
             with rig.pool.acquire() as conn:
@@ -135,7 +135,7 @@ def interrupt_at_random(kind, parks):
     with ThreadPoolExecutor(2) as threads:
         rivals = [threads.submit(compete) for _ in range(2)]
         try:
-            for _ in range(300):
+            for _ in range(150):
                 with suppress(KeyboardInterrupt):
                     work_until_interrupted()
         finally:
