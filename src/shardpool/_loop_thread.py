@@ -13,7 +13,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from shardpool._background import shielded
 from shardpool._locked import locked
 from shardpool._process import keep_forever
 
@@ -86,10 +85,6 @@ class LoopThread:
 
     def start(self) -> asyncio.AbstractEventLoop:
         """Return the loop, starting it if need be."""
-        if self.loop is None and threading.get_ident() == threading.main_thread().ident:
-            # Making a loop and a thread takes the standard library's locks, logging's among them,
-            # and a signal could leave one held.
-            shielded(contextvars.Context().run, self._start)
         return self.loop or contextvars.Context().run(self._start)
 
     def stop(self) -> None:

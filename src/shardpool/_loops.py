@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shardpool._background import shielded
 from shardpool._locked import locked
 from shardpool._loop_thread import LoopThread
 
@@ -100,10 +101,17 @@ def set_max_loops(limit: int) -> None:
     _max_loops = limit
 
 
+def _start(loop_thread: LoopThread) -> asyncio.AbstractEventLoop:
+    if loop_thread.loop is None and threading.get_ident() == threading.main_thread().ident:
+        # Making a loop takes logging's lock, which a signal could leave held on 3.14.
+        shielded(loop_thread.start)
+    return loop_thread.start()
+
+
 def companion_loop() -> asyncio.AbstractEventLoop:
     """The calling thread's loop, started if need be. On a loop's own thread, that loop."""
     claim = _registry.local.claim or _registry.claim()
-    return claim.loop_thread.start()
+    return _start(claim.loop_thread)
 
 
 def current_companion_loop() -> asyncio.AbstractEventLoop | None:
@@ -120,7 +128,7 @@ def current_loop_thread() -> LoopThread | None:
 
 def shared_loop() -> asyncio.AbstractEventLoop:
     """A loop that never stops. It claims nothing, so a thread may ask even as it ends."""
-    return _registry.companions[0].loop_thread.start()
+    return _start(_registry.companions[0].loop_thread)
 
 
 @contextmanager

@@ -85,6 +85,10 @@ class Core:
     def _finish(self) -> None:
         self._dispatcher.run()
         self._waiters.start_clocks()
+        if self._draining:
+            self._report_drained()
+
+    def _report_drained(self) -> None:
         while self._draining and not self._ledger.total:
             self._complete(self._draining.pop())
 
@@ -101,18 +105,22 @@ class Core:
         """Join the line. A connection in the ticket's lease was rejected, or has expired."""
         shard, waiters = ticket.shard, self._waiters
         newcomer = not ticket.turn
-        self._drop_grant(ticket)
+        if ticket.lease._entry is not None:
+            self._drop_grant(ticket)
         ticket.answered = False
-        if self.closed:
+        if self._dispatcher.closed:
             return waiters.answer(ticket, self.closed_error())
         self._ledger.shards[shard.id] = shard
         waiters.enqueue(ticket)
-        self._dispatcher.serve(shard, dialling=False)
+        if shard.idle_count:  # read after `enqueue` has flagged the shard
+            self._dispatcher.serve(shard, dialling=False)
+        most, late = self.config.max_waiters, ticket.deadline <= now()
+        if most is None and not late:
+            return None
         self._dispatcher.run()
         if ticket.line is not waiters.queued:
             return None
-        most = self.config.max_waiters
-        if ticket.deadline <= now():
+        if late:
             self._time_out(ticket)
         elif newcomer and most is not None and waiters.queued.count > most:
             message = f"pool {self.config.name!r} already has max_waiters={most} callers waiting"
@@ -188,10 +196,13 @@ class Core:
     @transition
     def put_back(self, lease: LeaseBase[Any]) -> bool:
         """Take back a clean connection; or say True, if it must be detached and offered again."""
-        if lease._entry is not None and self._dispatcher.must_detach(lease._shard, lease._entry):
+        shard, entry = lease._shard, lease._entry
+        if entry is None:
+            return False
+        if self._mobility.hooked and self._dispatcher.must_detach(shard, entry):
             return True
-        if (entry := _empty(lease)) is not None:
-            self._dispatcher.place(lease._shard, entry)
+        lease._entry = None
+        self._dispatcher.place(shard, entry)
         return False
 
     @transition
@@ -282,6 +293,7 @@ class Core:
             return
         self._ledger.strike(entry, "closed")
         self._end_fetch(errand)
+        self._report_drained()  # first, as a `close()` that sees `outcome` done asks at once
         self._complete(outcome)
 
     def _end_dial(self, errand: Errand, error: BaseException | None) -> None:

@@ -5,6 +5,7 @@ it, so whatever frees a place also wakes a waiter.
 """
 
 from functools import partial
+from math import inf
 
 from .._engine import Gate, now
 from .guard import Guard
@@ -42,15 +43,18 @@ class Dispatcher:
     def run(self) -> None:
         """Provide for every waiter that can be provided for."""
         waiters, gate = self._waiters, self._gate
-        while waiters.queued.count or waiters.covered.count:
-            if self._provide():
+        while True:
+            first = queued = waiters.queued.first_with_room()
+            if waiters.covered.count:
+                first = oldest(queued, waiters.covered.first_with_room())
+            if first is not None and self._provide(first, queued):
                 continue
-            if not self._wanting():
-                break
+            if (first if self._mobility.movable else queued) is None:
+                break  # nobody waits for what another shard might free
             if not gate.busy:
                 # We set the flag and then look again; a return publishes and then reads the flag.
                 gate.busy = True
-            elif not self._swept and self._may_steal() and waiters.queued.first_with_room():
+            elif not self._swept and queued is not None and self._may_steal():
                 # From here on, every return takes the lock, so one sweep lasts.
                 self._swept = True
                 self._stock.sweep()
@@ -61,9 +65,10 @@ class Dispatcher:
 
     def place(self, shard: Shard, entry: Entry) -> None:
         """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
-        self._stock.unseat(entry)
+        if entry.slot is not None:
+            self._stock.unseat(entry)
         moment = now()
-        if entry.leased:
+        if entry.idle_since == inf:
             entry.idle_since = moment
         if not self._gate.usable(entry, moment):
             self._stock.doom(shard, entry)
@@ -73,13 +78,9 @@ class Dispatcher:
             self._stock.keep(shard, entry)
 
     def must_detach(self, shard: Shard, entry: Entry) -> bool:
-        """Whether a return is about to leave its shard, and must go through `detach` first."""
+        """Whether a return is about to leave its shard, and so needs the manager's `detach`."""
         mobility = self._mobility
-        if (
-            not mobility.hooked
-            or entry.form is Form.DETACHED
-            or not self._gate.usable(entry, now())
-        ):
+        if entry.form is Form.DETACHED or not self._gate.usable(entry, now()):
             return False
         ticket = oldest(self._waiters.first_in(shard), self._waiters.first_with_room())
         if ticket is None:
@@ -105,24 +106,19 @@ class Dispatcher:
         self._stock.order(shard, partial(self._jobs.start_dial, errand))
         return errand
 
-    def _wanting(self) -> bool:
-        """Whether someone waits for what another shard might free."""
-        line = self._waiters if self._mobility.movable else self._waiters.queued
-        return line.first_with_room() is not None
-
     def _may_steal(self) -> bool:
         """An unmovable connection can only be closed for its place, which helps only at the cap."""
         return self._mobility.movable or (self._mobility.on_loops and self._ledger.full)
 
-    def _provide(self) -> bool:
-        """Take one step for the oldest waiter that has room, and say whether there was one."""
+    def _provide(self, first: Ticket, ticket: Ticket | None) -> bool:
+        """Take one step, if there is one, for the first waiter with room or the first queued."""
         waiters, stock = self._waiters, self._stock
-        ticket = waiters.first_with_room() if stock.ring is not None or stock.orphaned else None
-        if ticket is not None and (entry := stock.pop_common(ticket.shard)) is not None:
-            ticket.shard.grow()
-            waiters.grant(ticket, entry, ticket.shard)
+        common = stock.ring is not None or stock.orphaned
+        if common and (entry := stock.pop_common(first.shard)) is not None:
+            first.shard.grow()
+            waiters.grant(first, entry, first.shard)
             return True
-        if (ticket := waiters.queued.first_with_room()) is None:
+        if ticket is None:
             return False
         shard = ticket.shard
         if shard.spare and not ticket.insists:
@@ -148,7 +144,8 @@ class Dispatcher:
         waiters = self._waiters
         own = waiters.first_in(shard) if shard.busy else None
         if self._mobility.portable(entry):
-            return oldest(own, (waiters if dialling else waiters.queued).first_with_room())
+            line = waiters if dialling and waiters.covered.count else waiters.queued
+            return line.first_with_room() if own is None else oldest(own, line.first_with_room())
         # Serving another loop may cost a close and a dial. So a connection stays with its own
         # loop's waiters while it is new, and after that the order of arrival decides.
         if self._may_steal() and (self._mobility.movable or now() - entry.born > PATIENCE):

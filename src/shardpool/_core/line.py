@@ -18,31 +18,37 @@ def oldest(first: Ticket | None, second: Ticket | None) -> Ticket | None:
 class Line:
     """No operation scans the waiters. Guarded by the pool's lock."""
 
-    __slots__ = ("count", "_by_shard", "_heads")
+    __slots__ = ("count", "by_shard", "_heads")
 
     def __init__(self) -> None:
         self.count = 0
-        self._by_shard: dict[Shard, list[Ticket]] = {}  # each sorted, and never empty
+        self.by_shard: dict[Shard, list[Ticket]] = {}  # each sorted, and never empty
         # Each shard's first, sorted. One found to have no room is left out until `reconsider`.
         self._heads: list[Ticket] = []
 
     def __iter__(self) -> Iterator[Ticket]:
-        return iter([ticket for tickets in self._by_shard.values() for ticket in tickets])
+        return iter([ticket for tickets in self.by_shard.values() for ticket in tickets])
 
     def add(self, ticket: Ticket) -> None:
         ticket.line = self
         self.count += 1
-        tickets = self._by_shard.setdefault(ticket.shard, [])
-        insort(tickets, ticket, key=_turn)
-        if tickets[0] is ticket:
-            if len(tickets) > 1:
-                self._unlist(tickets[1])
-            insort(self._heads, ticket, key=_turn)
+        heads, tickets = self._heads, self.by_shard.get(ticket.shard)
+        if tickets is None:
+            self.by_shard[ticket.shard] = [ticket]
+        else:
+            insort(tickets, ticket, key=_turn)
+            if tickets[0] is not ticket:
+                return
+            self._unlist(tickets[1])
+        if heads and heads[-1].turn > ticket.turn:
+            insort(heads, ticket, key=_turn)
+        else:
+            heads.append(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         ticket.line = None
         self.count -= 1
-        tickets = self._by_shard[ticket.shard]
+        tickets = self.by_shard[ticket.shard]
         if tickets[0] is not ticket:
             del tickets[bisect_left(tickets, ticket.turn, key=_turn)]
             return
@@ -50,10 +56,10 @@ class Line:
         if tickets:
             insort(self._heads, tickets[0], key=_turn)
         else:
-            del self._by_shard[ticket.shard]
+            del self.by_shard[ticket.shard]
 
     def first_in(self, shard: Shard) -> Ticket | None:
-        tickets = self._by_shard.get(shard)
+        tickets = self.by_shard.get(shard)
         return tickets[0] if tickets else None
 
     def first_with_room(self) -> Ticket | None:
@@ -67,12 +73,12 @@ class Line:
 
     def reconsider(self, shard: Shard) -> None:
         """Note that `shard` may have room again."""
-        if tickets := self._by_shard.get(shard):
+        if tickets := self.by_shard.get(shard):
             self._unlist(tickets[0])
             insort(self._heads, tickets[0], key=_turn)
 
     def _unlist(self, ticket: Ticket) -> None:
         heads = self._heads
-        index = bisect_left(heads, ticket.turn, key=_turn)
+        index = 0 if heads and heads[0] is ticket else bisect_left(heads, ticket.turn, key=_turn)
         if index < len(heads) and heads[index] is ticket:
             del heads[index]

@@ -50,11 +50,7 @@ class Waiters:
                 ticket.queued_at = now()
                 if not ticket.waited:
                     ticket.waited = True
-                    limit = self._ledger.limit_for(ticket.shard)
-                    self._ledger.count("waits")
-                    self._ledger.count(f"waits_at_{limit}")
-                    if limit != "max_total":  # at the cap, an idle connection would be stolen
-                        self._ledger.count_skew(ticket.shard)
+                    self._ledger.count_waiter(ticket.shard)
 
     def cover(self, ticket: Ticket, errand: Errand, *, caller: bool) -> None:
         """Have `ticket` rely on `errand`: for good if it is the ticket's own dial, else briefly."""
@@ -91,7 +87,7 @@ class Waiters:
     def withdraw(self, ticket: Ticket) -> None:
         self._step_out(ticket)
         shard = ticket.shard
-        shard.busy = shard.ended or self.first_in(shard) is not None
+        shard.busy = shard.ended or shard in self.queued.by_shard or shard in self.covered.by_shard
 
     def _step_out(self, ticket: Ticket) -> None:
         if ticket.line is not None:
