@@ -225,3 +225,15 @@ def test_warm_waits_for_a_refill_in_flight_rather_than_dial_again(rig):
     gate.open()
     warming.result(PATIENCE)
     assert rig.backend.calls["connect"] == 2
+
+
+@unbound
+def test_the_reaper_counts_a_dial_in_flight_towards_min_idle(rig):
+    a = rig.start(min_idle=1, reap_interval=OFTEN)
+    rig.backend.hang("connect", 9)
+    with pytest.raises(PoolTimeout):
+        a.acquire(0)
+    before = a.local()
+    with pytest.raises(PoolTimeout):
+        rig.actor().acquire(10 * OFTEN)
+    assert a.local() == before

@@ -366,7 +366,10 @@ class Core:
         return overdue
 
     def _refill(self, shard: Shard) -> None:
-        while shard.top_up is None and (step := self._top_up(shard)) is not None:
+        # A dial in flight for any purpose may yet end up idle, so it counts.
+        while shard.top_up is None and shard.idle_count + shard.reserved < self.config.min_idle:
+            if (step := self._top_up(shard)) is None:
+                return
             if isinstance(step, Errand):
                 step.refills = True
 
