@@ -125,7 +125,11 @@ def tests(session, version, engine):
     """Run the suite. Arguments go to pytest."""
     arguments = session.posargs or ["-n", "3"]
     environment = with_shardpool(session, version, "tests")
-    environment.run("-m", "pytest", "-q", *arguments, engine=engine)
+    measured = version == REGULAR and not session.posargs
+    options = ["--cov", "--cov-report="] if measured else []
+    environment.run("-m", "pytest", "-q", *arguments, *options, engine=engine)
+    if measured:
+        environment.run("-m", "coverage", "report")
 
 
 @nox.session

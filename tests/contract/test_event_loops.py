@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import threading
+from concurrent.futures import wait
 
 import pytest
 import uvloop
@@ -11,7 +12,7 @@ import uvloop
 import shardpool
 from shardpool import AsyncManager, AsyncPool, Pool, PoolTimeout, ThreadPool
 from shardpool._pools.awaiting import AwaitingDriver
-from tests.support.backend import CHECKS, MOVES, Backend, Gate, make_manager
+from tests.support.backend import CHECKS, MOVES, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
 pytestmark = pytest.mark.kinds("loops", "bound-loops")
@@ -106,8 +107,9 @@ def test_a_blocked_loop_does_not_strand_a_waiter_of_another(rig):
     unblock.set()
 
 
-def test_a_check_is_cut_short_at_the_deadline(rig):
-    a = rig.start(hooks=CHECKS, max_size=1)
+@pytest.mark.parametrize("leak_timeout", [None, 99], ids=["hit path", "slow path"])
+def test_a_check_is_cut_short_at_the_deadline(rig, leak_timeout):
+    a = rig.start(hooks=CHECKS, max_size=1, leak_timeout=leak_timeout)
     [conn] = a.use()
     rig.backend.hang("recycle")
     with pytest.raises(PoolTimeout, match="checking"):
@@ -191,3 +193,42 @@ def test_a_loop_that_shuts_down_waits_for_a_job_that_another_is_about_to_give_it
     monkeypatch.setattr(AwaitingDriver, "launch", preempted)
     thief.use()
     assert conn.calls[0] in ("detach", "disconnect")
+
+
+@pytest.mark.parametrize("hook", CHECKS)
+@pytest.mark.parametrize("ending", ["returns", "raises", "is cancelled"])
+def test_a_hook_that_suspends_on_the_hit_path_is_finished_on_the_slow_one(rig, hook, ending):
+    a = rig.start(hooks=CHECKS, max_size=1)
+    [conn] = a.use()
+    gate = rig.backend.hang(hook)
+    request = a.start(use, rig.pool)
+    gate.reached()
+    if ending == "is cancelled":
+        request.interrupt()
+    else:
+        gate.open(Fault() if ending == "raises" else None)
+    wait([request], PATIENCE)
+    assert request.cancelled() == (ending == "is cancelled")
+    assert request.cancelled() or bool(request.exception()) == (
+        (hook, ending) == ("commit", "raises")
+    )
+    assert (a.use() == [conn]) == (ending == "returns")
+
+
+@pytest.mark.parametrize("conn", [None, (1, 2), StopIteration(3)], ids=repr)
+def test_any_object_can_be_a_connection_and_a_hook_may_give_any_awaitable(conn):
+    class Odd(AsyncManager):
+        async def connect(self):
+            return conn
+
+        def reset(self, conn):
+            return asyncio.ensure_future(asyncio.sleep(0))
+
+    async def main():
+        async with AsyncPool(Odd()) as pool:
+            for _ in range(2):
+                async with pool.acquire() as given:
+                    assert given is conn
+            assert pool.metrics().created == 1
+
+    asyncio.run(main())
