@@ -230,7 +230,8 @@ def test_the_main_thread_makes_its_loop_where_no_signal_can_strike():
         import asyncio, logging, threading, shardpool
 
         logging.basicConfig(level=logging.DEBUG, handlers=[logging.NullHandler()])
-        logging.getLogger("asyncio").addFilter(lambda record: print(record.threadName))
+        main = threading.get_ident()
+        logging.getLogger("asyncio").addFilter(lambda record: print(record.thread == main))
         shardpool.run(asyncio.sleep(0))
     """
-    assert run_script(script) == "shardpool-shield"
+    assert run_script(script) == "False"

@@ -30,6 +30,12 @@ def allow_plurals(app, kind, name, value, options, lines):
     lines[:] = [re.sub(r"(?<=\w`)s\b", r"\\ s", line) for line in lines]
 
 
+def hide_lease_constructors(app, kind, name, value, options, signature, result):
+    """Users never make these."""
+    return ("", None) if name.endswith(("Lease", ".Operation")) else None
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", hide_lease_constructors)
     app.connect("autodoc-process-docstring", require_docstring)
     app.connect("autodoc-process-docstring", allow_plurals)

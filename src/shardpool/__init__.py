@@ -16,7 +16,7 @@ from ._sizing import Sizing, sizing
 from ._threadpool import ThreadPool
 
 engine: str = _engine_name
-"""The engine in use: "native" or "atomics"."""
+"""The engine in use, "native" or "atomics"."""
 
 __all__ = [
     "Pool",

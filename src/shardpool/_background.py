@@ -5,6 +5,7 @@ Nothing here takes a lock, so a finalizer may enter at any point. A forked child
 
 import os
 import threading
+from _thread import start_new_thread
 from collections.abc import Callable
 from contextvars import Context
 from queue import Empty, SimpleQueue
@@ -16,13 +17,24 @@ LINGER = 2.0
 _Job = tuple[str, Callable[[], object]]
 
 
-def _start(name: str, target: Callable[..., None], *args: object) -> bool:
-    """Start a thread, in an empty context. That can fail, as during interpreter exit on 3.12."""
+def _start_bare(target: Callable[..., object], *args: object) -> bool:
+    """Start a thread without `threading`, whose lock an interrupted main thread may be holding.
+
+    That can fail, as during interpreter exit on 3.12.
+    """
     try:
-        threading.Thread(target=Context().run, args=(target, *args), name=name, daemon=True).start()
+        start_new_thread(target, args)
     except RuntimeError:
         return False
     return True
+
+
+def _start_named(name: str, target: Callable[..., object], *args: object) -> None:
+    """From a bare thread, start one that has a name; or else do its work."""
+    try:
+        threading.Thread(target=target, args=args, name=name, daemon=True).start()
+    except RuntimeError:
+        target(*args)
 
 
 class _Helpers:
@@ -37,7 +49,7 @@ class _Helpers:
             mailbox, _ = self._idle.popitem()
         except KeyError:
             mailbox = SimpleQueue()
-            if not _start(name, self._serve, mailbox):
+            if not _start_bare(_start_named, name, self._serve, mailbox):
                 Context().run(call)
                 return
         mailbox.put((name, call))
@@ -64,7 +76,7 @@ class _Shield:
         self._serving = threading.Lock()  # held for good by the one thread that serves
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
-        if not self._serving.locked() and not _start("shardpool-shield", self._serve):
+        if not self._serving.locked() and not _start_bare(self._serve):
             return function(*args)
         reply: SimpleQueue[Any] = SimpleQueue()
         self._calls.put((function, args, reply))

@@ -19,7 +19,7 @@ class Config:
     """The settled options of a pool. Durations are in seconds, and None means no limit."""
 
     max_size: int | None
-    """Connections per thread: idle, leased or being opened."""
+    """Connections per thread (per loop, in an `AsyncPool`), idle, leased or being opened."""
     min_idle: int
     """Idle connections per thread that `warm()` and the reaper keep up, and that stay local."""
     acquire_timeout: float | None

@@ -52,6 +52,7 @@ def diagnose(config: Config, now: Metrics, since: object, *, movable: bool) -> l
         *_leaks(window),
         *_waits(window, config),
         *_poisoning(window),
+        *_failed_resets(window, since),
         *_dropped_by_backend(window, config, since),
         *_churn(window, config),
         *(_skew(window, config, since) if movable else ()),
@@ -159,16 +160,27 @@ def _poisoning(window: Metrics) -> Iterator[Finding]:
         )
 
 
+def _failed_resets(window: Metrics, since: Metrics) -> Iterator[Finding]:
+    if _outlasts_a_restart(window.reset_failures, window, since):
+        yield Finding(
+            code="failed-resets",
+            cause="connections cannot be cleaned on return, and each time costs a redial",
+            evidence=f"{_share(window.reset_failures, window)} ended with reset raising",
+            setting=None,
+            advice="read the `shardpool` log: borrowers leave work unfinished, or reset has a bug",
+        )
+
+
 def _dropped_by_backend(window: Metrics, config: Config, since: Metrics) -> Iterator[Finding]:
-    one_restart = max(_open(since), _open(window))
-    if window.recycle_failures > one_restart and _often(window.recycle_failures, window, 0.01):
+    if _outlasts_a_restart(window.recycle_failures, window, since):
         yield Finding(
             code="dropped-by-backend",
             cause="the backend, or a proxy, drops idle connections before the pool retires them",
             evidence=f"recycle rejected {window.recycle_failures:,} connections in "
             f"{_attempts(window):,} acquires, with {_option(config, 'idle_timeout')}",
             setting="idle_timeout",
-            advice="unless the backend was restarted, lower idle_timeout below its idle limit",
+            advice="lower idle_timeout below the backend's idle limit, unless it was restarted or "
+            "the `shardpool` log shows a bug in recycle",
         )
 
 
@@ -263,6 +275,11 @@ def _attempts(window: Metrics) -> int:
 def _often(events: int, window: Metrics, share: float) -> bool:
     attempts = _attempts(window)
     return attempts >= ENOUGH_ACQUIRES and events >= max(ENOUGH_EVENTS, share * attempts)
+
+
+def _outlasts_a_restart(failures: int, window: Metrics, since: Metrics) -> bool:
+    """Whether connections fail often, and more of them than one restart would have ended."""
+    return failures > max(_open(since), _open(window)) and _often(failures, window, 0.01)
 
 
 def _costly(dials: int, window: Metrics) -> bool:

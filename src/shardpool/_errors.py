@@ -2,11 +2,11 @@
 
 
 class PoolError(Exception):
-    """The base of every error that shardpool raises."""
+    """The base of a pool's own errors. Raised itself by a lease that is used after its end."""
 
 
 class PoolTimeout(PoolError, TimeoutError):
-    """No connection could be had in time. The last dial error, if any, is its `__cause__`."""
+    """No connection came in time. Also a `TimeoutError`; the last dial error is its cause."""
 
 
 class PoolClosed(PoolError):

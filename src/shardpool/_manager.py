@@ -53,7 +53,7 @@ class Manager(_Hooks[C]):
         """Open a connection. Runs on a helper thread, unless `thread_bound`."""
 
     def recycle(self, conn: C, meta: Meta) -> None:
-        """Check a connection before it is handed out, and raise to reject it.
+        """Check a connection before it is handed out, and raise to reject it: no result counts.
 
         Only one that comes straight from `connect` is not checked. The pool cannot interrupt this
         call, so anything that blocks should honour `meta.time_left`.
@@ -109,6 +109,23 @@ class AsyncManager(_Hooks[C]):
         """Close a connection: by default with its `close()`, awaited if need be."""
         if (close := getattr(conn, "close", None)) and inspect.isawaitable(closing := close()):
             await closing
+
+
+def check_kind(manager: object, wanted: type[Any]) -> None:
+    """Refuse what is not a `wanted`, and an `async` hook that nothing would await."""
+    if isinstance(manager, type):
+        raise TypeError(f"pass a manager, not its class: {manager.__name__}(...)")
+    name = f"{type(manager).__module__}.{type(manager).__qualname__}"
+    if not isinstance(manager, Manager | AsyncManager):
+        raise TypeError(f"the manager must subclass {wanted.__name__}, and {name} does not")
+    blocking = isinstance(manager, Manager)
+    if not isinstance(manager, wanted):
+        use = "a Manager: use Pool" if blocking else "an AsyncManager: use AsyncPool"
+        raise TypeError(f"{name} is {use}")
+    awaited = ("connect", "recycle", "commit", "reset", "attach", "disconnect")
+    for hook in ("survives", "detach", *(awaited if blocking else ())):
+        if inspect.iscoroutinefunction(getattr(manager, hook)):
+            raise TypeError(f"{name}.{hook} must be a plain function: it is never awaited")
 
 
 def override(manager: Manager[Any] | AsyncManager[Any], name: str) -> Any:

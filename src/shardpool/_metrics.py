@@ -47,6 +47,8 @@ class Metrics:
     """Connections closed because they came back in an unknown state."""
     recycle_failures: int = 0
     """Connections that `recycle` rejected."""
+    reset_failures: int = 0
+    """Connections closed because `reset` raised."""
     unparked: int = 0
     """Connections claimed from the reservoir by a thread that did not open them."""
     stolen: int = 0
@@ -81,7 +83,7 @@ class Metrics:
     invalidated: int = 0
     """Connections retired by `invalidate()` or `close()`."""
     seconds: float = field(default=0.0, compare=False)
-    """The time that the counters cover: the pool's age in this process, or a window's length."""
+    """What the counters cover, which is the pool's age in this process or a window's length."""
 
     def __sub__(self, earlier: "Metrics") -> "Metrics":
         if not isinstance(earlier, Metrics):

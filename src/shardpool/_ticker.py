@@ -42,7 +42,7 @@ class Ticker:
     ) -> None:
         self._loop = loop
         self._period = period
-        self._tick = _weakly(tick)
+        self._tick = weakref.WeakMethod(tick)
         self._stopped = False  # set by any thread
         self._timer: weakref.ref[asyncio.TimerHandle] | None = None  # used only on the loop
         post(loop, self._arm, dropped and OnCollect(_weakly(dropped)))
@@ -56,8 +56,9 @@ class Ticker:
             self._timer = weakref.ref(self._loop.call_later(self._period, self._fire, watch))
 
     def _fire(self, watch: OnCollect | None) -> None:
-        self._arm(watch)
-        self._tick()
+        if (tick := self._tick()) is not None:
+            self._arm(watch)
+            tick()
 
     def _cancel(self) -> None:
         if self._timer is not None and (timer := self._timer()) is not None:

@@ -10,12 +10,18 @@ import pytest
 import uvloop
 
 import shardpool
-from shardpool import AsyncManager, AsyncPool, Pool, PoolTimeout, ThreadPool
+from shardpool import AsyncManager, AsyncPool, Pool, PoolError, PoolTimeout, ThreadPool
 from shardpool._pools.awaiting import AwaitingDriver
 from tests.support.backend import CHECKS, MOVES, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
 pytestmark = pytest.mark.kinds("loops", "bound-loops")
+
+
+class ForEver(Gate):
+    async def wait(self):
+        self.arrivals.append(None)
+        await asyncio.Future()
 
 
 async def use(pool):
@@ -62,11 +68,6 @@ def test_a_loop_closed_without_shutdown_drops_its_connections_unasked(rig):
 
 
 def test_a_loop_closed_under_a_waiter_and_a_dial_loses_no_place(rig):
-    class ForEver(Gate):
-        async def wait(self):
-            self.arrivals.append(None)
-            await asyncio.Future()
-
     b = rig.start(max_total=1)
     rig.backend.plan("connect", [gate := ForEver()])
     loop = asyncio.new_event_loop()
@@ -232,3 +233,64 @@ def test_any_object_can_be_a_connection_and_a_hook_may_give_any_awaitable(conn):
             assert pool.metrics().created == 1
 
     asyncio.run(main())
+
+
+def test_one_acquire_serves_one_block(rig):
+    async def main():
+        acquiring = rig.pool.acquire()
+        async with acquiring:
+            with pytest.raises(PoolError, match="once for each use"):
+                await acquiring.__aenter__()
+
+    rig.start().do(main)
+    rig.expect(acquires=1, idle=1)
+
+
+def test_each_end_of_a_block_can_be_a_task(rig):
+    async def main():
+        for _ in range(2):
+            acquiring = rig.pool.acquire()
+            conn = await asyncio.create_task(acquiring.__aenter__())
+            await asyncio.create_task(acquiring.__aexit__(None, None, None))
+        rig.pool.acquire().__aenter__().close()
+        cancelled = asyncio.create_task(rig.pool.acquire().__aenter__())
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        return conn.calls
+
+    assert rig.start(hooks=CHECKS).do(main) == ["commit", "reset", "recycle", "commit", "reset"]
+
+
+def test_a_cancellation_from_within_a_background_hook_is_not_put_off():
+    seen = []
+
+    class Impatient(AsyncManager):
+        async def connect(self):
+            return 1
+
+        async def disconnect(self, conn):
+            try:
+                async with asyncio.timeout(0):
+                    await asyncio.sleep(0.5)
+            except TimeoutError:
+                seen.append(conn)
+
+    async def main():
+        async with AsyncPool(Impatient()) as pool:
+            await use(pool)
+
+    asyncio.run(main())
+    assert seen == [1]
+
+
+def test_a_loop_that_closes_after_its_pool_still_settles_its_jobs(rig):
+    b = rig.start()
+    loop = asyncio.new_event_loop()
+    conn = loop.run_until_complete(use(rig.pool))
+    rig.backend.plan("disconnect", [gate := ForEver()])
+    b.do(rig.pool.close)
+    while not gate.arrivals:
+        loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    assert b.do(rig.pool.close, PATIENCE / 2)
+    eventually(lambda: (gc.collect(), conn.closed)[1])

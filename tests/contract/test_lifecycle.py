@@ -237,3 +237,33 @@ def test_the_reaper_counts_a_dial_in_flight_towards_min_idle(rig):
     with pytest.raises(PoolTimeout):
         rig.actor().acquire(10 * OFTEN)
     assert a.local() == before
+
+
+@unbound
+def test_a_hung_refill_holds_up_only_its_own_place(rig):
+    a = rig.start(min_idle=3, reap_interval=OFTEN)
+    a.do(rig.pool.warm)
+    rig.backend.hang("connect")
+    rig.pool.invalidate()
+    rig.expect(closed=3, idle=2)
+
+
+@unbound
+def test_close_ends_a_warm_that_waits_for_a_dial(rig):
+    a, b = rig.start(2, min_idle=1, acquire_timeout=None)
+    gate = rig.backend.hang("connect")
+    warming = a.start(rig.pool.warm)
+    gate.reached()
+    b.do(rig.pool.close)
+    assert isinstance(warming.exception(PATIENCE), PoolClosed)
+
+
+def test_warm_makes_up_for_a_dial_that_was_invalidated(rig):
+    a = rig.start(min_idle=2)
+    gate = rig.backend.hang("connect")
+    warming = a.start(rig.pool.warm)
+    gate.reached()
+    rig.pool.invalidate()
+    gate.open()
+    warming.result(PATIENCE)
+    assert a.local() == (2, 2)

@@ -166,3 +166,25 @@ def test_the_end_of_an_abandoned_dial_serves_the_next_caller(rig, error):
     a.release(heir.result(PATIENCE))
     a.release(lease)
     rig.expect(created=2)
+
+
+def test_a_caller_whose_own_connection_fails_its_check_goes_before_later_ones(rig):
+    a, b = rig.start(2, max_total=1, hooks=CHECKS)
+    a.use()
+    gate = rig.backend.hang("recycle")
+    first = a.start_acquire()
+    gate.reached()
+    second = rig.queue(b)
+    gate.open(Fault())
+    lease = first.result(PATIENCE)
+    assert not second.done()
+    a.release(lease)
+    b.release(second.result(PATIENCE))
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_max_waiters_does_not_refuse_one_who_waits_for_its_own_expired_connection(rig, warmed):
+    a = rig.start(max_total=1, max_waiters=0, min_idle=1)
+    a.do(rig.pool.warm) if warmed else a.use()
+    rig.pool.invalidate()
+    assert a.use()[0].number == 2

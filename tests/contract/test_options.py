@@ -8,7 +8,8 @@ from fractions import Fraction
 import pytest
 
 from shardpool import AsyncPool, Metrics, Pool, Reservoir
-from tests.support.backend import Backend, make_manager
+from tests.support import backend
+from tests.support.backend import CHECKS, MOVES, Backend, make_manager
 
 COUNTS = ["max_size", "max_uses", "max_total", "max_connecting", "max_waiters", "min_idle"]
 DURATIONS = ["acquire_timeout", "max_lifetime", "idle_timeout", "reap_interval", "leak_timeout"]
@@ -91,10 +92,40 @@ def test_a_name_stays_text(rig, caplog):
 
 
 def test_each_pool_wants_its_own_kind_of_manager():
-    with pytest.raises(TypeError, match="instance of Manager"):
+    with pytest.raises(TypeError, match="use AsyncPool"):
         Pool(make_manager(Backend(), awaiting=True))
-    with pytest.raises(TypeError, match="instance of AsyncManager"):
+    with pytest.raises(TypeError, match="use Pool"):
         AsyncPool(make_manager(Backend()))
+    with pytest.raises(TypeError, match=r"not its class: FakeManager\(...\)"):
+        Pool(type(make_manager(Backend())))
+    with pytest.raises(TypeError, match="must subclass Manager"):
+        Pool(print)
+
+
+@pytest.mark.parametrize(
+    ("pool", "hook"),
+    [
+        *[(Pool, hook) for hook in ("connect", "disconnect", "survives", *CHECKS, *MOVES)],
+        *[(AsyncPool, hook) for hook in ("survives", "detach")],
+    ],
+)
+def test_an_async_hook_that_nothing_would_await_is_refused(pool, hook):
+    async def never_awaited(*_):
+        return False
+
+    with pytest.raises(TypeError, match=f"{hook} must be a plain function"):
+        pool(make_manager(Backend(), awaiting=pool is AsyncPool, **{hook: never_awaited}))
+
+
+@pytest.mark.parametrize("hook", ["recycle", "reset"])
+def test_a_bug_in_a_hook_is_a_warning_that_says_where(rig, hook, caplog):
+    a = rig.start(hooks=CHECKS)
+    rig.backend.fail(hook, error=AttributeError())
+    a.use()
+    a.use()
+    assert f"{hook} raised AttributeError at {backend.__file__}:" in caplog.text
+    assert ("async def" in caplog.text) == rig.awaiting
+    rig.expect(**{f"{hook}_failures": 1})
 
 
 def test_what_cannot_move_gets_no_reservoir_and_is_told_why(make):

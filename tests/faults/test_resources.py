@@ -106,7 +106,7 @@ def dropped_pools(way, total):
         assert server.accepted == total
         assert_flat(before)
         timers = [each for each in gc.get_objects() if type(each) is asyncio.TimerHandle]
-        assert all(timer.cancelled() for timer in timers)
+        eventually(lambda: all(timer.cancelled() for timer in timers))
 
 
 @pytest.mark.parametrize(

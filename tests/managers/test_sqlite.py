@@ -292,3 +292,14 @@ def test_bound_connections_are_only_ever_touched_by_their_own_thread(path, caplo
 def test_bound_connections_cannot_have_a_reservoir(path):
     with pytest.raises(ValueError):
         Pool(SQLite(path, check_same_thread=True), reservoir=Reservoir(1))
+
+
+@pytest.mark.parametrize("option", ["wal", "check_same_thread"])
+def test_a_switch_given_as_text_is_refused(tmp_path, option):
+    with pytest.raises(TypeError, match=f"{option} must be True or False"):
+        SQLite(tmp_path / "app.db", **{option: "false"})
+
+
+def test_a_database_that_cannot_be_opened_is_named(tmp_path):
+    with pytest.raises(sqlite3.OperationalError, match="missing"):
+        SQLite(tmp_path / "missing" / "app.db").connect()

@@ -271,3 +271,13 @@ def test_a_finding_is_frozen_and_reads_as_three_lines():
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         finding.code = "other"
+
+
+def test_a_reset_that_always_fails_is_found():
+    class Broken(Backend):
+        def reset(self, conn):
+            raise OSError
+
+    with Pool(Broken()) as pool:
+        use(pool, 100)
+        assert verdict(pool) == [("failed-resets", None)]

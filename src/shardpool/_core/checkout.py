@@ -45,6 +45,8 @@ def checkout(
     core = driver.core
     deadline = inf if timeout is None else (started or now()) + timeout
     if lease is None:
+        if get_ident() in locking:
+            require_open(driver)
         driver.do_chores(shard)
         lease = shard.lend() or shard.lease_type(shard)
     ticket = Ticket(shard, lease, driver.bell(), deadline)

@@ -73,6 +73,7 @@ class Core:
         self._stock = Stock(min_idle=config.min_idle, ring=ring, **shared)
         self._dispatcher = Dispatcher(stock=self._stock, **shared)
         self._draining: list[Outcome] = []  # callers of `close(wait=...)`
+        self._warming: set[Errand] = set()  # dials that callers of `warm` wait for
         self._size_noted = config.max_total is not None or config.max_size is None
 
     @property
@@ -104,15 +105,17 @@ class Core:
     def request(self, ticket: Ticket) -> None:
         """Join the line. A connection in the ticket's lease was rejected, or has expired."""
         shard, waiters = ticket.shard, self._waiters
-        newcomer = not ticket.turn
         if ticket.lease._entry is not None:
+            waiters.keep_turn(ticket)
             self._drop_grant(ticket)
+        newcomer = not ticket.turn
         ticket.answered = False
         if self._dispatcher.closed:
             return waiters.answer(ticket, self.closed_error())
         self._ledger.shards[shard.id] = shard
         waiters.enqueue(ticket)
         if shard.idle_count:  # read after `enqueue` has flagged the shard
+            newcomer = False  # at worst it waits for its own expired connections to close
             self._dispatcher.serve(shard, dialling=False)
         most, late = self.config.max_waiters, ticket.deadline <= now()
         if most is None and not late:
@@ -263,7 +266,7 @@ class Core:
         """Refund a dial. Says whether some caller will see the error."""
         if errand.over:
             return False
-        shard, ticket = errand.shard, errand.ticket
+        shard, ticket, warming = errand.shard, errand.ticket, bool(errand.warmers)
         self._end_dial(errand, error)
         self._stock.shrink(shard)
         if counts:
@@ -278,7 +281,7 @@ class Core:
             return True
         if ticket is not None:
             self._waiters.uncover(ticket)
-        return bool(errand.warmers)
+        return warming
 
     @transition
     def detached(self, shard: Shard, entry: Entry, errand: Errand | None, intact: bool) -> None:
@@ -304,8 +307,12 @@ class Core:
             errand.heir.spare.remove(errand)
         if errand.shard.top_up is errand:
             errand.shard.top_up = None
-        for outcome in errand.warmers:
-            self._complete(outcome, error)
+        self._tell_warmers(errand, error)
+
+    def _tell_warmers(self, errand: Errand, error: BaseException | None) -> None:
+        self._warming.discard(errand)
+        while errand.warmers:
+            self._complete(errand.warmers.pop(), error)
 
     def _end_fetch(self, errand: Errand | None) -> None:
         if errand is not None and errand.ticket is not None:
@@ -325,8 +332,11 @@ class Core:
         """Take one step towards `min_idle`, and say whether there was one to take."""
         self._ledger.shards[shard.id] = shard
         self._stock.reap(shard)
-        step = self._top_up(shard)
+        if shard.idle_count >= self.config.min_idle or self.closed:
+            return False
+        step = shard.top_up or self._top_up(shard)
         if isinstance(step, Errand):
+            self._warming.add(step)
             step.warmers.append(outcome)
             outcome.pending += 1
         return step is not None
@@ -367,18 +377,16 @@ class Core:
 
     def _refill(self, shard: Shard) -> None:
         # A dial in flight for any purpose may yet end up idle, so it counts.
-        while shard.top_up is None and shard.idle_count + shard.reserved < self.config.min_idle:
+        while shard.idle_count + shard.reserved < self.config.min_idle:
             if (step := self._top_up(shard)) is None:
                 return
             if isinstance(step, Errand):
-                step.refills = True
+                step.refills = True  # its end takes the next step; or, if it hangs, the next tick
+                return
 
     def _top_up(self, shard: Shard) -> Entry | Errand | None:
         """Find one more idle connection for a shard that lacks some, if nobody else needs it."""
-        wanted = shard.idle_count < self.config.min_idle and not shard.ended and not self.closed
-        if wanted and shard.top_up is not None:
-            return shard.top_up
-        if not wanted or self._waiters.queued.count or not shard.try_grow():
+        if shard.ended or self.closed or self._waiters.queued.count or not shard.try_grow():
             return None
         self._ledger.shards[shard.id] = shard
         # The room is claimed first, because the owner may be unparking into it without the lock.
@@ -427,6 +435,8 @@ class Core:
         self.gate.generation += 1
         for ticket in [*self._waiters.queued, *self._waiters.covered]:
             self._waiters.answer(ticket, self.closed_error())
+        for errand in list(self._warming):
+            self._tell_warmers(errand, self.closed_error())
         shards = list(self._ledger.shards.values())
         for shard in shards:
             for entry in self._stock.pop_all(shard):

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Generator
+from inspect import iscoroutinefunction
+from traceback import walk_tb
 from typing import Any, Protocol, TypeVar
 
 from .._config import Config
@@ -60,10 +62,20 @@ class Overdue(Exception):
 def report(driver: Driver, what: str, error: BaseException, level: int = logging.WARNING) -> None:
     """Log an error that no caller will see.
 
-    Its text may hold a password, so only its type is shown. Handlers find it in `record.error`.
+    Its text may hold a password, so only its type and place are shown. Handlers find it in
+    `record.error`.
     """
-    name, kind = driver.config.name, type(error).__name__
-    log.log(level, "pool %r: %s raised %s", name, what, kind, extra={"error": error})
+    detail = type(error).__name__
+    for frame, line in list(walk_tb(error.__traceback__))[-1:]:
+        detail += f" at {frame.f_code.co_filename}:{line}"
+    if isinstance(error, TypeError | AttributeError | NameError):  # a bug, not a bad connection
+        level = logging.WARNING
+        hook = getattr(driver.hooks.manager, what, None) if driver.mobility.on_loops else None
+        if hook and what not in ("survives", "detach") and not iscoroutinefunction(hook):
+            detail += "; should it be `async def`?"
+    log.log(
+        level, "pool %r: %s raised %s", driver.config.name, what, detail, extra={"error": error}
+    )
 
 
 def wait_for(driver: Driver, shard: Shard | None, outcome: Outcome, deadline: float) -> Flow[bool]:

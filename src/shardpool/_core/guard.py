@@ -5,6 +5,7 @@ Signals: a handler may raise at any point in the main thread, so a `shield` runs
 on another. Forks and interpreter exit: the lock's holder may be gone, so transitions do nothing.
 """
 
+import logging
 import os
 import sys
 import threading
@@ -31,6 +32,16 @@ def put_off(call: Callable[..., object], *args: object) -> bool:
     return queue is not None
 
 
+def _finish_intruder(call: Callable[[], object]) -> None:
+    """Make a call that was put off. Its error is no concern of the call that it interrupted."""
+    try:
+        call()
+    except Exception as error:
+        logging.getLogger("shardpool").warning(
+            "a finalizer's call to a pool raised %s", type(error).__name__, extra={"error": error}
+        )
+
+
 class Guard:
     def __init__(self, finish: Callable[[], None], shield: Callable[..., Any] | None) -> None:
         self._finish = finish  # ends every transition, still under the lock
@@ -39,7 +50,7 @@ class Guard:
         self._pid = os.getpid()
         self._is_finalizing = sys.is_finalizing  # module globals may be gone at exit
         self._lock = threading.Lock()
-        self._effects: list[Callable[[], object]] = []  # the holder's entry in `locking`
+        self._effects: list[Callable[[], object]] = []  # of the transition that holds the lock
 
     def defunct(self) -> bool:
         """Whether this is a forked child's copy, or the interpreter is exiting."""
@@ -64,8 +75,9 @@ class Guard:
     def _run(self, transition: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         thread = get_ident()
         effects: list[Callable[[], object]] = []
+        intruders: list[Callable[[], object]] = []
         try:
-            locking[thread] = effects
+            locking[thread] = intruders
             with self._lock:
                 self._effects = effects
                 result = transition(*args)
@@ -76,3 +88,5 @@ class Guard:
             effects.reverse()
             while effects:
                 effects.pop()()
+            while intruders:  # last, since these may call a manager
+                _finish_intruder(intruders.pop(0))

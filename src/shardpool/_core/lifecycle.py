@@ -13,7 +13,7 @@ from .returns import CLOSE_WAIT
 def warm(driver: Driver, shard: Shard) -> Flow[None]:
     timeout = driver.config.acquire_timeout or inf
     outcome = Outcome(driver.bell())
-    for _ in range(driver.config.min_idle):
+    for _ in range(2 * driver.config.min_idle):  # a step can be undone, by `invalidate` or a thief
         require_open(driver)
         if not driver.core.warm(shard, outcome):
             break

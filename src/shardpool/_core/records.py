@@ -74,7 +74,7 @@ class Shard(ShardBase):
         self.spare: list[Errand] = []  # dials that its next waiter may rely on
         self.unstarted: list[None] = []  # counts jobs decided on and not yet started; atomic
         self.ended = False  # its thread or loop is over
-        self.top_up: Errand | None = None  # the one dial in flight for `min_idle`
+        self.top_up: Errand | None = None  # the latest dial in flight for `min_idle`
         self.refill_failures = 0  # in a row
         self.refill_after = 0.0
 

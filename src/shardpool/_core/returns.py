@@ -51,6 +51,7 @@ def after_reset(driver: Driver, lease: LeaseBase[Any], fault: BaseException | No
         if fault is not None:
             if not isinstance(fault, Exception):
                 raise fault
+            core.count("reset_failures")
             report(driver, "reset", fault)
             yield from discard(driver, lease)
         elif core.put_back(lease):
@@ -102,8 +103,9 @@ def collected(driver: Driver, lease: LeaseBase[Any]) -> None:
     elif driver.core.forget(lease, True):  # the connection may still be in use
         log.warning(
             "pool %r: a lease was collected without being released, so its connection has leaked; "
-            "use `with pool.acquire() as conn:`, or keep the lease and release it",
+            "use `%s pool.acquire() as conn:`, or keep the lease and release it",
             driver.config.name,
+            "async with" if driver.mobility.on_loops else "with",
         )
 
 

@@ -22,6 +22,7 @@ class Waiters:
         self._ledger = ledger
         self._guard = guard
         self._turns = count(1)
+        self._early_turns = count(-(2**62))
         self._newly_queued: list[Ticket] = []  # in this transition
 
     def first_in(self, shard: Shard) -> Ticket | None:
@@ -35,6 +36,10 @@ class Waiters:
         if shard.busy:
             self.queued.reconsider(shard)
             self.covered.reconsider(shard)
+
+    def keep_turn(self, ticket: Ticket) -> None:
+        """Note that `ticket` had a connection, and so came before all who could have had that."""
+        ticket.turn = ticket.turn or next(self._early_turns)
 
     def enqueue(self, ticket: Ticket) -> None:
         ticket.turn = ticket.turn or next(self._turns)

@@ -118,7 +118,8 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
     """A connection pool for coroutines: one pool, and one cap, for any number of loops and threads.
 
     Each loop has its own shard. Connections stay on their loop unless the manager defines `detach`
-    and `attach`. Every call may be cancelled at any await without losing a place.
+    and `attach`. Every call may be cancelled at any await without losing a place. Leaving
+    `async with pool:` closes it.
     """
 
     _manager_type = AsyncManager

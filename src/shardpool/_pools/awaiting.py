@@ -103,11 +103,11 @@ class LoopBell:
 
 
 class _FinishingTask(asyncio.Task[None]):
-    """Gets a moment to finish when cancelled, as `asyncio.run` cancels every task at its end."""
+    """Gets a moment to finish when `asyncio.run` ends, which stops its loop and cancels all."""
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
+        if self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
         timer = self.get_loop().call_later(CLOSE_WAIT, super().cancel, msg)
         self.add_done_callback(lambda _: timer.cancel())
         return True
@@ -127,6 +127,16 @@ class LoopShard(DrivenShard):
 
     def tick(self) -> None:
         self.driver.core.reap(self)
+        self.stop_ticker_if_done()
+
+    def stop_ticker(self) -> None:
+        """Stop it once no work is left, as its timer is how we learn that the loop has closed."""
+        post(self.loop, self.stop_ticker_if_done)
+
+    def stop_ticker_if_done(self) -> None:
+        driver = self.driver
+        if driver.core.closed and not (self.size or self.unstarted or self.loop in driver.tasks):
+            super().stop_ticker()
 
     def check_loop(self) -> None:
         """If the loop has been closed, settle the books for all that it will never do."""
@@ -153,7 +163,7 @@ class LoopShard(DrivenShard):
             if not (tasks := list(self.driver.tasks.get(self.loop, ()))):
                 return
             for task in tasks:
-                task.cancel()
+                self.loop.call_later(CLOSE_WAIT * isinstance(task, _FinishingTask), task.cancel)
             if (await asyncio.wait(tasks, timeout=2 * CLOSE_WAIT))[1]:
                 return
 
@@ -216,3 +226,5 @@ class AwaitingDriver(BaseDriver):
         if not self.tasks[loop]:
             del self.tasks[loop]
         job.close()  # in case the task was cancelled before it began
+        if (shard := self.shards.get(loop)) is not None:
+            shard.stop_ticker_if_done()

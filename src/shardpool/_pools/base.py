@@ -13,7 +13,7 @@ from .._core.reservoir import Reservoir
 from .._core.stock import Mobility
 from .._diagnosis import Finding, diagnose
 from .._engine import Ring, forget_shards
-from .._manager import AsyncManager, Manager, override
+from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
 from .._process import keep_forever
 from .driver import BaseDriver
@@ -51,11 +51,7 @@ class BasePool(Generic[M]):
         `Config` describes the options. Durations are seconds or `timedelta`, and None switches a
         limit off. A bad value raises `ValueError` or `TypeError` naming the option.
         """
-        if not isinstance(manager, self._manager_type):
-            raise TypeError(
-                f"the manager of {type(self).__name__} must be an instance of "
-                f"{self._manager_type.__name__}, not {type(manager).__name__}"
-            )
+        check_kind(manager, self._manager_type)
         if not isinstance(reservoir, Reservoir | None):
             raise TypeError(f"reservoir must be a Reservoir, not {type(reservoir).__name__}")
         if not isinstance(name, str | None):

@@ -21,7 +21,8 @@ C = TypeVar("C")
 class Lease(BlockingLeaseBase[C], BaseLease[C]):
     """The right to use one connection, from `Pool.acquire()`.
 
-    As a context manager it gives the connection, commits on a clean exit, and returns it. A lease
+    As a context manager it gives the connection, commits on a clean exit, and returns it. If the
+    block raises, the connection is closed unless the manager's `survives` vouches for it. A lease
     is one-shot, and any thread may end it.
     """
 
@@ -76,7 +77,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
     """A connection pool for threads.
 
     Each thread has its own shard, and a checkout that finds a connection there shares nothing with
-    other threads. All methods are safe from any thread.
+    other threads. All methods are safe from any thread. Leaving `with pool:` closes it.
     """
 
     _manager_type = Manager

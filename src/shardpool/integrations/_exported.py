@@ -24,6 +24,7 @@ COUNTERS = {
     "timeouts_at_limit": "Acquires that timed out in the queue.",
     "poisoned": "Connections that came back in an unknown state.",
     "recycle_failures": "Connections that recycle rejected.",
+    "reset_failures": "Connections closed because reset raised.",
     "unparked": "Connections that changed threads through the reservoir.",
     "stolen": "Idle connections taken from another thread.",
     "skewed": "Acquires that queued or dialled while another thread had an idle connection.",

@@ -54,11 +54,15 @@ class PoolMiddleware:
             raise TypeError(f"app must be a WSGI application, not {type(app).__name__}")
         if not isinstance(pool, Pool):
             raise TypeError(f"pool must be a shardpool.Pool, not {type(pool).__name__}")
-        if not isinstance(commit_below, int) or not 200 < commit_below <= 500:
+        if not isinstance(commit_below, int):
+            raise TypeError(f"commit_below must be an int, not {type(commit_below).__name__}")
+        if not 200 < commit_below <= 500:
             raise ValueError(f"commit_below must be a status from 201 to 500, not {commit_below!r}")
         if isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
-        if not isinstance(retry_after, int | float) or not 0 <= retry_after < math.inf:
+        if not isinstance(retry_after, int | float):
+            raise TypeError(f"retry_after must be seconds, not {type(retry_after).__name__}")
+        if not 0 <= retry_after < math.inf:
             raise ValueError(f"retry_after must be seconds, at least 0, not {retry_after!r}")
         self._app = app
         self._pool = pool
@@ -92,6 +96,8 @@ def connection(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> Any:
 
     Under several `PoolMiddleware`s, `pool` says which is meant. The default is the innermost.
     """
+    if not isinstance(environ, dict):
+        raise TypeError("connection() takes the WSGI environ, such as request.environ")
     loan: _Loan | None = environ.get(_KEY)
     while loan is not None and pool is not None and loan.pool is not pool:
         loan = loan.outer

@@ -28,6 +28,13 @@ def limit(option: str, value: Duration | None, *, zero: bool = False) -> float |
     return None if value is None else seconds(option, value, zero=zero)
 
 
+def flag(option: str, value: bool) -> bool:
+    """Refuse a string, since "false" would count as true."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{option} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
 def callback(option: str, value: _F, *, awaited: bool = False) -> _F:
     """Check an optional function, which may be `async` only if it will be `awaited`."""
     if value is not None and not callable(value):

@@ -66,7 +66,7 @@ class DBAPI(Manager[_C]):
         self._connect = _options.callback("connect", connect)
         self._ping_statement = ping
         self._ping_after = _liveness.ping_threshold(ping_after)
-        self.thread_bound = thread_bound
+        self.thread_bound = _options.flag("thread_bound", thread_bound)
         # Every dial replaces this whole, with an equal value. It is never changed in place.
         self._defaults: tuple[tuple[str, object], ...] = ()
 

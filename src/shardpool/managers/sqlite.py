@@ -26,7 +26,7 @@ class SQLite(DBAPI[sqlite3.Connection]):
     """Pools connections to one SQLite database.
 
     Args:
-        path: A file name, or a `file:` URI.
+        path: A file name, in which `~` is expanded, or a `file:` URI.
         wal: Switch the database to write-ahead logging, so that readers and a writer can overlap.
         timeout: How long a statement waits for another connection's lock.
         configure: Called with each new connection, to set pragmas, functions or a `row_factory`.
@@ -51,15 +51,20 @@ class SQLite(DBAPI[sqlite3.Connection]):
         database = _database(path)
         patience = _options.seconds("timeout", timeout, zero=True)
         _options.callback("configure", configure)
+        _options.flag("wal", wal)
         options |= {
             "uri": database.startswith("file:"),
             "timeout": patience,
-            "check_same_thread": check_same_thread,
+            "check_same_thread": _options.flag("check_same_thread", check_same_thread),
             "factory": _tracking(options.get("factory", sqlite3.Connection)),
         }
 
         def connect() -> sqlite3.Connection:
-            conn: sqlite3.Connection = sqlite3.connect(database, **options)
+            try:
+                conn: sqlite3.Connection = sqlite3.connect(database, **options)
+            except sqlite3.OperationalError as error:
+                error.add_note(f"The database is {database.partition('?')[0]!r}.")
+                raise
             try:
                 if wal:
                     _switch_to_wal(conn, patience)

@@ -56,7 +56,7 @@ await_slow_path(PyObject *coroutine)
 }
 
 /* Call: does nothing until it is awaited, so that hooks start in the task that will resume them.
- * Immutable. */
+ * Run as a coroutine of its own, by a task, it passes every call on to a real one. */
 
 typedef PyObject *(*call_body)(PyObject *target, PyObject *argument);
 
@@ -64,7 +64,10 @@ typedef struct {
     PyObject_HEAD
     call_body body;
     PyObject *target, *argument;
+    _Atomic(PyObject *) coroutine; /* set at most once; nothing else ever changes */
 } Call;
+
+static PyObject *new_call(call_body body, PyObject *target, PyObject *argument);
 
 static PyObject *
 call_await(Call *self)
@@ -72,9 +75,32 @@ call_await(Call *self)
     return self->body(self->target, self->argument);
 }
 
+static PyObject *
+pass_on(Call *self, const char *method, PyObject *args)
+{
+    if (atomic_load(&self->coroutine) == NULL) {
+        PyObject *twin = new_call(self->body, self->target, self->argument), *none = NULL;
+        PyObject *made = twin ? PyObject_CallFunctionObjArgs(wait_for, twin, Py_None, NULL) : NULL;
+        Py_XDECREF(twin);
+        if (made == NULL)
+            return NULL;
+        if (!atomic_compare_exchange_strong(&self->coroutine, &none, made))
+            Py_DECREF(made);
+    }
+    return PyObject_CallMethod(atomic_load(&self->coroutine), method, "O", args);
+}
+
+#define PASSED_ON(method) \
+    static PyObject *call_##method(Call *self, PyObject *args) { return pass_on(self, #method, args); }
+PASSED_ON(send)
+PASSED_ON(throw)
+PASSED_ON(close)
+
 static void
 call_dealloc(Call *self)
 {
+    PyObject *coroutine = PEEK(self->coroutine);
+    Py_XDECREF(coroutine);
     Py_DECREF(self->target);
     Py_DECREF(self->argument);
     PyObject_Free(self);
@@ -86,6 +112,12 @@ static PyTypeObject CallType = {
     .tp_basicsize = sizeof(Call),
     .tp_dealloc = (destructor)call_dealloc,
     .tp_as_async = &(PyAsyncMethods){.am_await = (unaryfunc)call_await},
+    .tp_methods = (PyMethodDef[]){
+        {"send", METHOD(call_send), METH_VARARGS, NULL},
+        {"throw", METHOD(call_throw), METH_VARARGS, NULL},
+        {"close", METHOD(call_close), METH_VARARGS, NULL},
+        {0},
+    },
 };
 
 static PyObject *
@@ -93,6 +125,7 @@ new_call(call_body body, PyObject *target, PyObject *argument)
 {
     Call *call = PyObject_New(Call, &CallType);
     if (call != NULL) {
+        atomic_init(&call->coroutine, NULL);
         call->body = body;
         call->target = Py_NewRef(target);
         call->argument = Py_NewRef(argument);
@@ -106,6 +139,7 @@ typedef struct {
     PyObject_HEAD
     Pool *pool;        /* never NULL, never changed, like `timeout` */
     PyObject *timeout;
+    _Atomic bool started;   /* setting it, by exchange, is the claim on the one checkout */
     _Atomic(Lease *) lease; /* between the two ends of the block; moved only by exchange */
 } Acquiring;
 
@@ -148,6 +182,8 @@ acquiring_dealloc(Acquiring *self)
 static PyObject *
 acquiring_start(Acquiring *self, PyObject *Py_UNUSED(ignored))
 {
+    if (atomic_exchange(&self->started, true))
+        return PyErr_Format(PoolError, "this acquire() has been used: call it once for each use");
     return checkout(self->pool, running_loop(), self->timeout);
 }
 

@@ -7,7 +7,7 @@
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* Set once, when the module is imported. */
-static PyObject *PoolError, *get_running_loop;
+static PyObject *PoolError, *get_running_loop, *wait_for;
 static struct {
     PyObject *after_commit, *after_reset, *await, *checkout, *collected, *enter, *return_, *settle,
         *shard;

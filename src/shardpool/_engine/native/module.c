@@ -42,6 +42,7 @@ load_globals(void)
 {
     return (PoolError = import_from("shardpool._errors", "PoolError"))
            && (get_running_loop = import_from("asyncio", "_get_running_loop"))
+           && (wait_for = import_from("asyncio", "wait_for"))
            && INTERN(after_commit, "_after_commit") && INTERN(after_reset, "_after_reset")
            && INTERN(await, "__await__") && INTERN(checkout, "_checkout")
            && INTERN(collected, "_collected") && INTERN(enter, "_enter")

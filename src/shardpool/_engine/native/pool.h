@@ -71,7 +71,8 @@ checkout(Pool *pool, const void *loop, PyObject *timeout)
     Shard *shard = find_shard(pool, loop);
     if (shard == NULL)
         return NULL;
-    bool direct = shard->direct && (timeout == Py_Ellipsis || plain(timeout));
+    bool direct = shard->direct && (timeout == Py_Ellipsis || plain(timeout))
+                  && (shard->recycle == NULL || !inside_lock(shard));
     PyObject *lent = direct ? lend(shard) : Py_NewRef(Py_None);
     Py_DECREF(shard); /* a lease keeps it alive */
     if (lent == NULL)

@@ -69,8 +69,14 @@ diverted(Shard *shard)
     return awaited(shard) || atomic_load(&shard->summoned);
 }
 
-/* Whether the caller is the owner, and may run hooks. With none to run, it does no harm that a
- * finalizer has brought us here from inside a pool's lock. */
+/* Whether a finalizer has brought the owner here from inside a pool's lock, where no hook may run. */
+static inline bool
+inside_lock(Shard *shard)
+{
+    return PyDict_GET_SIZE(shard->locking) && PyDict_Contains(shard->locking, shard->thread);
+}
+
+/* Whether the caller is the owner, and may run the hooks of a return. */
 static inline bool
 at_home(Shard *shard)
 {
@@ -78,8 +84,7 @@ at_home(Shard *shard)
         return PEEK(shard->owner) && shard->loop == running_loop();
     if (PEEK(shard->owner) != (int64_t)PyThread_get_thread_ident())
         return false;
-    return (shard->commit == NULL && shard->reset == NULL) || !PyDict_GET_SIZE(shard->locking)
-           || !PyDict_Contains(shard->locking, shard->thread);
+    return (shard->commit == NULL && shard->reset == NULL) || !inside_lock(shard);
 }
 
 /* Run an awaitable up to its first suspension. Steals it, and returns as call_hook does. */

@@ -4,6 +4,7 @@ from collections.abc import Coroutine
 from types import CoroutineType, TracebackType
 from typing import Any, Generic, TypeVar
 
+from ..._errors import PoolError
 from .lease import LeaseBase
 from .pool import PoolBase, checkout
 
@@ -11,11 +12,11 @@ C = TypeVar("C")
 
 
 class AcquiringBase(Generic[C]):
-    __slots__ = ("_pool", "_timeout", "_lease")
+    __slots__ = ("_pool", "_unstarted", "_lease")
 
     def __init__(self, pool: PoolBase[Any], timeout: object) -> None:
         self._pool = pool
-        self._timeout = timeout
+        self._unstarted = [timeout]  # popping it is the claim on the one checkout
 
     async def __aenter__(self) -> C:
         started = self._start()
@@ -32,7 +33,11 @@ class AcquiringBase(Generic[C]):
 
     def _start(self) -> Any:
         """A lease, or a coroutine that gives one and must be awaited at once."""
-        return checkout(self._pool, self._timeout)
+        try:
+            timeout = self._unstarted.pop()
+        except IndexError:
+            raise PoolError("this acquire() has been used: call it once for each use") from None
+        return checkout(self._pool, timeout)
 
     def _hold(self, lease: LeaseBase[C]) -> C:
         self._lease = lease

@@ -24,7 +24,8 @@ def _plain(timeout: Any) -> bool:
 def checkout(pool: "PoolBase[Any]", timeout: Any) -> Any:
     """A lease, or else whatever the pool's `_checkout` gives."""
     shard = pool._shard()
-    lease = shard.lend() if shard.direct and (timeout is ... or _plain(timeout)) else None
+    direct = shard.direct and (timeout is ... or _plain(timeout))
+    lease = shard.lend() if direct and (shard.recycle is None or shard.at_home()) else None
     if lease is None:
         return pool._checkout(timeout, None, None, None)
     moment, trouble = now(), None
