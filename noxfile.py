@@ -143,7 +143,7 @@ def interleaving(session):
 @nox.session
 def sanitize(session):
     """Run the C code under ThreadSanitizer, AddressSanitizer and UBSan."""
-    with_shardpool(session, "3.13t", "pytest").run("-m", "stress.sanitizers")
+    with_shardpool(session, "3.13t", "tests").run("-m", "stress.sanitizers")
 
 
 @nox.session

@@ -154,7 +154,7 @@ def test_a_caller_relies_on_an_abandoned_dial_only_for_a_while(rig):
 
 @pytest.mark.parametrize("error", [None, Fault()])
 def test_the_end_of_an_abandoned_dial_serves_the_next_caller(rig, error):
-    a = rig.start(max_size=2, max_total=2)
+    a = rig.start(max_size=2, max_total=2, hooks=CHECKS)
     lease = a.acquire()
     gate = rig.backend.hang("connect")
     served = a.start_acquire()
@@ -163,7 +163,8 @@ def test_the_end_of_an_abandoned_dial_serves_the_next_caller(rig, error):
     lease = served.result(PATIENCE)
     heir = a.start_acquire()
     gate.open(error)
-    a.release(heir.result(PATIENCE))
+    assert heir.result(PATIENCE).conn.calls == ([] if error else ["recycle"])
+    a.release(heir.result())
     a.release(lease)
     rig.expect(created=2)
 

@@ -252,7 +252,8 @@ class Core:
             self._stock.move(entry, shard, target)
             shard = target
         if usable and ticket is not None and ticket.shard is shard:
-            self._waiters.grant(ticket, entry, shard, fresh=True)
+            # A dial that began before this caller came may predate a restart, so it is checked.
+            self._waiters.grant(ticket, entry, shard, fresh=errand.caller)
         else:
             if ticket is not None:
                 self._waiters.uncover(ticket)

@@ -101,7 +101,7 @@ class Ticket:
         self.insists = False  # it has given up on a spare dial, and relies on no other
         self.queued_at: float | None = None  # while it is queued at a limit
         self.waited = False  # counted in `waits`
-        self.fresh = False  # its grant comes straight from a dial
+        self.fresh = False  # its grant comes straight from its own dial
         self.checking = False  # a hook has its grant, or rejected it; written by the caller
         self.error: BaseException | None = None
         self.answered = False  # it has a grant or an error; written last

@@ -75,7 +75,7 @@ class Waiters:
     def grant(self, ticket: Ticket, entry: Entry, donor: Shard, *, fresh: bool = False) -> None:
         """Answer `ticket` with a connection that `donor` held, already charged to its shard."""
         errand = ticket.errand
-        if errand is not None and not errand.fetches and not fresh:
+        if errand is not None and not errand.fetches and not errand.over:
             # The donor is now one short, and would dial again. Let it inherit this dial.
             errand.heir = donor
             donor.spare.append(errand)

@@ -162,9 +162,11 @@ class LoopShard(DrivenShard):
             await asyncio.sleep(0)  # jobs that were posted become tasks
             if not (tasks := list(self.driver.tasks.get(self.loop, ()))):
                 return
+            if finishing := [task for task in tasks if isinstance(task, _FinishingTask)]:
+                await asyncio.wait(finishing, timeout=CLOSE_WAIT)
             for task in tasks:
-                self.loop.call_later(CLOSE_WAIT * isinstance(task, _FinishingTask), task.cancel)
-            if (await asyncio.wait(tasks, timeout=2 * CLOSE_WAIT))[1]:
+                task.cancel()
+            if (await asyncio.wait(tasks, timeout=CLOSE_WAIT))[1]:
                 return
 
 

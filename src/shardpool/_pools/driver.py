@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from itertools import count
+from math import inf
 from threading import get_ident
 from typing import Any, ClassVar
 
@@ -18,12 +19,16 @@ from .._loops import shared_loop
 from .._manager import Meta
 from .._ticker import Ticker
 
+COARSE_ENOUGH = 10.0
+"""Seconds from which an expiry may come a few milliseconds early, for a cheaper clock."""
+
 
 class DrivenShard(Shard):
     """A shard that knows its driver."""
 
     def __init__(self, driver: "BaseDriver", lease_type: type[Any], loop: Any = None) -> None:
         config, hooks = driver.config, driver.hooks
+        shortest_limit = min(config.max_lifetime or inf, config.idle_timeout or inf)
         super().__init__(
             id=next(driver.shard_ids),
             owner=get_ident(),
@@ -32,6 +37,7 @@ class DrivenShard(Shard):
             ring=driver.ring,
             parks=not driver.mobility.hooked,
             direct=config.leak_timeout is None,
+            coarse=hooks.recycle is None and shortest_limit >= COARSE_ENOUGH,
             max_size=min(config.max_size or sys.maxsize, sys.maxsize),
             min_idle=min(config.min_idle, sys.maxsize),
             timeout=config.acquire_timeout,

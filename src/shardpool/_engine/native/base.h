@@ -126,6 +126,25 @@ now(void)
     return (double)nanoseconds * 1e-9 + PEEK(skew);
 }
 
+/* A clock that is several times cheaper to read, and is behind by up to `coarse_tick`. */
+
+static double coarse_tick; /* set once, when the module is imported */
+
+#ifdef CLOCK_MONOTONIC_COARSE
+static inline double
+coarse(int (*query)(clockid_t, struct timespec *))
+{
+    struct timespec time = {0};
+    (void)query(CLOCK_MONOTONIC_COARSE, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+#define COARSE_NOW() (coarse(clock_gettime) + PEEK(skew))
+#define COARSE_TICK() coarse(clock_getres)
+#else
+#define COARSE_NOW() now()
+#define COARSE_TICK() 0.0
+#endif
+
 static PyObject *
 module_now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {

@@ -138,7 +138,7 @@ return_clean(Lease *lease, bool commit)
     if (commit && shard->commit && (trouble = call_hook(shard, shard->commit, conn, NULL)))
         return resume_return(lease, names.after_commit, trouble);
     Entry *entry = PEEK(lease->entry);
-    double moment = now();
+    double moment = shard->coarse ? COARSE_NOW() : now();
     if (entry == NULL || !usable(gate_of(shard), entry, moment))
         return slow_return(lease, false, Py_None);
     trouble = shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;

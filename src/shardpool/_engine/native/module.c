@@ -40,6 +40,7 @@ import_from(const char *module_name, const char *name)
 static bool
 load_globals(void)
 {
+    coarse_tick = COARSE_TICK();
     return (PoolError = import_from("shardpool._errors", "PoolError"))
            && (get_running_loop = import_from("asyncio", "_get_running_loop"))
            && (wait_for = import_from("asyncio", "wait_for"))

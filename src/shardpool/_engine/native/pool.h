@@ -84,13 +84,13 @@ checkout(Pool *pool, const void *loop, PyObject *timeout)
 
     Lease *lease = (Lease *)lent;
     PyObject *trouble = NULL;
-    double moment = now();
+    double moment = shard->coarse ? COARSE_NOW() + coarse_tick : now(); /* errs towards expiry */
     if (shard->recycle != NULL && usable(gate_of(shard), PEEK(lease->entry), moment))
         trouble = recycle(lease, timeout == Py_Ellipsis ? shard->timeout : timeout, moment);
     if (trouble == NULL && hand_out(lease, moment))
         return lent;
 
-    PyObject *started = PyFloat_FromDouble(moment), *result = NULL;
+    PyObject *started = PyFloat_FromDouble(shard->coarse ? now() : moment), *result = NULL;
     if (started != NULL)
         result = slow_checkout(pool, timeout, lent, trouble != NULL ? trouble : Py_None, started);
     Py_XDECREF(started);

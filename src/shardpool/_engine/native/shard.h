@@ -17,7 +17,7 @@ typedef struct {
     PyObject *loop;                     /* NULL unless it is an AsyncPool's */
     PyObject *thread;                   /* the first `owner`, as a key of `locking` */
     int64_t max_size, min_idle;
-    bool parks, direct;
+    bool parks, direct, coarse;
 
     _Atomic int64_t id, owner, busy, summoned, acquires, unparked;
     _Atomic int64_t size; /* changed by the owner, and by holders of the pool's lock */
@@ -212,17 +212,18 @@ static int
 shard_init(Shard *self, PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {
-        "id", "owner", "loop", "gate", "ring", "parks", "direct", "max_size", "min_idle",
-        "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking", NULL,
+        "id", "owner", "loop", "gate", "ring", "parks", "direct", "coarse", "max_size",
+        "min_idle", "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking",
+        NULL,
     };
     long long id, owner, max_size, min_idle;
-    int parks, direct;
+    int parks, direct, coarse;
     PyObject *loop, *gate, *ring, *timeout, *lease_type, *meta_type;
     PyObject *recycle, *commit, *reset, *locking;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLOO!OppLLOO!O!OOOO!", keywords, &id, &owner, &loop, &GateType, &gate,
-            &ring, &parks, &direct, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type,
-            &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking)
+            args, kwargs, "LLOO!OpppLLOO!O!OOOO!", keywords, &id, &owner, &loop, &GateType, &gate,
+            &ring, &parks, &direct, &coarse, &max_size, &min_idle, &timeout, &PyType_Type,
+            &lease_type, &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking)
         || (ring != Py_None && !expect(ring, &RingType))
         || !expect_subtype(lease_type, &LeaseType) || !expect_subtype(meta_type, &PyTuple_Type))
         return -1;
@@ -245,6 +246,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     self->min_idle = min_idle;
     self->parks = parks;
     self->direct = direct;
+    self->coarse = coarse;
     POKE(self->id, id);
     POKE(self->owner, owner);
     atomic_store(&self->gate, (Gate *)Py_NewRef(gate));

@@ -63,16 +63,14 @@ class LeaseBase(Generic[C]):
             moment - entry.born, moment - entry.idle_since, entry.uses, entry.generation, time_left
         )
 
-    def _end(self, error: object) -> Any:
+    def _end(self, error: object, commit: bool = True) -> Any:
         """Leave the block, by `error` unless that is None. Gives None, or what a slow path gave."""
-        if not self._claim():
+        try:
+            self._held.pop()  # `_claim`, without the call
+        except (IndexError, AttributeError):
             return None
-        return self._return_clean(True) if error is None else self._return(False, error)
-
-    def _release(self) -> Any:
-        return self._return_clean(False) if self._claim() else None
-
-    def _return_clean(self, commit: bool) -> Any:
+        if error is not None:
+            return self._return(False, error)
         shard, entry = self._shard, self._entry
         if self._ops or not shard.at_home():
             return self._return(commit, None)
@@ -86,6 +84,9 @@ class LeaseBase(Generic[C]):
         if trouble is None and shard._stow(self, moment):
             return None
         return self._after_reset(trouble)
+
+    def _release(self) -> Any:
+        return self._end(None, False)
 
     def __del__(self) -> None:
         if getattr(self, "_entry", None) is not None:
@@ -114,7 +115,9 @@ class BlockingLeaseBase(LeaseBase[C]):
     __slots__ = ()
 
     def __enter__(self) -> C:
-        return self.conn
+        for conn in self._held:
+            return conn
+        return self.conn  # raises
 
     def __exit__(
         self,
@@ -126,4 +129,4 @@ class BlockingLeaseBase(LeaseBase[C]):
 
     def release(self) -> None:
         """Give the connection back without committing. A second call does nothing."""
-        self._release()
+        self._end(None, False)

@@ -1,5 +1,6 @@
 """The checkout that finds a good connection at hand."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
@@ -21,22 +22,6 @@ def _plain(timeout: Any) -> bool:
     return timeout is None or (type(timeout) in (float, int) and 0 <= timeout <= LONGEST_PLAIN)
 
 
-def checkout(pool: "PoolBase[Any]", timeout: Any) -> Any:
-    """A lease, or else whatever the pool's `_checkout` gives."""
-    shard = pool._shard()
-    direct = shard.direct and (timeout is ... or _plain(timeout))
-    lease = shard.lend() if direct and (shard.recycle is None or shard.at_home()) else None
-    if lease is None:
-        return pool._checkout(timeout, None, None, None)
-    moment, trouble = now(), None
-    if shard.recycle is not None and shard.gate.usable(lease._entry, moment):
-        meta = lease._meta(shard.timeout if timeout is ... else timeout, moment)
-        trouble = shard.call(shard.recycle, lease._entry.conn, meta)
-    if trouble is None and lease._hand_out(moment):
-        return lease
-    return pool._checkout(timeout, lease, trouble, moment)
-
-
 class PoolBase(Generic[L]):
     def _shard(self) -> Any:
         """The shard of the calling thread or the running loop, made on first need."""
@@ -54,4 +39,19 @@ class BlockingPoolBase(PoolBase[L]):
         `timeout` overrides `acquire_timeout`; None waits for ever, and 0 never waits. Raises
         `PoolTimeout`, `PoolClosed`, `TooManyWaiters`, or whatever this call's own dial raised.
         """
-        return checkout(self, timeout)  # type: ignore[no-any-return]
+        shard = self._shard()
+        recycle, direct = shard.recycle, shard.direct and (timeout is ... or _plain(timeout))
+        lease = shard.lend() if direct and (recycle is None or shard.at_home()) else None
+        if lease is None:
+            return self._checkout(timeout, None, None, None)  # type: ignore[no-any-return]
+        moment, trouble = now(), None
+        if recycle is not None and shard.gate.usable(lease._entry, moment):
+            meta = lease._meta(shard.timeout if timeout is ... else timeout, moment)
+            trouble = shard.call(recycle, lease._entry.conn, meta)
+        if trouble is None and lease._hand_out(moment):
+            return lease  # type: ignore[no-any-return]
+        return self._checkout(timeout, lease, trouble, moment)  # type: ignore[no-any-return]
+
+
+checkout: Callable[[Any, Any], Any] = BlockingPoolBase.acquire
+"""The same for an `AsyncPool`, whose slow path gives a coroutine."""

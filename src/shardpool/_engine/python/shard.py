@@ -17,6 +17,12 @@ class ShardBase:
     `drain` it into `idle`, which is how a sleeping thread's connections reach others.
     """
 
+    __slots__ = (
+        "id", "loop", "gate", "ring", "parks", "direct", "max_size", "min_idle", "timeout",
+        "lease_type", "meta_type", "recycle", "commit", "reset", "locking", "owner", "busy",
+        "summoned", "idle", "acquires", "unparked", "_cache", "_newest", "_places", "_claims",
+    )  # fmt: skip
+
     def __init__(
         self,
         *,
@@ -27,6 +33,7 @@ class ShardBase:
         ring: Ring | None,
         parks: bool,
         direct: bool,
+        coarse: bool,  # whether hits may read a coarser clock; this engine has none
         max_size: int,
         min_idle: int,
         timeout: float | None,
