@@ -10,6 +10,7 @@ import pytest
 
 from shardpool import PoolTimeout
 
+from .roles import holder, newcomer, owner, waiter
 from .scheduler import Stage
 from .world import BoundBackend, MovingBackend, World
 
@@ -33,39 +34,6 @@ def race(request, explore):
         return run
 
     return race
-
-
-def holder(world, end):
-    """Add a thread that starts with a lease, and passes it to `end`."""
-
-    @world.thread
-    def holder():
-        lease = world.acquire()
-        world.start()
-        end(lease)
-
-
-def owner(world, action):
-    """Add a thread that starts having used the pool, and calls `action`."""
-
-    @world.thread
-    def owner():
-        world.use()
-        world.start()
-        action()
-
-
-def waiter(world, action, name="waiter"):
-    """Add a thread that starts queued, inside `action`."""
-    world.thread(action, name)
-
-
-def newcomer(world, action, name="newcomer"):
-    def body():
-        world.start()
-        action()
-
-    world.thread(body, name)
 
 
 def test_a_return_reaches_a_caller_who_is_about_to_wait(race):

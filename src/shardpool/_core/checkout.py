@@ -18,6 +18,9 @@ from .records import Form, Loan, Shard, Ticket
 CHECK_GRACE = 0.05
 """Seconds that a check gets however late it starts, so that `timeout=0` spares a sound one."""
 
+UNCOUNTED_WAITS = 500
+"""How many of the relay's waits may pile up before a caller has them counted."""
+
 
 def resolve_timeout(driver: Driver, timeout: object) -> float | None:
     return (
@@ -47,7 +50,8 @@ def checkout(
     if lease is None:
         if get_ident() in locking:
             require_open(driver)
-        driver.do_chores(shard)
+        if shard.summoned:
+            driver.do_chores(shard)
         lease = shard.lend() or shard.lease_type(shard)
     ticket = Ticket(shard, lease, driver.bell(), deadline)
     ticket.insists = timeout == 0
@@ -62,15 +66,17 @@ def checkout(
             if ticket.checking and timeout and now() >= deadline:
                 core.time_out(ticket)
             else:
-                require_open(driver)
-                core.request(ticket)
+                if not (core.relay.open and _join_relay(driver, ticket)):
+                    require_open(driver)
+                    core.request(ticket)
                 if not ticket.answered:
                     yield from _wait(driver, ticket)
             if ticket.error is not None:
                 raise ticket.error
         if driver.config.leak_timeout is not None:
             lease._entry.loan = Loan(now(), lease._entry.uses, _stack())
-        driver.do_chores(shard)
+        if shard.summoned:
+            driver.do_chores(shard)
     except BaseException:
         core.give_up(ticket)
         driver.do_chores(shard)
@@ -81,14 +87,27 @@ def checkout(
     return lease
 
 
+def _join_relay(driver: Driver, ticket: Ticket) -> bool:
+    """Join, if this is a newcomer with nothing to settle, and whose shard owns nothing."""
+    shard, relay = ticket.shard, driver.core.relay
+    if not shard.relays or shard.size or shard.busy or ticket.turn or ticket.insists:
+        return False
+    if not relay.join(ticket) or len(relay.waits) > UNCOUNTED_WAITS:
+        driver.core.check_relay()
+    return True
+
+
 def _wait(driver: Driver, ticket: Ticket) -> Flow[None]:
     while True:
-        driver.do_chores(ticket.shard, ticket.bell)
+        if not ticket.relayed:
+            driver.do_chores(ticket.shard, ticket.bell)
         if ticket.answered:
             return
         moment = now()
         if moment >= ticket.deadline:
             driver.core.time_out(ticket)
+            if not ticket.answered:  # a returner has it in hand
+                yield ticket.bell.wait(CHECK_GRACE)
         elif moment >= ticket.patient_until:
             driver.core.insist(ticket)
         else:
@@ -110,19 +129,15 @@ def _check(driver: Driver, ticket: Ticket) -> Flow[None]:
     hook = "attach"
     try:
         if entry.form is Form.DETACHED:
-            yield driver.within(deadline, attach(driver, entry))
+            yield driver.within(deadline, driver.step(attach(driver, entry)))
         if recycle is not None:
             hook = "recycle"
             left = None if ticket.deadline == inf else max(0.0, ticket.deadline - now())
-            yield driver.within(deadline, _call(recycle, entry.conn, lease._meta(left)))
+            yield driver.within(deadline, recycle(entry.conn, lease._meta(left)))
     except Exception as error:
         _reject(driver, ticket, hook, error)
     else:
         ticket.checking = False
-
-
-def _call(hook: Any, *args: object) -> Flow[None]:
-    yield hook(*args)
 
 
 def _reject(driver: Driver, ticket: Ticket, hook: str, error: BaseException) -> None:

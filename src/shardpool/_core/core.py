@@ -71,7 +71,8 @@ class Core:
             "jobs": jobs,
         }
         self._stock = Stock(min_idle=config.min_idle, ring=ring, **shared)
-        self._dispatcher = Dispatcher(stock=self._stock, **shared)
+        self._dispatcher = Dispatcher(stock=self._stock, closed_error=self.closed_error, **shared)
+        self.relay = self._waiters.relay
         self._draining: list[Outcome] = []  # callers of `close(wait=...)`
         self._warming: set[Errand] = set()  # dials that callers of `warm` wait for
         self._size_noted = config.max_total is not None or config.max_size is None
@@ -105,6 +106,9 @@ class Core:
     def request(self, ticket: Ticket) -> None:
         """Join the line. A connection in the ticket's lease was rejected, or has expired."""
         shard, waiters = ticket.shard, self._waiters
+        ticket.relayed = False
+        if self.relay.tickets:
+            self._dispatcher.absorb()
         if ticket.lease._entry is not None:
             waiters.keep_turn(ticket)
             self._drop_grant(ticket)
@@ -139,19 +143,30 @@ class Core:
 
     @transition
     def time_out(self, ticket: Ticket) -> None:
-        """Answer with `PoolTimeout`, unless a grant has come first."""
-        if ticket.checking or not ticket.answered:
+        """Answer with `PoolTimeout`, unless a grant has come first, or is on its way."""
+        self._dispatcher.absorb()
+        if ticket.checking or not (ticket.relayed or ticket.answered):
             self._time_out(ticket)
 
     @transition
     def give_up(self, ticket: Ticket) -> None:
         """Leave, passing on any grant that no hook has touched."""
+        self._dispatcher.absorb()
+        # We set this and then read `answered`; a returner who has the ticket does the reverse.
+        ticket.abandoned = True
+        if ticket.relayed and not ticket.answered:
+            return
         self._waiters.withdraw(ticket)
         ticket.lease._claim()
         if ticket.checking:
             self._drop_grant(ticket)
         elif (entry := _empty(ticket.lease)) is not None:
             self._dispatcher.place(ticket.shard, entry)
+
+    @transition
+    def check_relay(self) -> None:
+        """Count the relay's waits. Like any transition, it finds a ticket stranded there."""
+        self._waiters.tally()
 
     @transition
     def count(self, counter: str) -> None:
@@ -387,7 +402,7 @@ class Core:
 
     def _top_up(self, shard: Shard) -> Entry | Errand | None:
         """Find one more idle connection for a shard that lacks some, if nobody else needs it."""
-        if shard.ended or self.closed or self._waiters.queued.count or not shard.try_grow():
+        if shard.ended or self.closed or self._waiters.anyone_queued or not shard.try_grow():
             return None
         self._ledger.shards[shard.id] = shard
         # The room is claimed first, because the owner may be unparking into it without the lock.
@@ -434,8 +449,7 @@ class Core:
         """
         self._dispatcher.closed = self.gate.busy = True
         self.gate.generation += 1
-        for ticket in [*self._waiters.queued, *self._waiters.covered]:
-            self._waiters.answer(ticket, self.closed_error())
+        self._dispatcher.absorb()
         for errand in list(self._warming):
             self._tell_warmers(errand, self.closed_error())
         shards = list(self._ledger.shards.values())
@@ -459,6 +473,8 @@ class Core:
 
     @transition
     def metrics(self) -> Metrics:
+        self._dispatcher.absorb()
+        self._waiters.tally()
         return self.read_metrics()
 
     def read_metrics(self) -> Metrics:

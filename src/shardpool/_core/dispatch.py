@@ -4,6 +4,7 @@ After `run`, nobody waits while something that they could use is free. Every tra
 it, so whatever frees a place also wakes a waiter.
 """
 
+from collections.abc import Callable
 from functools import partial
 from math import inf
 
@@ -29,7 +30,9 @@ class Dispatcher:
         stock: Stock,
         guard: Guard,
         jobs: Jobs,
+        closed_error: Callable[[], Exception],
     ) -> None:
+        self._closed_error = closed_error
         self.closed = False
         self._mobility = mobility
         self._gate = gate
@@ -42,29 +45,44 @@ class Dispatcher:
 
     def run(self) -> None:
         """Provide for every waiter that can be provided for."""
-        waiters, gate = self._waiters, self._gate
+        waiters, gate, relay = self._waiters, self._gate, self._waiters.relay
         while True:
             first = queued = waiters.queued.first_with_room()
             if waiters.covered.count:
                 first = oldest(queued, waiters.covered.first_with_room())
             if first is not None and self._provide(first, queued):
                 continue
-            if (first if self._mobility.movable else queued) is None:
-                break  # nobody waits for what another shard might free
-            if not gate.busy:
+            wanted = (first if self._mobility.movable else queued) is not None
+            if wanted and not gate.busy:
                 # We set the flag and then look again; a return publishes and then reads the flag.
                 gate.busy = True
-            elif not self._swept and queued is not None and self._may_steal():
-                # From here on, every return takes the lock, so one sweep lasts.
+            elif queued is not None and not self._swept and self._may_steal():
+                # From here on, every return comes to the line, so one sweep lasts.
                 self._swept = True
                 self._stock.sweep()
-            else:
+            elif self._swept and (wanted or relay.tickets) and self._saturated():
+                relay.open, relay.handing = True, queued is None
                 return
-        if gate.busy and not self.closed:
+            else:
+                # We clear the flag and then look; a newcomer joins and then reads the flag.
+                relay.open = relay.handing = False
+                if not relay.tickets:
+                    break
+                self.absorb()
+        if gate.busy and not wanted and not self.closed:
             gate.busy = self._swept = False
+
+    def absorb(self) -> None:
+        """Take over the relay's waiters; and if the pool is closed, refuse them and all others."""
+        self._waiters.absorb()
+        if self.closed:
+            for ticket in [*self._waiters.queued, *self._waiters.covered]:
+                self._waiters.answer(ticket, self._closed_error())
 
     def place(self, shard: Shard, entry: Entry) -> None:
         """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
+        if self._waiters.relay.handing:  # the next in line is in the relay
+            self.absorb()
         if entry.slot is not None:
             self._stock.unseat(entry)
         moment = now()
@@ -105,6 +123,12 @@ class Dispatcher:
         self._ledger.connecting += 1
         self._stock.order(shard, partial(self._jobs.start_dial, errand))
         return errand
+
+    def _saturated(self) -> bool:
+        """Whether only a return or a transition can bring a waiter anything. Needs a sweep."""
+        stock = self._stock
+        at_hand = stock.stocked or stock.orphaned or (stock.ring is not None and stock.ring.count())
+        return self._ledger.full and not (at_hand or self._waiters.covered.count or self.closed)
 
     def _may_steal(self) -> bool:
         """An unmovable connection can only be closed for its place, which helps only at the cap."""

@@ -45,8 +45,11 @@ class Driver(Protocol):
     def bell(self) -> Bell:
         """A bell for the calling thread or task."""
 
-    def within(self, deadline: float, flow: Flow[None]) -> Any:
-        """A step that runs `flow`, cut short with `Overdue` at the deadline if it can be."""
+    def step(self, flow: Flow[None]) -> Any:
+        """A step that runs a whole flow."""
+
+    def within(self, deadline: float, step: Any) -> Any:
+        """The same step, cut short with `Overdue` at the deadline if it can be."""
 
     def shut(self, own: Shard | None, prompt: Outcome | None, whole: Outcome | None) -> None:
         """Close the core, with these arguments, and stop the timers."""

@@ -15,8 +15,6 @@ from .records import PARKED, Entry, Shard
 SKEW_SAMPLE = 32
 """How many connections a slow acquire looks at, for the `skewed` counter."""
 
-_WAITS_AT = {limit: f"waits_at_{limit}" for limit in ("max_size", "max_total", "max_connecting")}
-
 _open: set[Entry] = set()
 """Every pool's connections. Held here, none is finalized as part of a cycle that the collector
 finds, in a forked child, or at exit. Each pool adds and removes its own, one atomic call at a time.
@@ -63,12 +61,9 @@ class Ledger:
             return "max_size"
         return "max_total" if self.full else "max_connecting"
 
-    def count_waiter(self, shard: Shard) -> None:
-        limit, counts = self.limit_for(shard), self.counts
-        counts["waits"] += 1
-        counts[_WAITS_AT[limit]] += 1
-        if limit != "max_total":  # at the cap, an idle connection would have been stolen
-            self.count_skew(shard)
+    def count_waiters(self, limit: str, number: int) -> None:
+        self.counts["waits"] += number
+        self.counts[f"waits_at_{limit}"] += number
 
     def count_wait(self, seconds: float) -> None:
         self.counts["wait_seconds"] += seconds

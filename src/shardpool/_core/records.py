@@ -73,6 +73,7 @@ class Shard(ShardBase):
         self.reserved = 0  # of `size`, the room that errands hold
         self.spare: list[Errand] = []  # dials that its next waiter may rely on
         self.unstarted: list[None] = []  # counts jobs decided on and not yet started; atomic
+        self.relays = False  # its owner may use the relay; set once, by the owner
         self.ended = False  # its thread or loop is over
         self.top_up: Errand | None = None  # the latest dial in flight for `min_idle`
         self.refill_failures = 0  # in a row
@@ -80,11 +81,15 @@ class Shard(ShardBase):
 
 
 class Ticket:
-    """One acquire on the slow path. Its caller reads it without the lock once it is `answered`."""
+    """One acquire on the slow path. Its caller reads it without the lock once it is `answered`.
+
+    While it is `relayed`, the thread that takes it from the relay writes its answer.
+    """
 
     __slots__ = (
         "shard", "lease", "bell", "deadline", "turn", "line", "errand", "patient_until",
         "insists", "queued_at", "waited", "fresh", "checking", "error", "answered",
+        "relayed", "joined_at", "abandoned",
     )  # fmt: skip
 
     def __init__(self, shard: Shard, lease: LeaseBase[Any], bell: Bell, deadline: float) -> None:
@@ -103,6 +108,9 @@ class Ticket:
         self.waited = False  # counted in `waits`
         self.fresh = False  # its grant comes straight from its own dial
         self.checking = False  # a hook has its grant, or rejected it; written by the caller
+        self.relayed = False  # it joined the relay, at `joined_at`, and the core has not seen it
+        self.joined_at = 0.0
+        self.abandoned = False  # its caller has gone
         self.error: BaseException | None = None
         self.answered = False  # it has a grant or an error; written last
 

@@ -7,6 +7,7 @@ from .guard import Guard
 from .ledger import Ledger
 from .line import Line, oldest
 from .records import PATIENCE, Entry, Errand, Shard, Ticket
+from .relay import Relay
 
 
 class Waiters:
@@ -19,11 +20,15 @@ class Waiters:
     def __init__(self, ledger: Ledger, guard: Guard) -> None:
         self.queued = Line()
         self.covered = Line()
+        self.relay = Relay()
         self._ledger = ledger
         self._guard = guard
-        self._turns = count(1)
         self._early_turns = count(-(2**62))
         self._newly_queued: list[Ticket] = []  # in this transition
+
+    @property
+    def anyone_queued(self) -> bool:
+        return bool(self.queued.count or self.relay.tickets)
 
     def first_in(self, shard: Shard) -> Ticket | None:
         return oldest(self.queued.first_in(shard), self.covered.first_in(shard))
@@ -42,10 +47,31 @@ class Waiters:
         ticket.turn = ticket.turn or next(self._early_turns)
 
     def enqueue(self, ticket: Ticket) -> None:
-        ticket.turn = ticket.turn or next(self._turns)
+        ticket.turn = ticket.turn or next(self.relay.turns)
         ticket.shard.busy = True
         self.queued.add(ticket)
         self._newly_queued.append(ticket)
+
+    def absorb(self) -> None:
+        """Move the relay's tickets into the line proper."""
+        relay = self.relay
+        relay.handing = False
+        try:
+            while relay.tickets:
+                ticket = relay.tickets.popleft()
+                self._ledger.count_waiters("max_total", 1)
+                if not ticket.abandoned:
+                    ticket.relayed, ticket.waited, ticket.queued_at = False, True, ticket.joined_at
+                    self.enqueue(ticket)
+        except IndexError:
+            pass  # a returner took the last one
+
+    def tally(self) -> None:
+        """Count the waits that began and ended in the relay."""
+        waits = self.relay.waits
+        self._ledger.count_waiters("max_total", total := len(waits))
+        for _ in range(total):
+            self._ledger.count_wait(waits.popleft())
 
     def start_clocks(self) -> None:
         """Count as waits those that this transition queued and could not provide for."""
@@ -55,7 +81,9 @@ class Waiters:
                 ticket.queued_at = now()
                 if not ticket.waited:
                     ticket.waited = True
-                    self._ledger.count_waiter(ticket.shard)
+                    self._ledger.count_waiters(limit := self._ledger.limit_for(ticket.shard), 1)
+                    if limit != "max_total":  # at the cap, an idle connection would be stolen
+                        self._ledger.count_skew(ticket.shard)
 
     def cover(self, ticket: Ticket, errand: Errand, *, caller: bool) -> None:
         """Have `ticket` rely on `errand`: for good if it is the ticket's own dial, else briefly."""

@@ -3,7 +3,7 @@
 import asyncio
 import types
 from asyncio import AbstractEventLoop, _get_running_loop
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Awaitable, Generator
 from contextvars import Context
 from math import inf
 from typing import Any, TypeVar
@@ -195,13 +195,14 @@ class AwaitingDriver(BaseDriver):
     def bell(self) -> LoopBell:
         return LoopBell(asyncio.get_running_loop())
 
-    async def within(self, deadline: float, flow: Flow[None]) -> None:
-        coroutine = drive(flow)
-        try:
-            suspension = coroutine.send(None)
-        except StopIteration:
-            return  # most checks never wait, and so arm no timer
-        await _resume_until(deadline, coroutine, suspension)
+    def step(self, flow: Flow[None]) -> Awaitable[None]:
+        return drive(flow)
+
+    async def within(self, deadline: float, step: Awaitable[None]) -> None:
+        steps = step.__await__()
+        for suspension in steps:  # most checks never wait, and so arm no timer
+            await _resume_until(deadline, steps, suspension)
+            return
 
     def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
         loop = shared_loop() if shard is None else shard.loop

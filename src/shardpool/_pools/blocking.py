@@ -52,6 +52,13 @@ class ThreadShard(DrivenShard):
 
     def __init__(self, driver: "BlockingDriver", lease_type: type[Any]) -> None:
         super().__init__(driver, lease_type)
+        config, mobility = driver.config, driver.mobility
+        self.relays = (
+            mobility.movable
+            and not mobility.hooked
+            and config.max_waiters is None
+            and self.owner != threading.main_thread().ident  # whose signals could cut a hand-over
+        )
         self.chores: deque[Flow[None]] = deque()  # anyone appends; whoever pops one runs it
         self.reap_due = False  # set by the ticker, cleared by the owner
         self.bell: ThreadBell | None = None  # of the owner's latest wait; written by the owner
@@ -123,8 +130,11 @@ class BlockingDriver(BaseDriver):
     def bell(self) -> ThreadBell:
         return ThreadBell()
 
-    def within(self, deadline: float, flow: Flow[None]) -> None:
+    def step(self, flow: Flow[None]) -> None:
         drive(flow)
+
+    def within(self, deadline: float, step: None) -> None:
+        """A blocking step is already over."""
 
     def launch(self, kind: str, shard: ThreadShard | None, job: Flow[None]) -> None:
         if self.bound and shard is not None:

@@ -65,8 +65,14 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
             del trouble  # or it, its traceback and this frame make a cycle
 
     def _after_reset(self, trouble: BaseException | None) -> None:
-        if not self._must_wait(self._after_reset, trouble):
-            drive(returns.after_reset(self._shard.driver, self, trouble))
+        shard = self._shard
+        core = shard.driver.core
+        may_hand = core.relay.handing and trouble is None and shard.relays and not shard.busy
+        if may_hand and (ticket := core.relay.hand(self)) is not None:
+            if ticket.abandoned:
+                core.give_up(ticket)
+        elif not self._must_wait(self._after_reset, trouble):
+            drive(returns.after_reset(shard.driver, self, trouble))
 
     def _must_wait(self, *call: Any) -> bool:
         """Whether a call cannot be made now: it has been put off, or the lease is inherited."""
