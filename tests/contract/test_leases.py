@@ -6,11 +6,11 @@ from concurrent.futures import wait
 
 import pytest
 
-from shardpool import PoolError
+from shardpool import Manager, Pool, PoolError
 from shardpool._engine import advance_clock
 from tests.support.backend import CHECKS, Fault
 from tests.support.rig import CAPPABLE
-from tests.support.threads import PATIENCE, eventually
+from tests.support.threads import PATIENCE, eventually, on_new_thread
 
 
 def holding(actor):
@@ -149,6 +149,23 @@ def test_a_dropped_lease_is_reported_and_its_connection_left_open(rig, caplog):
     rig.expect(taken=1, leaked=1)
     assert not conn.closed
     eventually(lambda: "leaked" in caplog.text)
+
+
+def test_a_leak_is_seen_at_once_after_a_rejected_connection():
+    class Picky(Manager):
+        def connect(self):
+            return object()
+
+        def recycle(self, conn, meta):
+            raise Fault
+
+    def leak():
+        pool.acquire().release()
+        pool.acquire()
+        return pool.metrics().leaked
+
+    with Pool(Picky()) as pool:
+        assert on_new_thread(leak) == 1
 
 
 def test_a_lease_held_too_long_is_logged_once_with_its_stack(rig, caplog):

@@ -50,7 +50,10 @@ class BlockingPoolBase(PoolBase[L]):
             trouble = shard.call(recycle, lease._entry.conn, meta)
         if trouble is None and lease._hand_out(moment):
             return lease  # type: ignore[no-any-return]
-        return self._checkout(timeout, lease, trouble, moment)  # type: ignore[no-any-return]
+        try:
+            return self._checkout(timeout, lease, trouble, moment)  # type: ignore[no-any-return]
+        finally:
+            del lease, trouble  # the error's traceback keeps this frame, and must not hide a leak
 
 
 checkout: Callable[[Any, Any], Any] = BlockingPoolBase.acquire
