@@ -286,3 +286,18 @@ def test_every_coroutine_accepted_during_a_shutdown_settles(cancel):
         pool.shutdown(cancel_futures=cancel)
         flooder.join()
         assert not futures.wait(accepted, 0).not_done
+
+
+def test_a_burst_of_coroutines_is_shared_about_evenly():
+    release = futures.Future()
+
+    async def hold():
+        await asyncio.wrap_future(release)
+        return asyncio.get_running_loop()
+
+    with ThreadPool(3) as pool:
+        held = [pool.submit(hold) for _ in range(300)]
+        release.set_result(None)
+    loops = [future.result() for future in held]
+    assert len(set(loops)) == 3
+    assert all(50 <= loops.count(loop) <= 150 for loop in set(loops))

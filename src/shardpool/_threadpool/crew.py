@@ -27,6 +27,7 @@ from shardpool._loops import current_loop_thread, new_loop_thread, private_loop
 from shardpool._process import keep_forever
 from shardpool._threadpool.future import JobFuture, log, log_escaped
 from shardpool._threadpool.lane import Lane
+from shardpool._threadpool.rota import Rota
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -69,7 +70,7 @@ class Crew:
         self._starting: set[_Worker] = set()  # yet to look for their first function
         self._idle: dict[_Worker, None] = {}  # the last to fall asleep comes last
         self._called: _Worker | None = None  # woken for the queue, and yet to look at it
-        self._lanes: deque[Lane] = deque()  # those that take turns at coroutines, the next first
+        self._rota = Rota(self._size)
         self._backlog: set[Future[Any]] = set()  # with `max_queue`: functions yet to start
         self._room = threading.Condition(self._lock)
 
@@ -91,7 +92,7 @@ class Crew:
         self, index: int | None, fn: Function, args: Args, kwargs: Kwargs
     ) -> JobFuture:
         self._check_open()
-        lane = self._next_lane() if index is None else self._worker(index).lane
+        lane = self._rota.next(self._lane) if index is None else self._lane(index)
         return lane.add(fn, args, kwargs)
 
     @locked
@@ -139,13 +140,8 @@ class Crew:
             self._backlog.add(future)
             future.on_cancel = self._leave_backlog
 
-    def _next_lane(self) -> Lane:
-        """The lane whose turn it is, or a further one if that is busy."""
-        lanes = self._lanes
-        if len(lanes) < self._size and (not lanes or lanes[0].unsettled):
-            lanes.appendleft(self._worker(len(lanes)).lane)
-        lanes.rotate(-1)
-        return lanes[-1]
+    def _lane(self, index: int) -> Lane:
+        return self._worker(index).lane
 
     # Back-pressure.
 
