@@ -202,3 +202,11 @@ def bench(session, version):
     environment = with_shardpool(session, version)
     environment.install("-r", "stress/benchmarks/requirements.txt")
     environment.run("-m", "stress.benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def charts(session):
+    """Draw docs/charts, and print the table, from results saved by `bench -- --json FILE`."""
+    environment = Environment(session, "3.14t").install("matplotlib")
+    options = ["--out", "docs/charts", "--table"]
+    environment.run("-m", "stress.benchmarks.charts", *session.posargs, *options)

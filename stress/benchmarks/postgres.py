@@ -157,10 +157,15 @@ def crowd(sheet):
     for cores in sheet.plan.threads:
         threads, size = 16 * cores, 2 * cores
         with Sides(sheet.plan.url, threads, size, select_one) as make:
-            us, *peers = map(timing_waits, [make.ours(max_total=size), *make.peers()])
+            us = timing_waits(make.ours(max_total=size))
+            libraries = [*map(timing_waits, make.libraries())]
+            peers = [*libraries, *map(timing_waits, make.hand_made())]
             sheet.race([us, *peers], seconds=0.35)
         fastest, fairest, target = best(peers), best(peers, "p99.9"), on_two(cores, 1)
         what = f"rate of {threads} threads on {size}, over the fastest peer's"
         sheet.ratio(what, fastest, us, against=fastest, at_least=target)
         what = f"p99.9 wait of {threads} threads on {size}, over the fairest peer's"
         sheet.ratio(what, us, fairest, "p99.9", against=fairest, at_most=target)
+        fastest, fairest = best(libraries), best(libraries, "p99.9")
+        sheet.ratio("rate, over the fastest library's", fastest, us, against=fastest)
+        sheet.ratio("p99.9 wait, over the fairest library's", us, fairest, "p99.9", against=fairest)

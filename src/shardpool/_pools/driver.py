@@ -40,7 +40,7 @@ class DrivenShard(Shard):
             coarse=hooks.recycle is None and shortest_limit >= COARSE_ENOUGH,
             max_size=min(config.max_size or sys.maxsize, sys.maxsize),
             min_idle=min(config.min_idle, sys.maxsize),
-            timeout=config.acquire_timeout,
+            timeout=config.acquire_timeout and config.acquire_timeout * 1.0,  # a copy of its own
             lease_type=lease_type,
             meta_type=Meta,
             recycle=_own_copy(hooks.recycle),

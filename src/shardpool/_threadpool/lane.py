@@ -5,6 +5,7 @@ only after its task has ended, except that a cancelled one reads as cancelled at
 """
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
@@ -17,6 +18,7 @@ from shardpool._threadpool.future import JobFuture, log_escaped
 _Job = tuple[JobFuture, Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _BATCH = 128  # tasks started before the loop gets a turn
+_EAGER = {"eager_start": True} if sys.version_info >= (3, 12) else {}  # spares two turns
 
 
 class Lane:
@@ -131,10 +133,19 @@ class Lane:
     def _start_task(
         self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context
     ) -> None:
-        task = asyncio.Task(coro, loop=self._loop_thread.loop, context=context)
+        cancelled = future.cancelled()
+        options = {} if cancelled else _EAGER
+        task: Any = asyncio.Task.__new__(asyncio.Task)
+        try:
+            task.__init__(coro, loop=self._loop_thread.loop, context=context, **options)
+        except (SystemExit, KeyboardInterrupt):
+            pass  # asyncio lets these out of an eager first step, after storing them in the task
         self.unsettled[future] = task
+        if task.done():
+            context.run(self._settle, future, task)
+            return
         task.add_done_callback(partial(self._settle, future), context=context)
-        if future.cancelled():
+        if cancelled:
             task.cancel()  # before its first step, so none of it runs
 
     def _cancel_task(self, future: JobFuture) -> None:

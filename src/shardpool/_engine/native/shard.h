@@ -199,6 +199,17 @@ unless_none(PyObject *object)
     return object == Py_None ? NULL : Py_NewRef(object);
 }
 
+/* As unless_none. Calls of the hook then spare the reference count that its manager's users share. */
+static PyObject *
+adopt_hook(PyObject *hook)
+{
+#if PY_VERSION_HEX >= 0x030E0000
+    if (PyMethod_Check(hook))
+        (void)PyUnstable_Object_EnableDeferredRefcount(PyMethod_GET_SELF(hook));
+#endif
+    return unless_none(hook);
+}
+
 static bool
 expect_subtype(PyObject *type, PyTypeObject *base)
 {
@@ -239,9 +250,9 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     self->meta_type = (PyTypeObject *)Py_NewRef(meta_type);
     self->locking = Py_NewRef(locking);
     self->timeout = Py_NewRef(timeout);
-    self->recycle = unless_none(recycle);
-    self->commit = unless_none(commit);
-    self->reset = unless_none(reset);
+    self->recycle = adopt_hook(recycle);
+    self->commit = adopt_hook(commit);
+    self->reset = adopt_hook(reset);
     self->max_size = max_size;
     self->min_idle = min_idle;
     self->parks = parks;
