@@ -4,6 +4,7 @@ Sessions share one environment for each interpreter, in .nox/. An interpreter is
 or else fetched by uv or from conda-forge. A session that cannot get one fails.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -20,6 +21,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 FREE_THREADED = ["3.13t", "3.14t"]
 REGULAR = "3.11"
 ENGINES = ["native", "atomics"]
+COVERED = ("3.14t", "atomics")  # where measuring is cheap, and sees every thread
+LEAST_COVERED = 95  # percent of the branches of the core and both pools
 EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
 
 VERSION_PROBE = """
@@ -123,13 +126,17 @@ def types(session):
 )
 def tests(session, version, engine):
     """Run the suite. Arguments go to pytest."""
-    arguments = session.posargs or ["-n", "3"]
+    arguments = session.posargs or ["-n", "3", "--dist", "worksteal"]
     environment = with_shardpool(session, version, "tests")
-    measured = version == REGULAR and not session.posargs
+    measured = (version, engine) == COVERED and not session.posargs
     options = ["--cov", "--cov-report="] if measured else []
     environment.run("-m", "pytest", "-q", *arguments, *options, engine=engine)
     if measured:
         environment.run("-m", "coverage", "report")
+        environment.run("-m", "coverage", "json", "-q", "-o", str(report := HOME / "coverage.json"))
+        share = json.loads(report.read_text())["totals"]["percent_branches_covered"]
+        say = session.log if share >= LEAST_COVERED else session.error
+        say(f"{share:.1f}% of branches are covered, and {LEAST_COVERED}% must be")
 
 
 @nox.session
@@ -149,9 +156,9 @@ def sanitize(session):
 @nox.session
 def integration(session):
     """Test the adapters against real PostgreSQL, Redis and WSGI servers."""
-    environment = with_shardpool(session, "3.13t")
+    environment = with_shardpool(session, "3.13t", "pytest")
     environment.install("-r", "tests/integration/requirements.txt")
-    arguments = session.posargs or ["tests/integration"]
+    arguments = session.posargs or ["tests/integration", "-n", "2", "--dist", "worksteal"]
     environment.run("-m", "pytest", "-q", *arguments, engine="native")
 
 

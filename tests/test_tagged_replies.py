@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack
 
 from shardpool import AsyncPool, Reservoir
 from shardpool.managers.streams import TCP
-from tests.support.servers import TagServer, eventually
+from tests.support.servers import TagServer
+from tests.support.threads import eventually
 
 SEED = 20
 LOOPS, TASKS, REQUESTS = 4, 5, 500  # 10,000 in all

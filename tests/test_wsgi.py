@@ -21,7 +21,7 @@ import pytest
 from shardpool import Manager, Pool, PoolError, PoolTimeout
 from shardpool.integrations.wsgi import PoolMiddleware, connection
 from shardpool.managers.sqlite import SQLite
-from tests.support.servers import eventually
+from tests.support.threads import eventually
 
 TEXT = [("Content-Type", "text/plain")]
 FOUR_BYTES = [*TEXT, ("Content-Length", "4")]

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from shardpool._locked import locked
-from shardpool._process import keep_forever
+from ._locked import locked
+from ._process import keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
 _open_loops: set["_Loop"] = set()

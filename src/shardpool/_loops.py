@@ -14,9 +14,10 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardpool._background import shielded
-from shardpool._locked import locked
-from shardpool._loop_thread import LoopThread
+from ._background import shielded
+from ._config import count
+from ._locked import locked
+from ._loop_thread import LoopThread
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
 
@@ -94,11 +95,7 @@ def set_max_loops(limit: int) -> None:
     the loops of `ThreadPool` workers do not count.
     """
     global _max_loops
-    if isinstance(limit, bool) or not isinstance(limit, int):
-        raise TypeError(f"set_max_loops() takes an int, not {type(limit).__name__}")
-    if limit < 1:
-        raise ValueError(f"set_max_loops() needs a limit of at least 1, not {limit}")
-    _max_loops = limit
+    _max_loops = count("the limit of set_max_loops()", limit, least=1)
 
 
 def _start(loop_thread: LoopThread) -> asyncio.AbstractEventLoop:

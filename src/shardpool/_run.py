@@ -7,15 +7,15 @@ its cancellation, leaves it behind.
 import asyncio
 import threading
 from collections.abc import Coroutine
-from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
-from shardpool._loops import companion_loop
+from ._config import Duration, seconds
+from ._loops import companion_loop
 
 T = TypeVar("T")
 
 
-def run(coro: Coroutine[Any, Any, T], timeout: float | timedelta | None = None) -> T:
+def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
     """Run `coro` on the calling thread's companion loop, and block until it ends.
 
     It sees a copy of the caller's context variables. After `timeout` seconds it is cancelled, and
@@ -25,7 +25,7 @@ def run(coro: Coroutine[Any, Any, T], timeout: float | timedelta | None = None) 
     if not asyncio.iscoroutine(coro):
         raise TypeError(f"run() takes a coroutine, as in run(main()), not {type(coro).__name__}")
     try:
-        seconds = _seconds(timeout)
+        limit = seconds("timeout", timeout, zero=True)
         if asyncio._get_running_loop() is not None:
             raise RuntimeError("run() would block the running event loop: use await instead")
         call = _Call(coro, companion_loop())
@@ -33,21 +33,9 @@ def run(coro: Coroutine[Any, Any, T], timeout: float | timedelta | None = None) 
         coro.close()
         raise
     try:
-        return call.run(seconds)
+        return call.run(limit)
     finally:
         del call  # or an error's traceback would lead back to the task that holds the error
-
-
-def _seconds(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, timedelta):
-        timeout = timeout.total_seconds()
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be 0 or more, not {timeout}")
-    return min(timeout, threading.TIMEOUT_MAX)
 
 
 class _Call(Generic[T]):
@@ -67,10 +55,10 @@ class _Call(Generic[T]):
         self._gate = threading.Lock()
         self._gate.acquire()
 
-    def run(self, seconds: float | None) -> T:
+    def run(self, limit: float | None) -> T:
         try:
             self._loop.call_soon_threadsafe(self._start)
-            self._gate.acquire(timeout=-1 if seconds is None else seconds)
+            self._gate.acquire(timeout=-1 if limit is None else limit)
         finally:
             if not self._ended:
                 self._loop.call_soon_threadsafe(self._cancel)
@@ -80,7 +68,7 @@ class _Call(Generic[T]):
         try:
             if self._cut_short:
                 cause = None if task.cancelled() else task.exception()
-                raise TimeoutError(f"the coroutine did not finish in {seconds:g} s") from cause
+                raise TimeoutError(f"the coroutine did not finish in {limit:g} s") from cause
             return task.result()
         finally:
             del task

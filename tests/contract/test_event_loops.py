@@ -1,6 +1,7 @@
 """`AsyncPool` on loops that it does not own, and beside `run` and `ThreadPool`."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import threading
@@ -294,3 +295,24 @@ def test_a_loop_that_closes_after_its_pool_still_settles_its_jobs(rig):
     loop.close()
     assert b.do(rig.pool.close, PATIENCE / 2)
     eventually(lambda: (gc.collect(), conn.closed)[1])
+
+
+def test_a_loop_shuts_down_although_a_dial_ignores_its_cancellation(monkeypatch):
+    monkeypatch.setattr("shardpool._pools.awaiting.CLOSE_WAIT", 0.01)
+
+    class Stubborn(AsyncManager):
+        async def connect(self):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            await asyncio.Event().wait()
+
+    async def give_up():
+        with pytest.raises(PoolTimeout):
+            await pool.acquire(0)
+        await asyncio.sleep(0)
+
+    pool, loop = AsyncPool(Stubborn(), max_total=1), asyncio.new_event_loop()
+    loop.run_until_complete(give_up())
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+    assert asyncio.run(pool.close(wait=PATIENCE))

@@ -1,5 +1,6 @@
 """What a checkout that hits does not do, and that no misuse crashes the engine."""
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -116,7 +117,8 @@ def test_no_member_of_an_uninitialized_object_crashes(name):
         for args in [(), (None,), (-1,), (2**70, object()), (None,) * 3]:
             try:
                 target = kind.__new__(kind)
-                getattr(target, member)(*args)
+                if inspect.iscoroutine(result := getattr(target, member)(*args)):
+                    result.send(None)
             except REFUSALS:
                 refused += 1
             for change in (lambda: setattr(target, member, args), lambda: delattr(target, member)):  # noqa: B023

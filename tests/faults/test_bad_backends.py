@@ -13,6 +13,7 @@ from tests.faults.checks import (
     assert_reaper_lives,
     cap,
     cappable,
+    movable,
     on_loops,
 )
 from tests.faults.scripts import done, play, visit
@@ -180,3 +181,25 @@ def test_a_refused_login_reaches_everyone_in_the_line_as_the_drivers_error(rig, 
     assert [call.exception(PATIENCE) for call in calls] == [error] * 5
     rig.expect(connect_failures=5, timeouts=0)
     assert_full_capacity(rig, first)
+
+
+@movable
+def test_a_caller_that_relied_on_anothers_dial_dials_afresh_when_that_fails(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._core.waiters.PATIENCE", 100)
+    a, b = rig.start(2, max_total=2, acquire_timeout=None)
+    lease = a.acquire()
+    dial = rig.backend.hang("connect")
+    overtaken = b.start_acquire()
+    dial.reached()
+    a.release(lease)
+    held = overtaken.result(PATIENCE)
+    line = rig.pool._driver.core._waiters.covered
+    heir = (b if rig.awaiting else a).start_acquire()
+    eventually(lambda: line.count)
+
+    dial.open(Fault())
+
+    second = heir.result(PATIENCE)
+    rig.expect(created=2, connect_failures=1)
+    for lease in (held, second):
+        b.release(lease)

@@ -13,11 +13,11 @@ from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
 from shardpool.managers import sockets, streams
 from tests.support.servers import (
     TagServer,
-    eventually,
     low_descriptors_taken,
     silent_port,
     tls_contexts,
 )
+from tests.support.threads import eventually
 
 SERVER_TLS, CLIENT_TLS = tls_contexts()
 

@@ -8,7 +8,7 @@ from math import inf
 
 from shardpool import AsyncManager, Manager
 from shardpool._engine import advance_clock
-from tests.support.servers import eventually
+from tests.support.threads import eventually
 
 
 class Backend(Manager):

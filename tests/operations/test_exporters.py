@@ -21,7 +21,7 @@ from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
 from tests.operations.support import AsyncBackend, Backend, crowd, queue_once, threads, use
-from tests.support.servers import eventually
+from tests.support.threads import eventually
 
 
 class Prometheus:

@@ -1,6 +1,7 @@
 """Threads that use a pool on a test's orders, so that one test serves `Pool` and `AsyncPool`."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
 from concurrent.futures import Future
@@ -126,7 +127,7 @@ class LoopActor(Actor):
         return future
 
     def end(self):
-        if self.thread.is_alive():
+        with contextlib.suppress(RuntimeError):  # an earlier call has closed the loop
             self.loop.call_soon_threadsafe(self._ending.set)
         self.thread.join(PATIENCE)
         assert not self.thread.is_alive()

@@ -10,16 +10,7 @@ import struct
 import subprocess
 import tempfile
 import threading
-import time
 from contextlib import ExitStack, contextmanager
-
-
-def eventually(condition, timeout=10):
-    """Wait for something that another thread or process does, and gives no event for."""
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def tls_contexts():

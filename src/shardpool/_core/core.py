@@ -1,6 +1,5 @@
 """A pool's state transitions. Each runs whole under the pool's lock, and does no I/O."""
 
-import random
 from collections.abc import Callable
 from functools import wraps
 from math import inf
@@ -8,22 +7,18 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from .._config import Config
 from .._engine import Gate, LeaseBase, Ring, now
-from .._errors import PoolClosed, PoolTimeout, TooManyWaiters
 from .._metrics import Metrics
 from .dispatch import Dispatcher
 from .guard import Guard
 from .ledger import Ledger
 from .records import CLOSING, Entry, Errand, Loan, Outcome, Shard, Ticket
+from .refusals import Refusals
 from .stock import Jobs, Mobility, Stock
+from .supply import Supply
 from .waiters import Waiters
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-LIFETIME_JITTER = 0.05
-MAX_BACKOFF = 60.0
-
-_random = random.SystemRandom()  # unaffected by the program's seeds, and by forks
 
 
 def transition(
@@ -62,6 +57,8 @@ class Core:
         self._mobility = mobility
         self._ledger = Ledger(config)
         self._waiters = Waiters(self._ledger, self.guard)
+        self._refusals = Refusals(config, self._ledger)
+        self.closed_error = self._refusals.closed
         shared: dict[str, Any] = {
             "mobility": mobility,
             "gate": self.gate,
@@ -72,17 +69,21 @@ class Core:
         }
         self._stock = Stock(min_idle=config.min_idle, ring=ring, **shared)
         self._dispatcher = Dispatcher(stock=self._stock, closed_error=self.closed_error, **shared)
+        self._supply = Supply(
+            config=config,
+            gate=self.gate,
+            ledger=self._ledger,
+            waiters=self._waiters,
+            stock=self._stock,
+            dispatcher=self._dispatcher,
+        )
         self.relay = self._waiters.relay
         self._draining: list[Outcome] = []  # callers of `close(wait=...)`
-        self._warming: set[Errand] = set()  # dials that callers of `warm` wait for
         self._size_noted = config.max_total is not None or config.max_size is None
 
     @property
     def closed(self) -> bool:
         return self._dispatcher.closed
-
-    def closed_error(self) -> PoolClosed:
-        return PoolClosed(f"pool {self.config.name!r} is closed")
 
     def _finish(self) -> None:
         self._dispatcher.run()
@@ -92,13 +93,7 @@ class Core:
 
     def _report_drained(self) -> None:
         while self._draining and not self._ledger.total:
-            self._complete(self._draining.pop())
-
-    def _complete(self, outcome: Outcome | None, error: BaseException | None = None) -> None:
-        if outcome is not None:
-            outcome.error = error
-            outcome.pending -= 1
-            self.guard.later(outcome.bell.ring)
+            self._waiters.complete(self._draining.pop())
 
     # Acquiring
 
@@ -130,8 +125,7 @@ class Core:
         if late:
             self._time_out(ticket)
         elif newcomer and most is not None and waiters.queued.count > most:
-            message = f"pool {self.config.name!r} already has max_waiters={most} callers waiting"
-            waiters.answer(ticket, TooManyWaiters(f"{message} ({self._limit(ticket)})"))
+            waiters.answer(ticket, self._refusals.too_many(ticket))
         return None
 
     @transition
@@ -178,36 +172,13 @@ class Core:
             self._stock.doom(ticket.shard, entry)
 
     def _time_out(self, ticket: Ticket) -> None:
-        ledger, ring = self._ledger, self._stock.ring
-        if ticket.checking:
-            phase = "checking a connection"
-        elif ticket.errand is None:
-            phase = f"waiting for a connection: {self._limit(ticket)}"
-            ledger.count("timeouts_at_limit")
-        else:
-            phase = "waiting for another loop" if ticket.errand.fetches else "dialling"
+        waiters, phase = self._waiters, self._refusals.phase(ticket)
+        self._ledger.count("timeouts")
+        self._ledger.count("timeouts_at_limit", not ticket.checking and ticket.errand is None)
         self._drop_grant(ticket)
-        self._waiters.withdraw(ticket)
-        counts = (
-            f"{len(ledger.entries)} open, {ring.count() if ring else 0} parked, "
-            f"{ledger.connecting} dialling, {self._waiters.queued.count} more waiting"
-        )
-        cause = ledger.dial_error
-        hint = f"; the last dial raised {type(cause).__name__}" if cause is not None else ""
-        error = PoolTimeout(f"pool {self.config.name!r} timed out {phase} ({counts}){hint}")
-        error.__cause__ = cause
-        ledger.count("timeouts")
-        self._waiters.answer(ticket, error)
-
-    def _limit(self, ticket: Ticket) -> str:
-        """Which limit keeps a queued ticket waiting."""
-        shard = ticket.shard
-        option = self._ledger.limit_for(shard)
-        reached = f"{option}={getattr(self.config, option)} reached"
-        held = shard.size - shard.reserved - shard.idle_count
-        if held and option != "max_connecting":
-            return f"{reached}, and this thread holds {held} of them"
-        return reached
+        waiters.withdraw(ticket)
+        parked, waiting = self._stock.parked, waiters.queued.count
+        waiters.answer(ticket, self._refusals.timeout(phase, parked=parked, waiting=waiting))
 
     # Returning
 
@@ -253,28 +224,7 @@ class Core:
     @transition
     def dialled(self, errand: Errand, conn: object) -> bool:
         """Admit a new connection. Says True, once, if the pool has outgrown `max_size`."""
-        shard, ticket, heir, ledger = errand.shard, errand.ticket, errand.heir, self._ledger
-        lifetime = (self.config.max_lifetime or inf) * (1 - LIFETIME_JITTER * _random.random())
-        entry = Entry(conn, shard.id, errand.generation, now(), lifetime)
-        ledger.admit(entry)
-        ledger.dial_error = None
-        self._end_dial(errand, None)
-        shard.refill_failures = 0
-        usable = self.gate.usable(entry, now())
-        target = ticket.shard if ticket else heir
-        if usable and target and target is not shard and not target.ended and target.try_grow():
-            # An heir is not waiting, so it may be unparking into its last room without the lock.
-            self._stock.move(entry, shard, target)
-            shard = target
-        if usable and ticket is not None and ticket.shard is shard:
-            # A dial that began before this caller came may predate a restart, so it is checked.
-            self._waiters.grant(ticket, entry, shard, fresh=errand.caller)
-        else:
-            if ticket is not None:
-                self._waiters.uncover(ticket)
-            self._dispatcher.place(shard, entry)
-        if errand.refills and usable:
-            self._refill(errand.shard)
+        self._supply.admit(errand, conn)
         return self._outgrew_max_size()
 
     @transition
@@ -282,22 +232,10 @@ class Core:
         """Refund a dial. Says whether some caller will see the error."""
         if errand.over:
             return False
-        shard, ticket, warming = errand.shard, errand.ticket, bool(errand.warmers)
-        self._end_dial(errand, error)
-        self._stock.shrink(shard)
         if counts:
             self._ledger.count("connect_failures")
             self._ledger.dial_error = error
-        if errand.refills:
-            shard.refill_failures = min(shard.refill_failures + 1, 30)
-            pause = min(self.config.reap_interval * 2**shard.refill_failures, MAX_BACKOFF)
-            shard.refill_after = now() + pause * _random.uniform(0.5, 1)
-        if ticket is not None and errand.caller:
-            self._waiters.answer(ticket, error)
-            return True
-        if ticket is not None:
-            self._waiters.uncover(ticket)
-        return warming
+        return self._supply.refund(errand, error)
 
     @transition
     def detached(self, shard: Shard, entry: Entry, errand: Errand | None, intact: bool) -> None:
@@ -313,22 +251,8 @@ class Core:
         self._ledger.strike(entry, "closed")
         self._end_fetch(errand)
         self._report_drained()  # first, as a `close()` that sees `outcome` done asks at once
-        self._complete(outcome)
-
-    def _end_dial(self, errand: Errand, error: BaseException | None) -> None:
-        errand.over = True
-        self._ledger.connecting -= 1
-        errand.shard.reserved -= 1
-        if errand.heir is not None:
-            errand.heir.spare.remove(errand)
-        if errand.shard.top_up is errand:
-            errand.shard.top_up = None
-        self._tell_warmers(errand, error)
-
-    def _tell_warmers(self, errand: Errand, error: BaseException | None) -> None:
-        self._warming.discard(errand)
-        while errand.warmers:
-            self._complete(errand.warmers.pop(), error)
+        if outcome is not None:
+            self._waiters.complete(outcome)
 
     def _end_fetch(self, errand: Errand | None) -> None:
         if errand is not None and errand.ticket is not None:
@@ -348,14 +272,7 @@ class Core:
         """Take one step towards `min_idle`, and say whether there was one to take."""
         self._ledger.shards[shard.id] = shard
         self._stock.reap(shard)
-        if shard.idle_count >= self.config.min_idle or self.closed:
-            return False
-        step = shard.top_up or self._top_up(shard)
-        if isinstance(step, Errand):
-            self._warming.add(step)
-            step.warmers.append(outcome)
-            outcome.pending += 1
-        return step is not None
+        return self._supply.warm(shard, outcome)
 
     @transition
     def warm_timed_out(self, ticket: Ticket) -> None:
@@ -370,7 +287,7 @@ class Core:
         self._stock.reap(shard)
         self._dispatcher.serve(shard, dialling=False)
         if now() >= shard.refill_after:
-            self._refill(shard)
+            self._supply.refill(shard)
 
     @transition
     def reap_common(self) -> None:
@@ -390,30 +307,6 @@ class Core:
                 entry.loan = None
                 overdue.append(loan)
         return overdue
-
-    def _refill(self, shard: Shard) -> None:
-        # A dial in flight for any purpose may yet end up idle, so it counts.
-        while shard.idle_count + shard.reserved < self.config.min_idle:
-            if (step := self._top_up(shard)) is None:
-                return
-            if isinstance(step, Errand):
-                step.refills = True  # its end takes the next step; or, if it hangs, the next tick
-                return
-
-    def _top_up(self, shard: Shard) -> Entry | Errand | None:
-        """Find one more idle connection for a shard that lacks some, if nobody else needs it."""
-        if shard.ended or self.closed or self._waiters.anyone_queued or not shard.try_grow():
-            return None
-        self._ledger.shards[shard.id] = shard
-        # The room is claimed first, because the owner may be unparking into it without the lock.
-        if (entry := self._stock.pop_common(shard)) is not None:
-            self._stock.push(shard, entry)
-            return entry
-        if self._ledger.may_dial:
-            shard.top_up = self._dispatcher.dial(shard)
-            return shard.top_up
-        shard.shrink()
-        return None
 
     # Lifecycle
 
@@ -450,8 +343,7 @@ class Core:
         self._dispatcher.closed = self.gate.busy = True
         self.gate.generation += 1
         self._dispatcher.absorb()
-        for errand in list(self._warming):
-            self._tell_warmers(errand, self.closed_error())
+        self._supply.refuse_warmers()
         shards = list(self._ledger.shards.values())
         for shard in shards:
             for entry in self._stock.pop_all(shard):
@@ -479,6 +371,4 @@ class Core:
 
     def read_metrics(self) -> Metrics:
         """The figures, for a caller who cannot or need not take the lock."""
-        ring = self._stock.ring
-        parked = ring.count() if ring else 0
-        return self._ledger.metrics(parked=parked, waiting=self._waiters.queued.count)
+        return self._ledger.metrics(parked=self._stock.parked, waiting=self._waiters.queued.count)

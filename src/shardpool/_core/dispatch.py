@@ -32,7 +32,7 @@ class Dispatcher:
         jobs: Jobs,
         closed_error: Callable[[], Exception],
     ) -> None:
-        self._closed_error = closed_error
+        self.closed_error = closed_error
         self.closed = False
         self._mobility = mobility
         self._gate = gate
@@ -77,7 +77,7 @@ class Dispatcher:
         self._waiters.absorb()
         if self.closed:
             for ticket in [*self._waiters.queued, *self._waiters.covered]:
-                self._waiters.answer(ticket, self._closed_error())
+                self._waiters.answer(ticket, self.closed_error())
 
     def place(self, shard: Shard, entry: Entry) -> None:
         """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
@@ -127,7 +127,7 @@ class Dispatcher:
     def _saturated(self) -> bool:
         """Whether only a return or a transition can bring a waiter anything. Needs a sweep."""
         stock = self._stock
-        at_hand = stock.stocked or stock.orphaned or (stock.ring is not None and stock.ring.count())
+        at_hand = stock.stocked or stock.orphaned or stock.parked
         return self._ledger.full and not (at_hand or self._waiters.covered.count or self.closed)
 
     def _may_steal(self) -> bool:

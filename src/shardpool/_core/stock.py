@@ -68,6 +68,10 @@ class Stock:
         self.stocked: OrderedDict[Shard, None] = OrderedDict()
         self.orphaned: OrderedDict[Shard, None] = OrderedDict()
 
+    @property
+    def parked(self) -> int:
+        return 0 if self.ring is None else self.ring.count()
+
     def collect(self, shard: Shard) -> None:
         """Bring the shard's lock-free cache onto its idle stack."""
         shard.drain()

@@ -6,7 +6,7 @@ from .._engine import now
 from .guard import Guard
 from .ledger import Ledger
 from .line import Line, oldest
-from .records import PATIENCE, Entry, Errand, Shard, Ticket
+from .records import PATIENCE, Entry, Errand, Outcome, Shard, Ticket
 from .relay import Relay
 
 
@@ -116,6 +116,12 @@ class Waiters:
         ticket.error = error
         ticket.answered = True
         self._guard.later(ticket.bell.ring)
+
+    def complete(self, outcome: Outcome, error: BaseException | None = None) -> None:
+        """Tell a caller who waits for background work that a piece of it has ended."""
+        outcome.error = error
+        outcome.pending -= 1
+        self._guard.later(outcome.bell.ring)
 
     def withdraw(self, ticket: Ticket) -> None:
         self._step_out(ticket)

@@ -1,5 +1,5 @@
 """The thread pool: `executor` is its face, `crew` runs functions and `lane` runs coroutines."""
 
-from shardpool._threadpool.executor import ThreadPool
+from .executor import ThreadPool
 
 __all__ = ["ThreadPool"]

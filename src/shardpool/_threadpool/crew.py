@@ -8,9 +8,7 @@ waking the next if work is left, so a burst of small functions costs few wake-up
 lock are ordered so that a signal between two of them costs at most a needless wake-up.
 """
 
-import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -21,13 +19,14 @@ from queue import SimpleQueue
 from types import CoroutineType
 from typing import Any
 
-from shardpool._locked import locked
-from shardpool._loop_thread import LoopThread
-from shardpool._loops import current_loop_thread, new_loop_thread, private_loop
-from shardpool._process import keep_forever
-from shardpool._threadpool.future import JobFuture, log, log_escaped
-from shardpool._threadpool.lane import Lane
-from shardpool._threadpool.rota import Rota
+from .._locked import locked
+from .._loop_thread import LoopThread
+from .._loops import current_loop_thread, new_loop_thread, private_loop
+from .._process import keep_forever
+from . import roster
+from .future import JobFuture, log, log_escaped
+from .lane import Lane
+from .rota import Rota
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -57,7 +56,7 @@ class Crew:
         self._closed = False
         self._broken_by: BaseException | None = None
         self._start_empty()
-        _crews.add(weakref.ref(self, _crews.discard))
+        roster.enlist(self)
 
     def _start_empty(self) -> None:
         # Re-entrant, because a finalizer may submit. It guards every write below, except pops from
@@ -116,7 +115,7 @@ class Crew:
     def _check_open(self) -> None:
         if self._broken_by is not None:
             raise self._broken_error()
-        if _exiting:
+        if roster.exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
         if self._closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
@@ -336,35 +335,3 @@ class Crew:
             worker.inbox = deque()  # it may be the thread that forked
             worker.lane.disown()
         self._start_empty()
-
-
-# Any thread adds, discards or copies, each in one atomic call.
-_crews: set[weakref.ref[Crew]] = set()
-_exiting = False  # set once, by the main thread, before it copies `_crews`
-
-
-def _live_crews() -> list[Crew]:
-    return [crew for ref in _crews.copy() if (crew := ref()) is not None]
-
-
-def _finish_at_exit() -> None:
-    global _exiting
-    _exiting = True
-    crews = _live_crews()
-    for crew in crews:
-        crew.close()
-    for crew in crews:
-        crew.join()
-
-
-def _forget_inherited() -> None:
-    global _exiting
-    _exiting = False
-    for crew in _live_crews():
-        crew.forget_inherited()
-
-
-# `atexit` is too late: it runs after the interpreter has waited for the workers.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_inherited)

@@ -13,7 +13,8 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
-from shardpool._threadpool.crew import Crew
+from .._config import limit
+from .crew import Crew
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class ThreadPool(ThreadPoolExecutor):
             if _is_async(initializer):
                 raise TypeError("initializer must be a plain function: call shardpool.run in it")
             initializer = partial(initializer, *initargs)
-        _check_limit("max_queue", max_queue)
+        max_queue = limit("max_queue", max_queue)
         name = thread_name_prefix or f"ThreadPool-{next(_numbers)}"
         self._crew = Crew(self._max_workers, name, initializer, max_queue)
 
@@ -135,7 +136,7 @@ class ThreadPool(ThreadPoolExecutor):
         buffersize: int | None = None,
     ) -> Iterator[Any]:
         """As `Executor.map`, with Python 3.14's `buffersize` on every version."""
-        _check_limit("buffersize", buffersize)
+        buffersize = limit("buffersize", buffersize)
         deadline = None if timeout is None else time.monotonic() + timeout
         unsent = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         return _results(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
@@ -191,12 +192,3 @@ def _worker_count(max_workers: float | None) -> int:
         raise TypeError(f"max_workers must be a number, not {type(max_workers).__name__}") from None
     # `ThreadPoolExecutor` takes a float, such as `os.cpu_count() / 2`, and in effect rounds it up.
     return math.ceil(min(max_workers, sys.maxsize))
-
-
-def _check_limit(name: str, limit: object) -> None:
-    if limit is None:
-        return
-    if not isinstance(limit, int):
-        raise TypeError(f"{name} must be an integer or None, not {type(limit).__name__}")
-    if limit < 1:
-        raise ValueError(f"{name} must be at least 1, or None for no limit")

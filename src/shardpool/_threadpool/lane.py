@@ -12,8 +12,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from shardpool._loop_thread import LoopThread
-from shardpool._threadpool.future import JobFuture, log_escaped
+from .._loop_thread import LoopThread
+from .future import JobFuture, log_escaped
 
 _Job = tuple[JobFuture, Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
-from shardpool._threadpool.lane import Lane
+from .lane import Lane
 
 _PAUSE = 0.001  # seconds between two coroutines that end a burst
 _LONGEST_TURN = 64
