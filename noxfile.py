@@ -21,6 +21,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 FREE_THREADED = ["3.13t", "3.14t"]
 REGULAR = "3.11"
 ENGINES = ["native", "atomics"]
+TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 COVERED = ("3.14t", "atomics")  # where measuring is cheap, and sees every thread
 LEAST_COVERED = 95  # percent of the branches of the core and both pools
 EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
@@ -126,7 +127,7 @@ def types(session):
 )
 def tests(session, version, engine):
     """Run the suite. Arguments go to pytest."""
-    arguments = session.posargs or ["-n", "3", "--dist", "worksteal"]
+    arguments = session.posargs or TWO_WORKERS
     environment = with_shardpool(session, version, "tests")
     measured = (version, engine) == COVERED and not session.posargs
     options = ["--cov", "--cov-report="] if measured else []
@@ -142,7 +143,7 @@ def tests(session, version, engine):
 @nox.session
 def interleaving(session):
     """Explore the thread schedules of the Python ring and the pool's protocol."""
-    arguments = ["tests/interleaving", *(session.posargs or ["-n", "2"])]
+    arguments = ["tests/interleaving", *(session.posargs or TWO_WORKERS)]
     environment = with_shardpool(session, REGULAR, "pytest")
     environment.run("-m", "pytest", "-q", *arguments, engine="atomics")
 
@@ -158,7 +159,7 @@ def integration(session):
     """Test the adapters against real PostgreSQL, Redis and WSGI servers."""
     environment = with_shardpool(session, "3.13t", "pytest")
     environment.install("-r", "tests/integration/requirements.txt")
-    arguments = session.posargs or ["tests/integration", "-n", "2", "--dist", "worksteal"]
+    arguments = session.posargs or ["tests/integration", *TWO_WORKERS]
     environment.run("-m", "pytest", "-q", *arguments, engine="native")
 
 
