@@ -6,6 +6,7 @@ import functools
 import gc
 import threading
 import weakref
+from collections import Counter
 from concurrent import futures
 from concurrent.futures.thread import BrokenThreadPool
 
@@ -13,6 +14,7 @@ import pytest
 
 from shardpool._run import run
 from shardpool._threadpool import ThreadPool
+from shardpool._threadpool.lane import _BATCH
 from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually
 
 
@@ -301,3 +303,36 @@ def test_a_burst_of_coroutines_is_shared_about_evenly():
     loops = [future.result() for future in held]
     assert len(set(loops)) == 3
     assert all(50 <= loops.count(loop) <= 150 for loop in set(loops))
+
+
+@pytest.mark.parametrize("backlog", ["renewed by each job", "left at shutdown"])
+def test_a_backlog_leaves_the_loop_its_turns(single, backlog):
+    total, turn, starts, ended = 20 * _BATCH, 0, Counter(), threading.Event()
+    loop = single.submit(running_loop).result(PATIENCE)
+
+    def count_turns():
+        nonlocal turn
+        turn += 1
+        if not ended.is_set():
+            loop.call_soon(count_turns)
+
+    async def job(successors):
+        starts[turn] += 1
+        if starts.total() == total:
+            ended.set()
+        elif successors:
+            single.submit(job, successors - 1)
+
+    def submit_all():
+        count_turns()
+        if backlog == "renewed by each job":
+            single.submit(job, total - 1)
+        else:
+            for _ in range(total):
+                single.submit(job, 0)
+            single.shutdown(wait=False)
+            eventually(lambda: any("_report_end" in repr(handle) for handle in loop._ready))
+
+    loop.call_soon_threadsafe(submit_all)
+    assert ended.wait(PATIENCE)
+    assert max(starts.values()) <= _BATCH

@@ -27,8 +27,8 @@ class Lane:
         # Appended to under the crew's lock, and popped by anyone.
         self._unstarted: deque[_Job] = deque()
         # Whether someone is yet to look at `_unstarted`: at first `open`, later the loop.
-        # Givers write it under the crew's lock. The loop clears it before it pops, so no job is
-        # missed by both.
+        # Givers write it under the crew's lock. The loop clears it only on finding no job, lest
+        # batches multiply, and then looks again, so no job is missed by both.
         self._look_due = True
         # Added by whoever gives the job, given its task by the loop, removed by whoever settles it.
         self.unsettled: dict[JobFuture, asyncio.Task[Any] | None] = {}
@@ -107,12 +107,14 @@ class Lane:
     # On the loop.
 
     def _start_batch(self) -> None:
-        self._look_due = False
         for _ in range(_BATCH):
             try:
                 job = self._unstarted.popleft()
             except IndexError:
-                return
+                self._look_due = False
+                if not self._unstarted:
+                    return
+                break
             self._start(*job)
         self._look_due = True
         asyncio.get_running_loop().call_soon(self._start_batch)
@@ -168,7 +170,8 @@ class Lane:
 
     def _report_end(self, ended: JobFuture) -> None:
         # Callbacks, not a task, which a coroutine that cancels `all_tasks()` would hit.
-        self._start_batch()
+        if not self._look_due:  # a signal may have cut `_wake` short
+            self._start_batch()
         tasks = [task for task in self.unsettled.copy().values() if task is not None]
         if tasks or self._unstarted:
             waiting = asyncio.gather(*tasks, return_exceptions=True)
