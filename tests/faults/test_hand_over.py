@@ -94,3 +94,14 @@ def test_a_close_meanwhile_refuses_the_waiter_and_closes_the_connection(rig, pau
     with pytest.raises(PoolClosed):
         paused.waiting.result(PATIENCE)
     eventually(lambda: paused.conn.closed)
+
+
+@pytest.mark.parametrize("paused", ["after the pop"], indirect=True)
+def test_a_waiter_that_is_put_back_keeps_its_turn(rig, paused):
+    newcomer = rig.actor()
+    later = rig.queue(newcomer)
+    paused.resume()
+    lease = paused.waiting.result(PATIENCE)
+    assert not later.done()
+    paused.waiter.release(lease)
+    newcomer.release(later.result(PATIENCE))

@@ -81,8 +81,9 @@ class Dispatcher:
 
     def place(self, shard: Shard, entry: Entry) -> None:
         """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
-        if self._waiters.relay.handing:  # the next in line is in the relay
-            self.absorb()
+        relay, queued = self._waiters.relay, self._waiters.queued
+        if relay.handing or (relay.tickets and relay.is_ahead_of(queued.first_with_room())):
+            self.absorb()  # the next in line is in the relay
         if entry.slot is not None:
             self._stock.unseat(entry)
         moment = now()

@@ -32,6 +32,13 @@ class Relay:
         self.tickets.append(ticket)
         return self.open
 
+    def is_ahead_of(self, ticket: Ticket | None) -> bool:
+        """Whether a ticket here is older than `ticket`, as one that `hand` put back may be."""
+        try:
+            return ticket is None or self.tickets[0].turn < ticket.turn
+        except IndexError:
+            return False
+
     def hand(self, lease: LeaseBase[Any]) -> Ticket | None:
         """As its shard's owner, give a clean connection to the oldest waiter.
 
