@@ -62,7 +62,7 @@ def sizing(
     if (limit is None) == (max_size is None and max_total is None):
         raise ValueError(
             "give either the pool's max_size or max_total, to see what the backend will get, "
-            "or the backend's limit, to have them worked out, but not both"
+            "or the backend's limit, to have them worked out" + (", but not both" if limit else "")
         )
     if limit is None and reserved:
         raise ValueError("reserved is a part of the backend's limit, so it needs limit")

@@ -126,7 +126,7 @@ now(void)
     return (double)nanoseconds * 1e-9 + PEEK(skew);
 }
 
-/* A clock that is several times cheaper to read, and is behind by up to `coarse_tick`. */
+/* A clock that is several times cheaper to read, and is behind by about `coarse_tick`. */
 
 static double coarse_tick; /* set once, when the module is imported */
 

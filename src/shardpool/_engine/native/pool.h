@@ -84,7 +84,7 @@ checkout(Pool *pool, const void *loop, PyObject *timeout)
 
     Lease *lease = (Lease *)lent;
     PyObject *trouble = NULL;
-    double moment = shard->coarse ? COARSE_NOW() + coarse_tick : now(); /* errs towards expiry */
+    double moment = shard->coarse ? COARSE_NOW() + coarse_tick : now();
     if (shard->recycle != NULL && usable(gate_of(shard), PEEK(lease->entry), moment))
         trouble = recycle(lease, timeout == Py_Ellipsis ? shard->timeout : timeout, moment);
     if (trouble == NULL && hand_out(lease, moment))
