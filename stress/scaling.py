@@ -1,7 +1,8 @@
 """Ten times the threads, waiters or connections should cost about ten times as much in all.
 
-Time is the process's CPU time, the least of several runs. Memory is what Python has allocated at
-the fullest moment, from a run of its own; thread stacks are not in it.
+Time is the process's CPU time, the least of several runs. The collector is paused for it: on 3.13t
+only the larger size sets it off, and it then scans the whole heap. Memory is what Python has
+allocated at the fullest moment, from a run of its own; thread stacks are not in it.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import threading
 import time
 import tracemalloc
 from queue import SimpleQueue
+from statistics import median
 
 from shardpool import AsyncManager, AsyncPool, Manager, Pool
 
@@ -108,10 +110,14 @@ def _seconds(trial, scenario, count):
     """The mean of as many runs as make up `MANY`, so that both sizes meet the same noise."""
     runs = MANY // count
     gc.collect()
-    began = time.process_time()
-    for _ in range(runs):
-        scenario(trial, count, lambda pool: None)
-    return (time.process_time() - began) / runs
+    gc.disable()
+    try:
+        began = time.process_time()
+        for _ in range(runs):
+            scenario(trial, count, lambda pool: None)
+        return (time.process_time() - began) / runs
+    finally:
+        gc.enable()
 
 
 def _memory(trial, scenario, count):
@@ -126,30 +132,33 @@ def _memory(trial, scenario, count):
 
 
 def _hit(trial, scenario, count):
-    runs = []
+    """A hit's time over that of a fixed control, taken in turns, as a machine's speed drifts."""
+    ratios, lock = [], threading.Lock()
+
+    def seconds(enter):
+        began = time.thread_time()
+        for _ in range(HITS):
+            with enter():
+                pass
+        return time.thread_time() - began
 
     def time_hits(pool):
-        for _ in range(20):
-            began = time.thread_time()
-            for _ in range(HITS):
-                with pool.acquire():
-                    pass
-            runs.append((time.thread_time() - began) / HITS)
+        ratios.extend(seconds(pool.acquire) / seconds(lambda: lock) for _ in range(20))
 
     scenario(trial, count, time_hits)
-    return min(runs)
+    return median(ratios)
 
 
 def _compare(trial, scenario, say):
     scenario(trial, FEW, lambda pool: None)  # starts the loops, which all later runs share
     gauges = [("time, ms", 1e3, _seconds, REPEATS), ("memory, kB", 1e-3, _memory, 1)]
     if scenario in (threads, connections):  # while callers wait, no checkout hits
-        gauges.append(("a hit, ns", 1e9, _hit, REPEATS))
+        gauges.append(("hit/control", 1, _hit, REPEATS))
     for what, unit, gauge, repeats in gauges:
         pairs = [[gauge(trial, scenario, n) for n in (FEW, MANY)] for _ in range(repeats)]
         few, many = map(min, zip(*pairs, strict=True))
         name, ratio = scenario.__name__.replace("_", " "), many / few
-        say(f"{name:14} {what:11} {few * unit:10,.1f} {many * unit:10,.1f} {ratio:7.2f}")
+        say(f"{name:14} {what:11} {few * unit:10,.2f} {many * unit:10,.2f} {ratio:7.2f}")
         most = MOST_HIT_GROWTH if gauge is _hit else MOST_GROWTH
         if ratio > most and scenario is not bare_threads:
             trial.fail(f"{name}: {what} grew {ratio:.1f} times, and the limit is {most}")
