@@ -1,6 +1,7 @@
 """Connections are retired under load and in bulk, but never in use and never past a limit."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -30,10 +31,14 @@ class SlowBackend(Backend):
 
 
 def visit_while_invalidating(rig, actors, visits):
+    """Each actor makes `visits` visits, and goes on until an invalidation has taken effect."""
+    took_effect = threading.Event()
     retired = [0]  # the number of the newest connection known to be invalidated; we write it
 
     async def caller():
-        for _ in range(visits):
+        made = 0
+        while made < visits or not took_effect.is_set():
+            made += 1
             newest_retired = retired[0]
             conn = await visit(rig.pool, rig.backend, 0.001)
             assert conn.number > newest_retired
@@ -42,12 +47,14 @@ def visit_while_invalidating(rig, actors, visits):
     seen = 0
     while not all(caller.done() for caller in callers):
         time.sleep(0.002)
-        if (acquires := rig.pool.metrics().acquires) > seen:  # or no dial need ever be in time
-            seen, opened = acquires, len(rig.backend.conns)
+        metrics = rig.pool.metrics()
+        if metrics.invalidated:
+            took_effect.set()
+        if metrics.acquires > seen:  # or no dial need ever be in time
+            seen, opened = metrics.acquires, len(rig.backend.conns)
             rig.pool.invalidate()
             retired[0] = opened
     results(callers)
-    assert rig.pool.metrics().invalidated
 
 
 def check_nothing_closes_in_use(rig, **options):
