@@ -55,6 +55,7 @@ def visit_while_invalidating(rig, actors, visits):
             rig.pool.invalidate()
             retired[0] = opened
     results(callers)
+    assert rig.pool.metrics().invalidated
 
 
 def check_nothing_closes_in_use(rig, **options):

@@ -87,7 +87,9 @@ def test_numbers_as_people_type_them(option, typed, capsys):
     [
         ("", "required: {size}"),
         ("size --limit 100", "required: --threads"),
+        ("size --threads 8", "give either"),
         ("size --threads 8", "to have them worked out\n"),
+        ("size --threads 8 --limit 100 --max-size 2", "give either"),
         ("size --threads 8 --limit 100 --max-size 2", "but not both"),
         ("size --threads 0 --limit 100", "threads must be at least 1, not 0"),
         ("size --threads 8 --limit -5", "limit must be at least 1, not -5"),
