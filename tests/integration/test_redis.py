@@ -34,7 +34,9 @@ def metrics(client):
 def test_32_threads_on_4_connections_get_their_own_replies_through_a_restart(
     redis_server, connect, tls
 ):
-    client = connect(redis_server.url(tls=tls), max_connections=4, decode_responses=True)
+    # The server also lists the probe that waits for it to start, and what other tests are closing.
+    name, url = f"crowd-{tls}", redis_server.url(tls=tls)
+    client = connect(url, max_connections=4, decode_responses=True, client_name=name)
     busy, restarted = threading.Barrier(33), threading.Event()
 
     def exchange(tag):
@@ -42,7 +44,7 @@ def test_32_threads_on_4_connections_get_their_own_replies_through_a_restart(
         pipeline = client.pipeline().echo(f"{tag}a").echo(f"{tag}b").client_list()
         first, second, connected = pipeline.execute()
         assert (first, second) == (f"{tag}a", f"{tag}b")
-        return len(connected)
+        return sum(each["name"] == name for each in connected)
 
     def work(index):
         tags = (f"{index}-{n}" for n in itertools.count())
