@@ -10,6 +10,7 @@ from typing import Any
 from .._config import seconds
 from .._engine import LeaseBase, now
 from .._errors import PoolError
+from .._tls import clear_tls_errors
 from .flow import Driver, Flow, Overdue, report
 from .guard import locking
 from .jobs import attach, detach
@@ -144,6 +145,7 @@ def _reject(driver: Driver, ticket: Ticket, hook: str, error: BaseException) -> 
     ticket.checking = True
     if not isinstance(error, Exception):
         raise error
+    clear_tls_errors()
     if hook == "recycle":
         driver.core.count("recycle_failures")
     report(driver, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)

@@ -5,6 +5,7 @@ manager, which is how a job ends when its thread or loop is gone.
 """
 
 from .._errors import PoolError
+from .._tls import clear_tls_errors
 from .flow import Driver, Flow, log, report
 from .records import Entry, Errand, Form, Outcome, Shard
 
@@ -86,3 +87,4 @@ def close(
         except BaseException:  # a signal, on a bound main thread
             driver.core.disconnected(entry, errand, outcome)
             raise
+    clear_tls_errors()
