@@ -3,13 +3,14 @@
 Nothing here takes a lock, so a finalizer may enter at any point. A forked child starts with none.
 """
 
-import os
 import threading
 from _thread import start_new_thread
 from collections.abc import Callable
 from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from ._process import in_forked_child
 
 LINGER = 2.0
 """Seconds that a helper waits for more work before it ends."""
@@ -107,8 +108,7 @@ def _reset() -> None:
 
 # Replaced only in a forked child, while it has one thread.
 _helpers, _shield = _Helpers(), _Shield()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+in_forked_child(_reset)
 
 
 def on_helper(name: str, call: Callable[[], object]) -> None:

@@ -7,20 +7,25 @@ re-entered, is simply finished by the next caller. A forked child never finalize
 
 import asyncio
 import contextvars
-import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
 from ._locked import locked
-from ._process import keep_forever
+from ._process import in_forked_child, keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
 _open_loops: set["_Loop"] = set()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: keep_forever(_open_loops))
+
+def _renew_open_loops() -> None:
+    global _open_loops
+    keep_forever(_open_loops)
+    _open_loops = set()
+
+
+in_forked_child(_renew_open_loops)
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -8,7 +8,6 @@ re-entrant, nothing waits while holding it, and each step under it leaves a usab
 """
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from ._background import shielded
 from ._config import count
 from ._locked import locked
 from ._loop_thread import LoopThread
+from ._process import in_forked_child
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
 
@@ -84,8 +84,7 @@ def _forget_inherited() -> None:
     _registry = _Registry()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_inherited)
+in_forked_child(_forget_inherited)
 
 
 def set_max_loops(limit: int) -> None:

@@ -6,6 +6,16 @@ import sys
 from collections.abc import Callable
 
 
+def in_forked_child(hook: Callable[[], object]) -> None:
+    """Have every forked child call `hook`, while it has one thread.
+
+    A hook must replace, and never clear, a dict or set that threads contend for. Without the GIL,
+    the fork may come just as its lock is handed to a thread that the child will not have.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=hook)
+
+
 def keep_forever(inherited: object) -> None:
     """Never finalize `inherited` or anything it refers to, not even at exit.
 

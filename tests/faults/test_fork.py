@@ -18,7 +18,7 @@ from shardpool._engine import advance_clock
 from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.faults.scripts import done
 from tests.support.servers import TagServer
-from tests.support.threads import PATIENCE, eventually
+from tests.support.threads import PATIENCE, eventually, run_script
 
 PLACES = 3
 
@@ -122,3 +122,36 @@ def test_forks_under_load_harm_neither_side(way, forks):
     with TagServer() as server:
         in_new_process(fork_under_load, way, server.port, forks)
         assert server.overlaps == 0
+
+
+JAMMED_CHILD = """
+import os, signal, sys
+from tests.support.inherited import jam
+
+# Before shardpool is imported, so that this hook runs before its own.
+os.register_at_fork(after_in_child=lambda: (signal.alarm({patience}), jam(*shared)))
+
+from tests.faults.processes import RUNNERS, ask, tcp_pool
+from tests.faults.test_fork import assert_succeeds
+
+run, pool = RUNNERS[{way!r}], tcp_pool({way!r}, {port}, max_uses=1)
+run(ask(pool))
+shared = [
+    value
+    for module in list(sys.modules.values()) if module.__name__.startswith("shardpool.")
+    for name, value in vars(module).items() if type(value) in (dict, set) and name.islower()
+    if not name.startswith("__") and name not in ("_pools", "_crews")  # a documented limit
+]
+assert shared
+if not (child := os.fork()):
+    run(ask(pool))
+    print(pool.metrics().closed, flush=True)
+    os._exit(0)
+assert_succeeds(child)
+"""
+
+
+@pytest.mark.parametrize("way", RUNNERS)
+def test_a_child_may_inherit_the_shared_tables_locked(way):
+    with TagServer() as server:
+        assert run_script(JAMMED_CHILD.format(way=way, port=server.port, patience=PATIENCE)) == "1"

@@ -12,7 +12,7 @@ import pytest
 from shardpool import Pool
 from shardpool.managers.sockets import TCP
 from tests.support.servers import TagServer, tls_contexts
-from tests.support.threads import PATIENCE
+from tests.support.threads import PATIENCE, on_new_thread
 
 SERVER_TLS, CLIENT_TLS = tls_contexts()
 
@@ -70,10 +70,58 @@ def test_after_an_error_that_leaves_the_block(server, bystander, survives):
 def test_after_a_discard(server, bystander):
     with Pool(manager := Breakable(server)) as pool:
         lease = pool.acquire()
-        with pytest.raises((ConnectionError, ssl.SSLError)):
+        try:
             manager.fail_a_write(lease.conn)
-        lease.discard()
+        except OSError:
+            lease.discard()
+        assert pool.metrics().closed == 1
         assert_sound(bystander)
+
+
+def test_after_an_error_that_a_driver_has_wrapped(server, bystander):
+    with Pool(manager := Breakable(server)) as pool:
+        with pytest.raises(RuntimeError), pool.acquire() as conn:
+            try:
+                manager.fail_a_write(conn)
+            except OSError:
+                raise RuntimeError from None
+        assert_sound(bystander)
+
+
+def test_after_a_block_that_fails_away_from_the_owners_thread(server, bystander):
+    def fail():
+        with pytest.raises((ConnectionError, ssl.SSLError)), lease as conn:
+            manager.fail_a_write(conn)
+        assert_sound(bystander)
+        return "sound"
+
+    manager = Breakable(server)
+    manager.thread_bound = True
+    with Pool(manager) as pool:
+        lease = pool.acquire()
+        assert on_new_thread(fail) == "sound"
+
+
+def test_after_a_login_that_fails_on_the_owners_thread(server, bystander):
+    class Refused(Breakable):
+        thread_bound = True
+
+        def connect(self):
+            with super().connect() as conn:
+                self.fail_a_write(conn)
+
+    with Pool(Refused(server)) as pool:
+        with pytest.raises((ConnectionError, ssl.SSLError)):
+            pool.acquire()
+        assert_sound(bystander)
+
+
+def test_the_next_checkout_cures_an_error_that_was_caught_in_the_block(server, bystander):
+    with Pool(manager := Breakable(server)) as pool:
+        with pool.acquire() as conn, suppress(OSError):
+            manager.fail_a_write(conn)
+        with pool.acquire():
+            assert_sound(bystander)
 
 
 @pytest.mark.parametrize("hook", ["recycle", "commit", "reset"])
@@ -92,7 +140,7 @@ def test_after_a_goodbye_that_fails_on_the_owners_thread(server, bystander):
         thread_bound = True
 
         def disconnect(self, conn):
-            with conn, suppress(OSError):
+            with conn:
                 self.fail_a_write(conn)
 
     with Pool(manager := Polite(server)) as pool:
@@ -111,3 +159,12 @@ def test_an_error_that_the_pool_never_saw_costs_one_sound_connection(server):
             ask(conn)
         assert pool.metrics().recycle_failures <= 1
         assert server.accepted == 3
+
+
+def test_other_errors_never_reach_openssl(server, monkeypatch):
+    error = ConnectionResetError()
+    error.__cause__ = error
+    with Pool(TCP("127.0.0.1", server.port)) as pool:
+        monkeypatch.delattr(ssl, "SSLContext")
+        with pytest.raises(ConnectionResetError), pool.acquire():
+            raise error

@@ -10,6 +10,7 @@ from shardpool.integrations.redis import ConnectionPool
 from tests.integration.helpers import on_threads, python, wait_for_input
 from tests.integration.proxy import Proxy
 from tests.integration.servers import wait_until
+from tests.support.pages import ROOT
 
 
 @pytest.fixture
@@ -190,6 +191,23 @@ client.close()
 """
     done = python("-c", script, redis_server.url(), env={})
     assert (done.stdout, done.stderr) == ("False\nTrue\n", "")
+
+
+def test_a_forked_child_may_inherit_the_table_of_loans_locked(redis_server):
+    script = """
+import os, signal, sys, redis
+from shardpool.integrations.redis import ConnectionPool
+from tests.support.inherited import jam
+client = redis.Redis.from_pool(ConnectionPool.from_url(sys.argv[1]))
+loans = client.connection_pool._loans()
+if not os.fork():
+    signal.alarm(10)
+    jam(loans)
+    print(client.ping(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python("-c", script, redis_server.url(), env={}, cwd=ROOT).stdout == "True\n"
 
 
 def test_options_may_be_text(redis_server, connect):

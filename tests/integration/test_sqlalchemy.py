@@ -8,8 +8,9 @@ from sqlalchemy import event, exc, orm, text
 
 from shardpool.integrations.sqlalchemy import ShardPool
 from tests.integration.clients import PID, make_engine
-from tests.integration.helpers import on_threads
+from tests.integration.helpers import on_threads, python
 from tests.integration.servers import wait_until
+from tests.support.pages import ROOT
 
 
 class Base(orm.DeclarativeBase):
@@ -175,6 +176,24 @@ def test_dispose_under_load_fails_nobody_and_keeps_the_options(engine_with):
 def test_a_dropped_engine_closes_its_connections(db):
     session_of(make_engine(db.url()))
     wait_until(lambda: (gc.collect(), not db.sessions())[1], "the connection to close", timeout=5)
+
+
+def test_a_forked_child_may_inherit_the_set_of_returned_records_locked(db):
+    script = """
+import os, signal, sys
+from tests.integration.clients import make_engine
+from tests.support.inherited import jam
+engine = make_engine(sys.argv[1])
+returned = engine.pool._records.returned()
+if not os.fork():
+    signal.alarm(10)
+    jam(returned)
+    with engine.connect() as conn:
+        print(conn.exec_driver_sql("select 1").scalar(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python("-c", script, db.url(), env={}, cwd=ROOT).stdout == "1\n"
 
 
 def test_options_may_come_from_a_settings_file(db):

@@ -10,9 +10,8 @@ from typing import Any
 from .._config import seconds
 from .._engine import LeaseBase, now
 from .._errors import PoolError
-from .._tls import clear_tls_errors
+from . import guard
 from .flow import Driver, Flow, Overdue, report
-from .guard import locking
 from .jobs import attach, detach
 from .records import Form, Loan, Shard, Ticket
 
@@ -33,7 +32,7 @@ def require_open(driver: Driver) -> None:
     """Refuse a call that could never be answered."""
     if driver.core.closed or driver.core.guard.defunct():
         raise driver.core.closed_error()
-    if get_ident() in locking:
+    if get_ident() in guard.locking:
         raise PoolError("a finalizer that interrupts a pool can release, but cannot acquire")
 
 
@@ -49,7 +48,7 @@ def checkout(
     core = driver.core
     deadline = inf if timeout is None else (started or now()) + timeout
     if lease is None:
-        if get_ident() in locking:
+        if get_ident() in guard.locking:
             require_open(driver)
         if shard.summoned:
             driver.do_chores(shard)
@@ -145,7 +144,6 @@ def _reject(driver: Driver, ticket: Ticket, hook: str, error: BaseException) -> 
     ticket.checking = True
     if not isinstance(error, Exception):
         raise error
-    clear_tls_errors()
     if hook == "recycle":
         driver.core.count("recycle_failures")
     report(driver, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from .._config import Config
 from .._engine import now
 from .._manager import AsyncManager, Manager, override
+from .._tls import recover_from_tls
 from .core import Core
 from .records import Bell, Outcome, Shard
 from .stock import Mobility
@@ -63,11 +64,12 @@ class Overdue(Exception):
 
 
 def report(driver: Driver, what: str, error: BaseException, level: int = logging.WARNING) -> None:
-    """Log an error that no caller will see.
+    """Deal with an error that no caller will see, on the thread that met it, and log it.
 
     Its text may hold a password, so only its type and place are shown. Handlers find it in
     `record.error`.
     """
+    recover_from_tls(error)
     detail = type(error).__name__
     for frame, line in list(walk_tb(error.__traceback__))[-1:]:
         detail += f" at {frame.f_code.co_filename}:{line}"

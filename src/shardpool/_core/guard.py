@@ -14,14 +14,23 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
+from .._process import in_forked_child, keep_forever
+
 locking: dict[int, list[Callable[[], object]]] = {}
 """The threads that are inside a pool's lock, and what each must do on leaving. Each writes its own.
 
-It is one table for all pools, so that no thread ever holds two of their locks.
+It is one table for all pools, so that no thread ever holds two of their locks. A forked child
+replaces it, so reach it as `guard.locking`.
 """
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=locking.clear)
+
+def _renew_locking() -> None:
+    global locking
+    keep_forever(locking)
+    locking = {}
+
+
+in_forked_child(_renew_locking)
 
 
 def put_off(call: Callable[..., object], *args: object) -> bool:

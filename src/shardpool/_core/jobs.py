@@ -5,7 +5,7 @@ manager, which is how a job ends when its thread or loop is gone.
 """
 
 from .._errors import PoolError
-from .._tls import clear_tls_errors
+from .._tls import recover_from_tls
 from .flow import Driver, Flow, log, report
 from .records import Entry, Errand, Form, Outcome, Shard
 
@@ -43,6 +43,8 @@ def dial(driver: Driver, errand: Errand, aborts: tuple[type[BaseException], ...]
         except BaseException as error:
             if core.dial_failed(errand, error, True) is False:
                 report(driver, "a dial whose caller had gone", error)
+            else:
+                recover_from_tls(error)
         else:
             if core.dialled(errand, conn):
                 log.warning(
@@ -87,4 +89,3 @@ def close(
         except BaseException:  # a signal, on a bound main thread
             driver.core.disconnected(entry, errand, outcome)
             raise
-    clear_tls_errors()

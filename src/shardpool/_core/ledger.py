@@ -9,7 +9,7 @@ from typing import Any
 from .._config import Config
 from .._engine import now
 from .._metrics import GAUGES, Metrics
-from .._process import keep_forever
+from .._process import in_forked_child, keep_forever
 from .records import PARKED, Entry, Shard
 
 SKEW_SAMPLE = 32
@@ -20,6 +20,15 @@ _open: set[Entry] = set()
 finds, in a forked child, or at exit. Each pool adds and removes its own, one atomic call at a time.
 """
 keep_forever(_open)
+
+
+def _renew_open() -> None:
+    global _open
+    _open = set()
+    keep_forever(_open)
+
+
+in_forked_child(_renew_open)
 
 
 class Ledger:

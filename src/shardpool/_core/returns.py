@@ -4,7 +4,7 @@ from typing import Any
 
 from .._engine import LeaseBase, now
 from .._errors import PoolError
-from .._tls import clear_tls_errors
+from .._tls import recover_from_tls
 from .flow import Driver, Flow, log, report, wait_for
 from .jobs import detach
 from .records import Outcome
@@ -18,7 +18,7 @@ def give_back(driver: Driver, lease: LeaseBase[Any], commit: bool, error: object
     core, hooks, conn = driver.core, driver.hooks, lease._entry.conn
     try:
         if error is not None:
-            clear_tls_errors()
+            recover_from_tls(error)
         if commit and hooks.commit is not None:
             if lease._ops:
                 log.warning("pool %r: not committed, as an operation is open", driver.config.name)
@@ -71,7 +71,6 @@ def after_reset(driver: Driver, lease: LeaseBase[Any], fault: BaseException | No
 def discard(driver: Driver, lease: LeaseBase[Any], *, poisoned: bool = False) -> Flow[None]:
     outcome = Outcome(driver.bell())
     driver.core.discard(lease, poisoned, outcome)
-    clear_tls_errors()
     yield from wait_for(driver, lease._shard, outcome, now() + CLOSE_WAIT)
 
 

@@ -1,7 +1,6 @@
 """The part of the public surface that is the same on `Pool` and `AsyncPool`."""
 
 import atexit
-import os
 import weakref
 from itertools import count as counter
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,7 +14,7 @@ from .._diagnosis import Finding, diagnose
 from .._engine import Ring, forget_shards
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
-from .._process import keep_forever
+from .._process import in_forked_child, keep_forever
 from .driver import BaseDriver
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
@@ -186,5 +185,4 @@ def _leave_unfinished_jobs() -> None:
     keep_forever([pool._driver for pool in _living()])
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_in_child)
+in_forked_child(_reset_in_child)

@@ -8,8 +8,8 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .._background import on_helper, shielded
+from .._core import guard
 from .._core.flow import Flow
-from .._core.guard import locking
 from .._engine import forget_shards
 from .._loops import companion_loop
 from .._process import OnCollect
@@ -143,7 +143,7 @@ class BlockingDriver(BaseDriver):
             on_helper(f"shardpool-{self.config.name}-{kind}", partial(drive, job))
 
     def do_chores(self, shard: ThreadShard, bell: Any = None) -> None:
-        if not self.bound or shard.owner != get_ident() or get_ident() in locking:
+        if not self.bound or shard.owner != get_ident() or get_ident() in guard.locking:
             return
         while True:
             shard.bell = bell  # each time round, as a chore may have waited with its own

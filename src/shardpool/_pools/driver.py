@@ -8,10 +8,9 @@ from threading import get_ident
 from typing import Any, ClassVar
 
 from .._config import Config
-from .._core import jobs
+from .._core import guard, jobs
 from .._core.core import Core
 from .._core.flow import Flow, Hooks, log
-from .._core.guard import locking
 from .._core.records import Bell, Entry, Errand, Outcome, Shard
 from .._core.stock import Mobility
 from .._engine import Ring, now
@@ -46,7 +45,7 @@ class DrivenShard(Shard):
             recycle=_own_copy(hooks.recycle),
             commit=_own_copy(hooks.commit),
             reset=_own_copy(hooks.reset),
-            locking=locking,
+            locking=guard.locking,
         )
         self.driver = driver
         self.ticker: Ticker | None = None  # set once, by the owner

@@ -1,5 +1,6 @@
 """`Pool` and `Lease`: the pool for threads."""
 
+import sys
 from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -11,6 +12,7 @@ from .._core.guard import put_off
 from .._core.records import Outcome
 from .._engine import BlockingLeaseBase, BlockingPoolBase
 from .._manager import Manager
+from .._tls import recover_from_tls
 from .base import BasePool
 from .blocking import BlockingDriver, ThreadShard, drive
 from .lease import BaseLease
@@ -41,6 +43,7 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
             shard.driver.core.discard(self, False, None)
         else:
             drive(returns.discard(shard.driver, self))
+        recover_from_tls(sys.exception())
 
     def _return(self, commit: bool, error: object) -> None:
         shard = self._shard
@@ -53,6 +56,7 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
         driver.start(
             "return", shard, returns.return_for_another(driver, self, commit, error, outcome)
         )
+        recover_from_tls(error)
         if outcome.error is not None:
             raise outcome.error
         return None

@@ -1,9 +1,10 @@
 """Every crew of the process: their work is finished at exit, and forgotten in a forked child."""
 
-import os
 import threading
 import weakref
 from typing import Protocol
+
+from .._process import in_forked_child
 
 
 class Member(Protocol):
@@ -46,5 +47,4 @@ def _forget_inherited() -> None:
 
 # `atexit` is too late: it runs after the interpreter has waited for the workers.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_inherited)
+in_forked_child(_forget_inherited)

@@ -11,6 +11,7 @@ import redis
 from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Lease, Manager, Meta, Pool, PoolTimeout, TooManyWaiters
+from shardpool.integrations._per_process import PerProcess
 from shardpool.integrations._renewable import Renewable
 from shardpool.integrations._settings import TUNING, all_from_text, from_text
 from shardpool.managers._options import Duration
@@ -61,7 +62,7 @@ class ConnectionPool(redis.ConnectionPool):
         self._pools = Renewable(lambda: Pool(manager, max_total=cap, max_size=None, **options))
         # Each lease, with the exception that its taker was already handling. An entry is added and
         # removed by its holder, and the dict's own lock guards those single steps.
-        self._loans: dict[_Connection, tuple[Lease[Any], BaseException | None]] = {}
+        self._loans = PerProcess(dict[_Connection, tuple[Lease[Any], BaseException | None]])
 
     @property
     def shardpool(self) -> Pool[_Connection]:
@@ -78,11 +79,11 @@ class ConnectionPool(redis.ConnectionPool):
         except (PoolTimeout, TooManyWaiters) as error:
             raise redis.ConnectionError(f"No connection available: {error}") from error
         connection = lease.conn
-        self._loans[connection] = lease, sys.exception()
+        self._loans()[connection] = lease, sys.exception()
         return connection
 
     def release(self, connection: _Connection) -> None:
-        if (loan := self._loans.pop(connection, None)) is None:
+        if (loan := self._loans().pop(connection, None)) is None:
             return
         lease, earlier_error = loan
         # redis-py releases from `finally` blocks, so what interrupted a command is visible here.
@@ -97,7 +98,7 @@ class ConnectionPool(redis.ConnectionPool):
         """Close the idle connections, and optionally those in use. The pool stays usable."""
         self._pools.renew()
         if inuse_connections:
-            for connection in self._loans.copy():
+            for connection in self._loans().copy():
                 connection.disconnect()
 
     def set_retry(self, retry: Any) -> None:

@@ -13,6 +13,7 @@ from sqlalchemy import Dialect, exc
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from shardpool import Manager, Meta, Pool, PoolTimeout, Reservoir, TooManyWaiters
+from shardpool.integrations._per_process import PerProcess
 from shardpool.integrations._renewable import Renewable
 from shardpool.integrations._settings import all_from_text, from_text
 from shardpool.managers import _any_driver
@@ -93,12 +94,12 @@ class ShardPool(sqlalchemy.pool.Pool):
             raise exc.TimeoutError(str(error), code="3o7r") from error
         record = lease.conn
         _notes(record)[_LEASE] = lease
-        self._records.returned.discard(record)
+        self._records.returned().discard(record)
         return record
 
     def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
         lease = _notes(record).pop(_LEASE)
-        returned = self._records.returned
+        returned = self._records.returned()
         is_overflow = (
             self._overflows and len(returned) >= self._size and self.checkedin() >= self._size
         )
@@ -168,7 +169,7 @@ class _Records(Manager[ConnectionPoolEntry]):
         self._ping_after = ping_threshold(ping_after)
         # Includes every idle record, so that most returns need not count them with `metrics()`.
         # A record's holder adds or removes it, in a single step that the set's own lock guards.
-        self.returned: set[ConnectionPoolEntry] = set()
+        self.returned = PerProcess(set[ConnectionPoolEntry])
 
     def connect(self) -> ConnectionPoolEntry:
         # A record that held its pool strongly would keep a dropped engine's connections open.
@@ -188,7 +189,7 @@ class _Records(Manager[ConnectionPoolEntry]):
         dialect.do_rollback(conn)  # With some drivers the ping begins a transaction.
 
     def disconnect(self, record: ConnectionPoolEntry) -> None:
-        self.returned.discard(record)
+        self.returned().discard(record)
         with _any_driver.closing_fully(conn := record.dbapi_connection):
             try:
                 record.close()

@@ -45,7 +45,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         self._ping_after = ping_threshold(ping_after)
         self._connect_kwargs = connect_kwargs
         # Connections between `survives` and `reset`. Each is added and removed by its holder, and
-        # the set's own lock guards those single steps.
+        # the set's own lock guards those single steps. A clean return only sees that it is empty.
         self._unproven: set[asyncpg.Connection] = set()
 
     async def connect(self) -> asyncpg.Connection:
@@ -79,12 +79,13 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
     async def reset(self, conn: asyncpg.Connection) -> None:
         if not _at_rest(conn):
             raise asyncpg.InterfaceError("the connection is closed, or is cancelling a query")
+        if unproven := bool(self._unproven) and conn in self._unproven:
+            self._unproven.remove(conn)
         if conn.is_in_transaction() or conn._top_xact:
             conn._top_xact = None  # Or the next `transaction()` would take itself for a nested one.
             await conn.execute("rollback")
-        elif conn in self._unproven:
+        elif unproven:
             await _ping(conn)
-        self._unproven.discard(conn)
 
     async def disconnect(self, conn: asyncpg.Connection) -> None:
         self._unproven.discard(conn)
