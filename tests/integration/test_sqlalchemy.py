@@ -140,6 +140,20 @@ def test_an_invalidated_connection_is_replaced_and_costs_no_place(engine_with, i
     assert len(sessions) == 3
 
 
+def test_a_tls_connection_that_dies_in_use_is_freed_and_spares_the_threads_others(db):
+    engine = make_engine(db.url(tls=True), "pg8000")
+    with engine.connect() as sound, engine.connect() as doomed:
+        sound.connection.dbapi_connection._usock.settimeout(10)  # As pg8000's `timeout` does.
+        driver = doomed.connection.dbapi_connection
+        sock, _file_not_yet_collected = driver._usock, driver._sock
+        db.admin("select pg_terminate_backend(%s, 10000)", doomed.scalar(text(PID)))
+        with pytest.raises(exc.DBAPIError):
+            doomed.scalar(text(PID))
+        assert sock.fileno() == -1
+        assert sound.scalar(text("select 1 from pg_sleep(0.01)")) == 1
+    engine.dispose()
+
+
 def test_a_collected_connection_is_rolled_back_and_returned(db, engine_with):
     engine = engine_with(pool_size=1, max_overflow=0, pool_timeout=5)
     first = engine.connect().scalar(text("insert into items values (1) returning pg_backend_pid()"))

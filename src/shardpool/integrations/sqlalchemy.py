@@ -110,6 +110,11 @@ class ShardPool(sqlalchemy.pool.Pool):
             returned.add(record)
         lease.release()
 
+    def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
+        # An invalidation closes the connection here, on the borrower's thread.
+        with _any_driver.closing_fully(connection):
+            super()._close_connection(connection, terminate=terminate)
+
     def dispose(self) -> None:
         self._pools.renew()
         self.logger.info("Pool disposed. %s", self.status())

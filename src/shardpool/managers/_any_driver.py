@@ -8,6 +8,7 @@ from io import BufferedRWPair
 from typing import Any
 
 from shardpool import Meta
+from shardpool._tls import recover_from_tls
 from shardpool.managers._liveness import ping_timeout, watch
 
 
@@ -37,8 +38,10 @@ def closing_fully(conn: Any) -> Iterator[None]:
         yield
     finally:
         if isinstance(file, BufferedRWPair):
-            with suppress(OSError):  # It holds a goodbye, which a dead server cannot take.
+            try:
                 file.close()
+            except OSError as error:  # It holds a goodbye, which a dead server cannot take.
+                recover_from_tls(error)
 
 
 def _descriptor(conn: Any) -> int | None:
