@@ -17,6 +17,7 @@ nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
 
 HOME = Path(".nox").resolve()
+WHEELS = HOME / "wheels"
 PROJECT = nox.project.load_toml("pyproject.toml")
 FREE_THREADED = ["3.13t", "3.14t"]
 REGULAR = "3.11"
@@ -24,12 +25,16 @@ ENGINES = ["native", "atomics"]
 TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 COVERED = ("3.14t", "atomics")  # where measuring is cheap, and sees every thread
 LEAST_COVERED = 95  # percent of the branches of the core and both pools
+WITH_LONG_TESTS = [("3.13t", "native"), COVERED]
+SLOW_TO_BUILD = ["uvloop", "asyncpg"]  # a minute each on 3.13t, for which they have no wheels
 EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
 
 VERSION_PROBE = """
 import sys, sysconfig, ensurepip
 print("%d.%d" % sys.version_info[:2] + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")))
 """
+
+builds = {}  # by interpreter: the wheels that `prebuild` has under way
 
 
 def output(*command):
@@ -93,13 +98,24 @@ class Environment:
 
 @cache
 def pip_install(python, *arguments):
-    nox.command.run([python, "-m", "pip", "install", "--prefer-binary", *arguments], silent=True)
+    options = ["--prefer-binary", "--find-links", str(WHEELS)]
+    nox.command.run([python, "-m", "pip", "install", *options, *arguments], silent=True)
 
 
 def with_shardpool(session, version, *groups, extras="atomics"):
     """An environment with this checkout installed, and its extension built."""
+    if version in builds:
+        builds.pop(version).wait()  # if it failed, pip tries again below, and says why
     environment = Environment(session, version).install("-e", f".[{extras}]" if extras else ".")
     return environment.install(groups=groups) if groups else environment
+
+
+@nox.session
+def prebuild(session):
+    """Start compiling what 3.13t needs, on the core that the next sessions leave idle."""
+    pip = [Environment(session, "3.13t").python, "-m", "pip"]
+    command = [*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", WHEELS, *SLOW_TO_BUILD]
+    builds["3.13t"] = subprocess.Popen(command)
 
 
 @nox.session
@@ -117,17 +133,34 @@ def types(session):
 
 
 @nox.session
+def package(session):
+    """Install from an sdist, a wheel and a git URL, with and without a compiler."""
+    environment = Environment(session, "3.13t").install(groups=["package"])
+    # The suite's conftest imports shardpool, which need not be installed here.
+    environment.run("-m", "pytest", "-q", "--noconftest", "tests/packaging", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the API reference into build/api."""
+    environment = with_shardpool(session, REGULAR, extras=EXTRAS)
+    environment.install("-r", "docs/api/requirements.txt")
+    environment.run("-m", "sphinx", "-W", "-q", "-E", "docs/api", "build/api")
+
+
+@nox.session
 @nox.parametrize(
     "version,engine",
     [
         nox.param(version, engine, id=f"{version}-{engine}")
-        for version in [*FREE_THREADED, REGULAR]
+        for version in [REGULAR, *FREE_THREADED]
         for engine in (["native"] if version == REGULAR else ENGINES)
     ],
 )
 def tests(session, version, engine):
     """Run the suite. Arguments go to pytest."""
-    arguments = session.posargs or TWO_WORKERS
+    selection = [] if (version, engine) in WITH_LONG_TESTS else ["-m", "not long"]
+    arguments = session.posargs or [*TWO_WORKERS, *selection]
     environment = with_shardpool(session, version, "tests")
     measured = (version, engine) == COVERED and not session.posargs
     options = ["--cov", "--cov-report="] if measured else []
@@ -161,21 +194,6 @@ def integration(session):
     environment.install("-r", "tests/integration/requirements.txt")
     arguments = session.posargs or ["tests/integration", *TWO_WORKERS]
     environment.run("-m", "pytest", "-q", *arguments, engine="native")
-
-
-@nox.session
-def package(session):
-    """Install from an sdist, a wheel and a git URL, with and without a compiler."""
-    environment = Environment(session, "3.13t").install(groups=["package"])
-    environment.run("-m", "pytest", "-q", "tests/packaging", *session.posargs)
-
-
-@nox.session
-def docs(session):
-    """Build the API reference into build/api."""
-    environment = with_shardpool(session, REGULAR, extras=EXTRAS)
-    environment.install("-r", "docs/api/requirements.txt")
-    environment.run("-m", "sphinx", "-W", "-q", "-E", "docs/api", "build/api")
 
 
 @nox.session(default=False)

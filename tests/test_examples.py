@@ -43,6 +43,7 @@ def test_the_demo_loses_no_write():
         assert re.search(line, result.stdout)
 
 
+@pytest.mark.long
 def test_the_demo_ends_with_what_diagnose_found(tmp_path):
     shutil.copy(EXAMPLES / "demo.py", tmp_path)
     app = (EXAMPLES / "flask_app.py").read_text()
@@ -52,6 +53,7 @@ def test_the_demo_ends_with_what_diagnose_found(tmp_path):
     assert "lease" in findings
 
 
+@pytest.mark.long
 def test_the_demo_fails_if_writes_are_lost(tmp_path):
     shutil.copy(EXAMPLES / "demo.py", tmp_path)
     app = (EXAMPLES / "flask_app.py").read_text()
@@ -63,6 +65,7 @@ def test_the_demo_fails_if_writes_are_lost(tmp_path):
     assert "5 acknowledged, 1 lost" in result.stdout
 
 
+@pytest.mark.long
 def test_an_interrupted_demo_leaves_nothing_behind(tmp_path):
     with subprocess.Popen(
         [sys.executable, EXAMPLES / "demo.py", "--writes=100000"],

@@ -97,6 +97,7 @@ async def play(mix, cancel_at):
     return watched.awaits, reached
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("connect", MODES)
 def test_every_mix_with_cancellation_at_each_await(connect, caplog):
     """Mixes that differ only in a hook which is never reached are one run, so it is made once."""

@@ -142,6 +142,7 @@ class Machine:
         assert len(self.leases) == min(self.max_total or STEPS, 4 * self.max_size)
 
 
+@pytest.mark.long
 @pytest.mark.kinds(*CAPPABLE)
 @pytest.mark.parametrize("seed", range(12))
 def test_the_invariants_hold_after_every_step(rig, seed):

@@ -6,6 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
+import pytest
+
 from shardpool import AsyncPool, Reservoir
 from shardpool.managers.streams import TCP
 from tests.support.servers import TagServer
@@ -63,6 +65,7 @@ async def use_every_place_then_close(pool):
     assert await pool.close(wait=10)
 
 
+@pytest.mark.long
 def test_cancelled_requests_give_nobody_anothers_reply_and_lose_no_place():
     with TagServer() as server, ThreadPoolExecutor(LOOPS) as threads:
         pool = AsyncPool(TCP("127.0.0.1", server.port), max_total=CAP, reservoir=Reservoir(4))

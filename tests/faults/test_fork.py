@@ -117,6 +117,7 @@ def fork_under_load(way, port, forks):
     assert metrics.expired_by_uses
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("way", "forks"), [("threads", 200), ("companions", 40)])
 def test_forks_under_load_harm_neither_side(way, forks):
     with TagServer() as server:

@@ -53,6 +53,7 @@ def short_threads(way, total):
         eventually(lambda: server.open == 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("way", "total"), [("threads", 2000), ("companions", 600), ("own-loops", 200)]
 )
@@ -79,6 +80,7 @@ def many_threads(way):
         eventually(lambda: server.open == 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["threads", "companions"])
 def test_a_thousand_live_threads_are_all_served_within_1024_descriptors(way):
     in_new_process(many_threads, way)
@@ -109,6 +111,7 @@ def dropped_pools(way, total):
         eventually(lambda: all(timer.cancelled() for timer in timers))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("way", "total"), [("threads", 1000), ("companions", 1000), ("own-loops", 200)]
 )

@@ -147,6 +147,7 @@ def interrupt_at_random(kind, parks):
     finish(rig)
 
 
+@pytest.mark.long
 @each_pool
 def test_a_timer_signal_under_contention_gives_no_connection_two_holders(kind, parks):
     in_new_process(interrupt_at_random, kind, parks)
