@@ -110,6 +110,7 @@ def with_shardpool(session, version, *groups, extras="atomics"):
     return environment.install(groups=groups) if groups else environment
 
 
+# Sessions run in the order written. Those that need not wait for these wheels come next.
 @nox.session
 def prebuild(session):
     """Start compiling what 3.13t needs, on the core that the next sessions leave idle."""
