@@ -4,11 +4,10 @@ import re
 
 import pytest
 
-from tests.support.pages import ROOT, promised_output, snippets
+from tests.support.pages import NEED_SERVERS, ROOT, promised_output, snippets
 from tests.support.threads import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NEEDS_SERVERS = ROOT / "docs" / "integrations.md"  # run by the integration tests
 
 
 @pytest.mark.parametrize(
@@ -16,7 +15,7 @@ NEEDS_SERVERS = ROOT / "docs" / "integrations.md"  # run by the integration test
     [
         pytest.param(snippet, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page != NEEDS_SERVERS
+        if page not in NEED_SERVERS
         for number, snippet in enumerate(snippets(page), 1)
     ],
 )

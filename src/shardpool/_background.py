@@ -106,7 +106,7 @@ def _reset() -> None:
     _helpers, _shield = _Helpers(), _Shield()
 
 
-# Replaced only in a forked child, while it has one thread.
+# Replaced only by a fork hook. Callers come through a pool, which has seen to that.
 _helpers, _shield = _Helpers(), _Shield()
 in_forked_child(_reset)
 

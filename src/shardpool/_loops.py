@@ -17,7 +17,7 @@ from ._background import shielded
 from ._config import count
 from ._locked import locked
 from ._loop_thread import LoopThread
-from ._process import in_forked_child
+from ._process import in_forked_child, this_process
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
 
@@ -73,10 +73,10 @@ def new_loop_thread(name: str) -> LoopThread:
 
 
 def _bind(loop_thread: LoopThread) -> None:
-    _registry.local.claim = _Claim(loop_thread)
+    _own_registry().local.claim = _Claim(loop_thread)
 
 
-_registry = _Registry()  # replaced only in a forked child, while it has one thread
+_registry = _Registry()  # replaced only by the fork hook
 
 
 def _forget_inherited() -> None:
@@ -85,6 +85,11 @@ def _forget_inherited() -> None:
 
 
 in_forked_child(_forget_inherited)
+
+
+def _own_registry() -> _Registry:
+    this_process()
+    return _registry
 
 
 def set_max_loops(limit: int) -> None:
@@ -106,7 +111,8 @@ def _start(loop_thread: LoopThread) -> asyncio.AbstractEventLoop:
 
 def companion_loop() -> asyncio.AbstractEventLoop:
     """The calling thread's loop, started if need be. On a loop's own thread, that loop."""
-    claim = _registry.local.claim or _registry.claim()
+    registry = _own_registry()
+    claim = registry.local.claim or registry.claim()
     return _start(claim.loop_thread)
 
 
@@ -118,23 +124,23 @@ def current_companion_loop() -> asyncio.AbstractEventLoop | None:
 
 def current_loop_thread() -> LoopThread | None:
     """What runs the calling thread's loop, if it has been given one."""
-    claim = _registry.local.claim
+    claim = _own_registry().local.claim
     return claim.loop_thread if claim else None
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
     """A loop that never stops. It claims nothing, so a thread may ask even as it ends."""
-    return _start(_registry.companions[0].loop_thread)
+    return _start(_own_registry().companions[0].loop_thread)
 
 
 @contextmanager
 def private_loop(loop_thread: LoopThread) -> Iterator[None]:
     """Make `loop_thread` the calling thread's companion for the block, and then stop it."""
-    registry = _registry
+    registry = _own_registry()
     _bind(loop_thread)
     try:
         yield
     finally:
-        if registry is _registry:  # else the block forked, and the loop is the parent's
+        if registry is _own_registry():  # else the block forked, and the loop is the parent's
             registry.local.claim = None
             loop_thread.stop()

@@ -6,6 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 C = TypeVar("C")
 
+PLAIN_HOOKS = ("survives", "can_commit", "disown", "detach")
+
 
 class Meta(NamedTuple):
     """What `recycle` is told about a connection. Times are in seconds."""
@@ -34,6 +36,16 @@ class _Hooks(ABC, Generic[C]):
     def survives(self, conn: C, error: Exception) -> bool:
         """Say whether `conn` is provably clean although `error` left the `with` block."""
         return False
+
+    def can_commit(self, conn: C) -> bool:
+        """Say whether `commit` would save the block's work, if it does not raise.
+
+        Override it where a commit can do nothing and report nothing. The WSGI middleware asks.
+        """
+        return True
+
+    def disown(self, conn: C) -> None:
+        """Undo what marks `conn` as pooled, now that `take()` or a leak has given it away."""
 
     def detach(self, conn: C) -> Any:
         """Prepare `conn` to leave its shard. The result is what `attach` gets."""
@@ -79,7 +91,7 @@ class Manager(_Hooks[C]):
 
 
 class AsyncManager(_Hooks[C]):
-    """The `Manager` of an `AsyncPool`. All but `survives` and `detach` are coroutines.
+    """The `Manager` of an `AsyncPool`. The hooks that it defines here are coroutines.
 
     Every call for a connection is made on the loop that owns it. Connections move between loops
     only if both `detach` and `attach` are overridden.
@@ -123,7 +135,7 @@ def check_kind(manager: object, wanted: type[Any]) -> None:
         use = "a Manager: use Pool" if blocking else "an AsyncManager: use AsyncPool"
         raise TypeError(f"{name} is {use}")
     awaited = ("connect", "recycle", "commit", "reset", "attach", "disconnect")
-    for hook in ("survives", "detach", *(awaited if blocking else ())):
+    for hook in (*PLAIN_HOOKS, *(awaited if blocking else ())):
         if inspect.iscoroutinefunction(getattr(manager, hook)):
             raise TypeError(f"{name}.{hook} must be a plain function: it is never awaited")
 

@@ -5,14 +5,14 @@ from math import inf
 from operator import sub
 from typing import ClassVar
 
-GAUGES = ("live", "idle", "parked", "waiting")
+GAUGES = ("live", "idle", "parked", "waiting", "pending")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Metrics:
     """Process-wide figures of one pool.
 
-    The first four are gauges, which may disagree for a moment while the pool is in use. The rest
+    The first five are gauges, which may disagree for a moment while the pool is in use. The rest
     are counters, which never go down. At rest, `created == closed + live + parked + taken`.
 
     `later - earlier` gives the window between two readings: what the counters gained, with the
@@ -32,6 +32,8 @@ class Metrics:
     """Connections in the reservoir."""
     waiting: int = 0
     """Callers queued at a limit. One who only awaits a dial is not counted."""
+    pending: int = 0
+    """Callers who wait for a connection: those of `waiting`, and those who await a dial."""
 
     created: int = 0
     """Dials that succeeded."""

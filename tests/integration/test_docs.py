@@ -1,32 +1,29 @@
 """What the documentation shows, run against real servers."""
 
-import re
 import socket
-from pathlib import Path
 
 import pytest
 
 from tests.integration.helpers import Database, python
 from tests.integration.servers import HOST
+from tests.support.pages import NEED_SERVERS, ROOT, promised_output, snippets
 
-ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "docs" / "examples" / "demo.py"
-PAGE = (ROOT / "docs" / "integrations.md").read_text()
-SNIPPETS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+SNIPPETS = [snippet for page in NEED_SERVERS for snippet in snippets(page)]
 SETTINGS = [snippet for snippet in SNIPPETS if snippet.startswith("DATABASES")]
 SCRIPTS = [snippet for snippet in SNIPPETS if snippet not in SETTINGS]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: f"script{SCRIPTS.index(script)}")
 def test_a_snippet_prints_what_its_comments_say(db, redis_server, script):
-    expected = re.findall(r"print\(.*\)  # (.*)", script)
+    expected = promised_output(script)
     assert expected
     done = python("-c", script, env=db.environment() | {"REDIS_URL": redis_server.url()})
     assert (done.stdout.splitlines(), done.stderr) == (expected, "")
 
 
-def test_the_django_settings_work(postgres):
-    (settings,) = SETTINGS
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: SETTINGS.index(settings))
+def test_the_django_settings_work(postgres, settings):
     script = f"""{settings}
 import django
 from django.conf import settings

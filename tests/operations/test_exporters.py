@@ -208,6 +208,7 @@ def test_opentelemetry_follows_the_conventions():
         }
     assert found == {
         db_metrics.DB_CLIENT_CONNECTION_COUNT: ("{connection}", False, [0, 1]),
+        db_metrics.DB_CLIENT_CONNECTION_LIMIT: ("{connection}", False, [1]),
         db_metrics.DB_CLIENT_CONNECTION_MAX: ("{connection}", False, [1]),
         db_metrics.DB_CLIENT_CONNECTION_PENDING_REQUESTS: ("{request}", False, [1]),
         db_metrics.DB_CLIENT_CONNECTION_TIMEOUTS: ("{timeout}", True, [2]),

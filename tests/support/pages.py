@@ -5,6 +5,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The integration tests run these.
+NEED_SERVERS = [
+    ROOT / "docs" / f"{name}.md" for name in ("postgresql", "sqlalchemy", "django", "redis")
+]
 
 
 def snippets(page):

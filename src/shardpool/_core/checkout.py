@@ -21,8 +21,13 @@ CHECK_GRACE = 0.05
 UNCOUNTED_WAITS = 500
 """How many of the relay's waits may pile up before a caller has them counted."""
 
+NO_QUEUE = -1.0
+"""As a timeout, this very object means: wait for a dial, however long, but never for a return."""
+
 
 def resolve_timeout(driver: Driver, timeout: object) -> float | None:
+    if timeout is NO_QUEUE:
+        return NO_QUEUE
     return (
         driver.config.acquire_timeout if timeout is ... else seconds("timeout", timeout, zero=True)
     )
@@ -46,7 +51,7 @@ def checkout(
 ) -> Flow[Any]:
     """Give a lease. One passed in is in custody; `rejection` is what its `recycle` raised."""
     core = driver.core
-    deadline = inf if timeout is None else (started or now()) + timeout
+    deadline = inf if timeout is None or timeout is NO_QUEUE else (started or now()) + timeout
     if lease is None:
         if get_ident() in guard.locking:
             require_open(driver)
@@ -54,7 +59,8 @@ def checkout(
             driver.do_chores(shard)
         lease = shard.lend() or shard.lease_type(shard)
     ticket = Ticket(shard, lease, driver.bell(), deadline)
-    ticket.insists = timeout == 0
+    ticket.queues = timeout is not NO_QUEUE
+    ticket.insists = timeout == 0 or not ticket.queues
     try:
         if rejection is not None:
             _reject(driver, ticket, "recycle", rejection)

@@ -117,12 +117,12 @@ class Core:
             newcomer = False  # at worst it waits for its own expired connections to close
             self._dispatcher.serve(shard, dialling=False)
         most, late = self.config.max_waiters, ticket.deadline <= now()
-        if most is None and not late:
+        if most is None and not late and ticket.queues:
             return None
         self._dispatcher.run()
         if ticket.line is not waiters.queued:
             return None
-        if late:
+        if late or (newcomer and not ticket.queues and waiters.queued.count > self._closing()):
             self._time_out(ticket)
         elif newcomer and most is not None and waiters.queued.count > most:
             waiters.answer(ticket, self._refusals.too_many(ticket))
@@ -165,6 +165,9 @@ class Core:
     @transition
     def count(self, counter: str) -> None:
         self._ledger.count(counter)
+
+    def _closing(self) -> int:
+        return sum(entry.home == CLOSING for entry in self._ledger.entries)
 
     def _drop_grant(self, ticket: Ticket) -> None:
         ticket.checking = False
@@ -344,24 +347,27 @@ class Core:
         self.gate.generation += 1
         self._dispatcher.absorb()
         self._supply.refuse_warmers()
-        shards = list(self._ledger.shards.values())
-        for shard in shards:
+        self._close_idle(own, prompt)
+        if whole is not None:
+            whole.pending += 1
+            self._draining.append(whole)
+        return list(self._ledger.shards.values())
+
+    @transition
+    def drain(self, own: Shard | None, prompt: Outcome) -> None:
+        self.gate.generation += 1
+        self._close_idle(own, prompt)
+
+    def _close_idle(self, own: Shard | None, prompt: Outcome | None) -> None:
+        for shard in list(self._ledger.shards.values()):
             for entry in self._stock.pop_all(shard):
                 at_hand = shard is own or self._mobility.portable(entry)
                 self._stock.doom(shard, entry, None, prompt if at_hand else None)
         self._stock.reap_ring(prompt)
-        if whole is not None:
-            whole.pending += 1
-            self._draining.append(whole)
-        return shards
 
     def start_closed(self) -> None:
         """Close a core that no other thread has seen yet."""
         self._dispatcher.closed = self.gate.busy = True
-
-    def inherited_shards(self) -> list[Shard]:
-        """The shards, for a forked child, where the lock may be held for good."""
-        return list(self._ledger.shards.values())
 
     @transition
     def metrics(self) -> Metrics:
@@ -371,4 +377,6 @@ class Core:
 
     def read_metrics(self) -> Metrics:
         """The figures, for a caller who cannot or need not take the lock."""
-        return self._ledger.metrics(parked=self._stock.parked, waiting=self._waiters.queued.count)
+        waiting = self._waiters.queued.count
+        pending = waiting + self._waiters.covered.count
+        return self._ledger.metrics(parked=self._stock.parked, waiting=waiting, pending=pending)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from .._config import Config
 from .._engine import now
-from .._manager import AsyncManager, Manager, override
+from .._manager import PLAIN_HOOKS, AsyncManager, Manager, override
 from .._tls import recover_from_tls
 from .core import Core
 from .records import Bell, Outcome, Shard
@@ -76,7 +76,7 @@ def report(driver: Driver, what: str, error: BaseException, level: int = logging
     if isinstance(error, TypeError | AttributeError | NameError):  # a bug, not a bad connection
         level = logging.WARNING
         hook = getattr(driver.hooks.manager, what, None) if driver.mobility.on_loops else None
-        if hook and what not in ("survives", "detach") and not iscoroutinefunction(hook):
+        if hook and what not in PLAIN_HOOKS and not iscoroutinefunction(hook):
             detail += "; should it be `async def`?"
     log.log(
         level, "pool %r: %s raised %s", driver.config.name, what, detail, extra={"error": error}

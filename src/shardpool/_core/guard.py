@@ -6,7 +6,6 @@ on another. Forks and interpreter exit: the lock's holder may be gone, so transi
 """
 
 import logging
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from .._process import in_forked_child, keep_forever
+from .._process import in_forked_child, keep_forever, this_process
 
 locking: dict[int, list[Callable[[], object]]] = {}
 """The threads that are inside a pool's lock, and what each must do on leaving. Each writes its own.
@@ -56,14 +55,14 @@ class Guard:
         self._finish = finish  # ends every transition, still under the lock
         self._shield = shield
         self._main = threading.main_thread().ident if shield else None
-        self._pid = os.getpid()
+        self.mark = this_process()
         self._is_finalizing = sys.is_finalizing  # module globals may be gone at exit
         self._lock = threading.Lock()
         self._effects: list[Callable[[], object]] = []  # of the transition that holds the lock
 
     def defunct(self) -> bool:
         """Whether this is a forked child's copy, or the interpreter is exiting."""
-        return self._is_finalizing() or self._pid != os.getpid()
+        return self._is_finalizing() or not self.mark[0]
 
     def later(self, effect: Callable[[], object]) -> None:
         """From a transition: do this once the lock is released. It must not block."""

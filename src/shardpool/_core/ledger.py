@@ -103,8 +103,9 @@ class Ledger:
             self.count("unparked", shard.unparked)
             shard.acquires = shard.unparked = 0
 
-    def metrics(self, *, parked: int, waiting: int) -> Metrics:
+    def metrics(self, *, parked: int, waiting: int, pending: int) -> Metrics:
         figures = {**self.counts, "live": 0, "idle": 0, "parked": parked, "waiting": waiting}
+        figures["pending"] = pending
         figures.update(wait_counts=tuple(self._wait_counts), seconds=now() - self._started)
         for shard in self.shards.copy().values():
             figures["live"] += shard.size - shard.reserved

@@ -27,6 +27,12 @@ def warm(driver: Driver, shard: Shard) -> Flow[None]:
     require_open(driver)
 
 
+def drain(driver: Driver, own: Shard | None) -> Flow[None]:
+    prompt = Outcome(driver.bell())
+    driver.core.drain(own, prompt)
+    yield from wait_for(driver, own, prompt, now() + CLOSE_WAIT)
+
+
 def resolve_wait(wait: object) -> float | None:
     if wait is None:
         return None

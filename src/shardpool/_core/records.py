@@ -89,7 +89,7 @@ class Ticket:
     __slots__ = (
         "shard", "lease", "bell", "deadline", "turn", "line", "errand", "patient_until",
         "insists", "queued_at", "waited", "fresh", "checking", "error", "answered",
-        "relayed", "joined_at", "abandoned",
+        "relayed", "joined_at", "abandoned", "queues",
     )  # fmt: skip
 
     def __init__(self, shard: Shard, lease: LeaseBase[Any], bell: Bell, deadline: float) -> None:
@@ -104,6 +104,7 @@ class Ticket:
         self.errand: Errand | None = None  # the one that covers it
         self.patient_until = inf  # when it gives up on that errand
         self.insists = False  # it has given up on a spare dial, and relies on no other
+        self.queues = True  # else it waits for a dial or a close, but never for a return
         self.queued_at: float | None = None  # while it is queued at a limit
         self.waited = False  # counted in `waits`
         self.fresh = False  # its grant comes straight from its own dial

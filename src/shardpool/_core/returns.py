@@ -99,11 +99,23 @@ def return_for_another(
         outcome.bell.ring()
 
 
+def give_away(driver: Driver, lease: LeaseBase[Any], *, leaked: bool) -> bool:
+    """Leave the connection to its holder for good. Says whether the lease still had one."""
+    entry = lease._entry
+    if entry is None or driver.core.forget(lease, leaked) is False:
+        return False
+    try:
+        driver.hooks.manager.disown(entry.conn)
+    except Exception as failure:
+        report(driver, "disown", failure)
+    return True
+
+
 def collected(driver: Driver, lease: LeaseBase[Any]) -> None:
     """Account for a lease that was dropped with its connection in it."""
     if not lease._claim():  # a return or a checkout was cut short
         driver.core.discard(lease, True, None)
-    elif driver.core.forget(lease, True):  # the connection may still be in use
+    elif give_away(driver, lease, leaked=True):  # the connection may still be in use
         log.warning(
             "pool %r: a lease was collected without being released, so its connection has leaked; "
             "use `%s pool.acquire() as conn:`, or keep the lease and release it",

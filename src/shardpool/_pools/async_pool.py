@@ -40,7 +40,7 @@ class AsyncLease(BaseLease[C]):
             await drive(returns.discard(self._shard.driver, self))
 
     async def __aenter__(self) -> C:
-        return self.conn
+        return self._enter()
 
     async def __aexit__(
         self,

@@ -11,10 +11,10 @@ from .._core.guard import put_off
 from .._core.reservoir import Reservoir
 from .._core.stock import Mobility
 from .._diagnosis import Finding, diagnose
-from .._engine import Ring, forget_shards
+from .._engine import Ring
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
-from .._process import in_forked_child, keep_forever
+from .._process import in_forked_child, keep_forever, this_process
 from .driver import BaseDriver
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
@@ -76,9 +76,14 @@ class BasePool(Generic[M]):
         )
         mobility = _mobility(manager, config)
         ring = reservoir._claim() if reservoir else None
-        # Replaced only in a forked child, while it has one thread.
-        self._driver: Any = self._driver_type(config, Hooks(manager), mobility, ring)
+        # Replaced only by the fork hook.
+        self._latest: Any = self._driver_type(config, Hooks(manager), mobility, ring)
         _pools.add(weakref.ref(self, _pools.discard))
+
+    @property
+    def _driver(self) -> Any:
+        this_process()
+        return self._latest
 
     @property
     def config(self) -> Config:
@@ -122,25 +127,24 @@ class BasePool(Generic[M]):
         return 0 if shard is None else int(shard.idle_count)
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_driver"):
+        if not hasattr(self, "_latest"):
             return f"<{type(self).__name__}, not initialized>"
         return f"<{type(self).__name__} {self.config.name!r}{', closed' if self.closed else ''}>"
 
     def __del__(self) -> None:
-        driver = getattr(self, "_driver", None)
+        driver = getattr(self, "_latest", None)
         if driver is None or driver.core.closed or driver.core.guard.defunct():
             return
         if not put_off(_close_dropped, driver):
             _close_dropped(driver)
 
     def _after_fork(self) -> None:
-        old = self._driver
+        old = self._latest
         keep_forever(old)
-        old.disown()
         ring = Ring(old.config.reservoir.capacity) if old.config.reservoir else None
-        self._driver = self._driver_type(old.config, old.hooks, old.mobility, ring)
+        self._latest = self._driver_type(old.config, old.hooks, old.mobility, ring)
         if old.core.closed:
-            self._driver.core.start_closed()
+            self._latest.core.start_closed()
 
 
 def _close_dropped(driver: BaseDriver) -> None:
@@ -174,7 +178,6 @@ def _living() -> list[BasePool[Any]]:
 
 
 def _reset_in_child() -> None:
-    forget_shards()
     for pool in _living():
         pool._after_fork()
 
@@ -182,7 +185,7 @@ def _reset_in_child() -> None:
 @atexit.register
 def _leave_unfinished_jobs() -> None:
     """Their finalizers would run when the modules that they need are gone."""
-    keep_forever([pool._driver for pool in _living()])
+    keep_forever([pool._latest for pool in _living()])
 
 
 in_forked_child(_reset_in_child)

@@ -46,6 +46,7 @@ class DrivenShard(Shard):
             commit=_own_copy(hooks.commit),
             reset=_own_copy(hooks.reset),
             locking=guard.locking,
+            mark=driver.core.guard.mark,
         )
         self.driver = driver
         self.ticker: Ticker | None = None  # set once, by the owner
@@ -98,11 +99,6 @@ class BaseDriver(ABC):
     @abstractmethod
     def launch(self, kind: str, shard: Any, job: Flow[None]) -> None:
         """Run a primed job where `shard` allows (anywhere, if None); or close it, if nowhere."""
-
-    def disown(self) -> None:
-        """In a forked child, keep inherited leases off the hit path."""
-        for shard in self.core.inherited_shards():
-            shard.owner = 0
 
     def start(self, kind: str, shard: Shard | None, job: Flow[None]) -> None:
         next(job)

@@ -49,7 +49,7 @@ class BaseLease(LeaseBase[C]):
         conn = self.conn
         if not self._claim():
             raise PoolError("this lease has ended: acquire another")
-        self._shard.driver.core.forget(self, False)
+        returns.give_away(self._shard.driver, self, leaked=False)
         return conn
 
     def begin_op(self) -> Operation:

@@ -14,6 +14,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from .._config import limit
+from .._process import this_process
 from .crew import Crew
 
 P = ParamSpec("P")
@@ -50,12 +51,18 @@ class ThreadPool(ThreadPoolExecutor):
             initializer = partial(initializer, *initargs)
         max_queue = limit("max_queue", max_queue)
         name = thread_name_prefix or f"ThreadPool-{next(_numbers)}"
-        self._crew = Crew(self._max_workers, name, initializer, max_queue)
+        this_process()
+        self._own_crew = Crew(self._max_workers, name, initializer, max_queue)
+
+    @property
+    def _crew(self) -> Crew:
+        this_process()  # in a forked child, this makes the crew start afresh
+        return self._own_crew
 
     def __del__(self) -> None:
         # Not `OnCollect`: a forked child, too, must end the workers that it started.
-        if hasattr(self, "_crew"):
-            self._crew.dismiss()
+        if hasattr(self, "_own_crew"):
+            self._own_crew.dismiss()
 
     @overload
     def submit(

@@ -32,7 +32,7 @@ class Lane:
         self._look_due = True
         # Added by whoever gives the job, given its task by the loop, removed by whoever settles it.
         self.unsettled: dict[JobFuture, asyncio.Task[Any] | None] = {}
-        self._inherited = False  # set in a forked child, while it has one thread
+        self._inherited = False  # set by the fork hook
 
     # Under the crew's lock.
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from typing import Protocol
 
-from .._process import in_forked_child
+from .._process import in_forked_child, this_process
 
 
 class Member(Protocol):
@@ -30,6 +30,7 @@ def _living() -> list[Member]:
 
 def _finish_at_exit() -> None:
     global exiting
+    this_process()
     exiting = True
     crews = _living()
     for crew in crews:

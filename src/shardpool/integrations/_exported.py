@@ -15,6 +15,7 @@ GAUGES = {
     "idle": "Live connections that are not leased.",
     "parked": "Connections in the reservoir.",
     "waiting": "Callers queued at a limit.",
+    "pending": "Callers who wait for a connection, queued or awaiting a dial.",
 }
 COUNTERS = {
     "created": "Dials that succeeded.",

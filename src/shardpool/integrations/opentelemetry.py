@@ -56,10 +56,12 @@ def _create_instruments(meter: Meter, roster: Roster) -> None:
 
     db = "db.client.connection"
     level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
-    level(f"{db}.max", _cap, "{connection}", CAP)
-    level(f"{db}.pending_requests", _figure("waiting"), "{request}", GAUGES["waiting"])
+    level(f"{db}.limit", _cap, "{connection}", CAP)
+    level(f"{db}.max", _cap, "{connection}", CAP)  # The conventions' earlier name for it.
+    level(f"{db}.pending_requests", _figure("pending"), "{request}", GAUGES["pending"])
     total(f"{db}.timeouts", _figure("timeouts"), "{timeout}", COUNTERS["timeouts"])
 
+    level("shardpool.waiting", _figure("waiting"), "{request}", GAUGES["waiting"])
     level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
     for figure, text in COUNTERS.items():
         if figure != "timeouts":

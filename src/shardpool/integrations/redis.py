@@ -11,10 +11,8 @@ import redis
 from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Lease, Manager, Meta, Pool, PoolTimeout, TooManyWaiters
-from shardpool.integrations._per_process import PerProcess
+from shardpool.adapters import TUNING, Duration, PerProcess, all_from_text, from_text
 from shardpool.integrations._renewable import Renewable
-from shardpool.integrations._settings import TUNING, all_from_text, from_text
-from shardpool.managers._options import Duration
 
 __all__ = ["ConnectionPool"]
 

@@ -12,13 +12,17 @@ import sqlalchemy.pool
 from sqlalchemy import Dialect, exc
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from shardpool import Manager, Meta, Pool, PoolTimeout, Reservoir, TooManyWaiters
-from shardpool.integrations._per_process import PerProcess
+from shardpool import Manager, Meta, Pool, PoolTimeout, Reservoir, TooManyWaiters, adapters
+from shardpool.adapters import (
+    Duration,
+    PerProcess,
+    all_from_text,
+    from_text,
+    ping_threshold,
+    seconds,
+    time_limit,
+)
 from shardpool.integrations._renewable import Renewable
-from shardpool.integrations._settings import all_from_text, from_text
-from shardpool.managers import _any_driver
-from shardpool.managers._liveness import ping_threshold
-from shardpool.managers._options import Duration, limit, seconds
 
 __all__ = ["ShardPool"]
 
@@ -52,7 +56,7 @@ class ShardPool(sqlalchemy.pool.Pool):
         size = _whole_number("pool_size", pool_size, least=0)
         overflow = _whole_number("max_overflow", max_overflow, least=-1)
         lifetime = _recycle_time(recycle)
-        timeout = limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
+        timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
         ping_after = from_text("ping_after", ping_after)
         super().__init__(creator, recycle=lifetime, **kw)
         self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
@@ -112,7 +116,7 @@ class ShardPool(sqlalchemy.pool.Pool):
 
     def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
         # An invalidation closes the connection here, on the borrower's thread.
-        with _any_driver.closing_fully(connection):
+        with adapters.closing_fully(connection):
             super()._close_connection(connection, terminate=terminate)
 
     def dispose(self) -> None:
@@ -185,7 +189,7 @@ class _Records(Manager[ConnectionPoolEntry]):
         if record._is_hard_or_soft_invalidated():
             raise exc.DisconnectionError("the connection was invalidated")
         if isinstance(self._owner._dialect, Dialect):  # A pool with no engine has no way to ping.
-            _any_driver.check(record.dbapi_connection, meta, self._ping, self._ping_after)
+            adapters.check_connection(record.dbapi_connection, meta, self._ping, self._ping_after)
 
     def _ping(self, conn: Any) -> None:
         dialect: Any = self._owner._dialect
@@ -195,7 +199,7 @@ class _Records(Manager[ConnectionPoolEntry]):
 
     def disconnect(self, record: ConnectionPoolEntry) -> None:
         self.returned().discard(record)
-        with _any_driver.closing_fully(conn := record.dbapi_connection):
+        with adapters.closing_fully(conn := record.dbapi_connection):
             try:
                 record.close()
             except ReferenceError:  # The engine was dropped, and its listeners with it.

@@ -8,7 +8,7 @@ from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingEr
 from psycopg.errors import Diagnostic, error_from_result
 from psycopg.pq import ExecStatus, TransactionStatus
 
-from shardpool.managers._liveness import watch
+from shardpool.adapters import watch
 
 _AnyConnection = Connection[Any] | AsyncConnection[Any]
 

@@ -12,8 +12,8 @@ from typing import Any
 import asyncpg
 
 from shardpool import AsyncManager, Meta
-from shardpool.managers._liveness import LONGEST_PING, ping_threshold, watch
-from shardpool.managers._options import Duration, callback, postgres_address
+from shardpool.adapters import LONGEST_PING, Duration, callback, ping_threshold, watch
+from shardpool.managers._conninfo import postgres_address
 
 __all__ = ["Asyncpg"]
 

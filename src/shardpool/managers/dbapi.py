@@ -10,8 +10,7 @@ from contextlib import closing
 from traceback import walk_tb
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from shardpool import Manager, Meta
-from shardpool.managers import _any_driver, _liveness, _options
+from shardpool import Manager, Meta, adapters
 
 __all__ = ["DBAPI"]
 
@@ -52,7 +51,7 @@ class DBAPI(Manager[_C]):
         connect: Callable[[], _C],
         *,
         ping: str = "SELECT 1",
-        ping_after: _options.Duration | None = 1.0,
+        ping_after: adapters.Duration | None = 1.0,
         thread_bound: bool = False,
     ) -> None:
         is_connection = hasattr(type(connect), "cursor")  # sqlite3's are callable too.
@@ -63,10 +62,10 @@ class DBAPI(Manager[_C]):
             )
         if not isinstance(ping, str):
             raise TypeError(f'ping must be a statement like "SELECT 1", not {type(ping).__name__}')
-        self._connect = _options.callback("connect", connect)
+        self._connect = adapters.callback("connect", connect)
         self._ping_statement = ping
-        self._ping_after = _liveness.ping_threshold(ping_after)
-        self.thread_bound = _options.flag("thread_bound", thread_bound)
+        self._ping_after = adapters.ping_threshold(ping_after)
+        self.thread_bound = adapters.flag("thread_bound", thread_bound)
         # Every dial replaces this whole, with an equal value. It is never changed in place.
         self._defaults: tuple[tuple[str, object], ...] = ()
 
@@ -82,7 +81,7 @@ class DBAPI(Manager[_C]):
         return conn
 
     def recycle(self, conn: _C, meta: Meta) -> None:
-        _any_driver.check(conn, meta, self._ping, self._ping_after)
+        adapters.check_connection(conn, meta, self._ping, self._ping_after)
 
     def _ping(self, conn: _C) -> None:
         with closing(conn.cursor()) as cursor:
@@ -102,7 +101,7 @@ class DBAPI(Manager[_C]):
                 _end_transaction(conn, "rollback")  # Others have begun a transaction by now.
 
     def disconnect(self, conn: _C) -> None:
-        with _any_driver.closing_fully(conn):
+        with adapters.closing_fully(conn):
             conn.close()
 
     def survives(self, conn: _C, error: Exception) -> bool:

@@ -14,8 +14,8 @@ from typing import Any
 from psycopg import AsyncConnection, Connection, OperationalError
 
 from shardpool import AsyncManager, Manager, Meta
-from shardpool.managers._liveness import LONGEST_PING, ping_threshold, ping_timeout
-from shardpool.managers._options import Duration, callback, postgres_address
+from shardpool.adapters import LONGEST_PING, Duration, callback, ping_threshold, ping_timeout
+from shardpool.managers._conninfo import postgres_address
 from shardpool.managers._psycopg_rules import (
     at_rest,
     can_commit,

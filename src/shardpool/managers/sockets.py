@@ -10,8 +10,8 @@ import time
 from datetime import timedelta
 from ssl import SSLContext, SSLWantReadError
 
-from shardpool import Manager, Meta
-from shardpool.managers import _endpoints, _options
+from shardpool import Manager, Meta, adapters
+from shardpool.managers import _endpoints
 
 __all__ = ["TCP", "Unix"]
 
@@ -20,8 +20,8 @@ class _Sockets(Manager[socket.socket]):
     def __init__(
         self, connect_timeout: float | timedelta | None, timeout: float | timedelta | None
     ) -> None:
-        self._connect_timeout = _options.limit("connect_timeout", connect_timeout)
-        self._timeout = _options.limit("timeout", timeout)
+        self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
+        self._timeout = adapters.time_limit("timeout", timeout)
 
     def recycle(self, conn: socket.socket, meta: Meta) -> None:
         # Read rather than poll: a healthy TLS socket is readable while session tickets wait on it.

@@ -13,8 +13,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 from weakref import WeakSet
 
-from shardpool import Manager
-from shardpool.managers import _options
+from shardpool import Manager, adapters
 from shardpool.managers.dbapi import DBAPI
 
 __all__ = ["SQLite"]
@@ -49,13 +48,13 @@ class SQLite(DBAPI[sqlite3.Connection]):
         **options: Any,
     ) -> None:
         database = _database(path)
-        patience = _options.seconds("timeout", timeout, zero=True)
-        _options.callback("configure", configure)
-        _options.flag("wal", wal)
+        patience = adapters.seconds("timeout", timeout, zero=True)
+        adapters.callback("configure", configure)
+        adapters.flag("wal", wal)
         options |= {
             "uri": database.startswith("file:"),
             "timeout": patience,
-            "check_same_thread": _options.flag("check_same_thread", check_same_thread),
+            "check_same_thread": adapters.flag("check_same_thread", check_same_thread),
             "factory": _tracking(options.get("factory", sqlite3.Connection)),
         }
 

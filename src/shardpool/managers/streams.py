@@ -11,8 +11,8 @@ from contextlib import suppress
 from datetime import timedelta
 from ssl import SSLContext
 
-from shardpool import AsyncManager, Meta
-from shardpool.managers import _endpoints, _liveness, _options
+from shardpool import AsyncManager, Meta, adapters
+from shardpool.managers import _endpoints
 
 __all__ = ["TCP", "Unix"]
 
@@ -27,7 +27,7 @@ class _Streams(AsyncManager[_Stream]):
     def __init__(self, connect_timeout: float | timedelta | None, limit: int) -> None:
         if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
             raise ValueError("limit must be a whole number of bytes, at least 1")
-        self._connect_timeout = _options.limit("connect_timeout", connect_timeout)
+        self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._limit = limit
 
     async def recycle(self, conn: _Stream, meta: Meta) -> None:
@@ -35,7 +35,7 @@ class _Streams(AsyncManager[_Stream]):
         # ticket from data, so it gets a turn to read, and then we look again.
         for _ in range(_TURNS_TO_SETTLE):
             _require_idle(conn)
-            if not _liveness.watch(conn[1].get_extra_info("socket").fileno())(0):
+            if not adapters.watch(conn[1].get_extra_info("socket").fileno())(0):
                 return
             await asyncio.sleep(0)
         raise ConnectionError("an idle connection stays readable")

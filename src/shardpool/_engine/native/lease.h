@@ -7,6 +7,7 @@ typedef struct {
     /* Set once, and kept until the lease dies, so that reading it can race with any release. */
     _Atomic(PyObject *) conn;
     _Atomic bool held; /* clearing it, by exchange, is the claim */
+    _Atomic bool entered; /* setting it, by exchange, is the claim on the one `with` block */
     _Atomic int64_t _ops;
     PyObject *weakrefs;
 } Lease;
@@ -215,8 +216,21 @@ lease_conn(Lease *self, void *Py_UNUSED(closure))
 {
     if (!atomic_load(&self->held))
         return PyErr_Format(PoolError, "this lease has ended: acquire another");
+    if (inherited(self->shard))
+        return PyErr_Format(
+            PoolError, "this lease was taken before a fork, by the parent: acquire another");
     PyObject *conn = PEEK(self->conn);
     return Py_NewRef(conn);
+}
+
+static PyObject *
+lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
+{
+    PyObject *conn = lease_conn(self, NULL);
+    if (conn == NULL || !atomic_exchange(&self->entered, true))
+        return conn;
+    Py_DECREF(conn);
+    return PyErr_Format(PoolError, "this lease is already in a `with` block: acquire another");
 }
 
 static PyObject *
@@ -278,6 +292,7 @@ static PyTypeObject LeaseType = {
     .tp_dealloc = (destructor)lease_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"_hand_out", METHOD(lease_hand_out), METH_NOARGS, NULL},
+        {"_enter", METHOD(lease_enter), METH_NOARGS, NULL},
         {"_claim", METHOD(lease_claim), METH_NOARGS, NULL},
         {"_count_op", METHOD(lease_count_op), METH_O, NULL},
         {"_meta", METHOD(lease_meta), METH_O, NULL},
@@ -300,12 +315,6 @@ static PyTypeObject LeaseType = {
 };
 
 /* BlockingLeaseBase */
-
-static PyObject *
-lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
-{
-    return lease_conn(self, NULL);
-}
 
 /* What left a block, or None, from the three arguments of its exit. */
 static inline PyObject *

@@ -20,7 +20,8 @@ find_shard(Pool *pool, const void *loop)
 {
     struct memory *memory = &remembered[pool->serial % REMEMBERED];
     uint64_t current = atomic_load(&epoch.value);
-    if (memory->serial == pool->serial && memory->epoch == current && memory->loop == loop)
+    if (memory->serial == pool->serial && memory->epoch == current && memory->loop == loop
+        && !inherited(memory->shard))
         return (Shard *)Py_NewRef(memory->shard);
     PyObject *shard = PyObject_CallMethodNoArgs((PyObject *)pool, names.shard);
     if (shard == NULL || !expect(shard, &ShardType) || !ready((Shard *)shard)) {

@@ -2,6 +2,12 @@
 
 #define CACHE_SLOTS 32
 
+#ifdef HAVE_FORK
+#define PROCESS_ID() getpid()
+#else
+#define PROCESS_ID() 0
+#endif
+
 static PyTypeObject LeaseType;
 
 typedef struct {
@@ -16,7 +22,9 @@ typedef struct {
     PyObject *recycle, *commit, *reset; /* NULL if not overridden */
     PyObject *loop;                     /* NULL unless it is an AsyncPool's */
     PyObject *thread;                   /* the first `owner`, as a key of `locking` */
-    int64_t max_size, min_idle;
+    PyObject *mark;
+    const volatile char *mark_byte; /* NULL unless the mark is a view of memory; then `pid` serves */
+    int64_t pid, max_size, min_idle;
     bool parks, direct, coarse;
 
     _Atomic int64_t id, owner, busy, summoned, acquires, unparked;
@@ -76,12 +84,21 @@ inside_lock(Shard *shard)
     return PyDict_GET_SIZE(shard->locking) && PyDict_Contains(shard->locking, shard->thread);
 }
 
+/* Whether this is a forked child's copy of the shard. */
+static inline bool
+inherited(Shard *shard)
+{
+    return shard->mark_byte != NULL ? !*shard->mark_byte : shard->pid != PROCESS_ID();
+}
+
 /* Whether the caller is the owner, and may run the hooks of a return. */
 static inline bool
 at_home(Shard *shard)
 {
+    if (inherited(shard))
+        return false;
     if (shard->loop != NULL)
-        return PEEK(shard->owner) && shard->loop == running_loop();
+        return shard->loop == running_loop();
     if (PEEK(shard->owner) != (int64_t)PyThread_get_thread_ident())
         return false;
     return (shard->commit == NULL && shard->reset == NULL) || !inside_lock(shard);
@@ -225,16 +242,17 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     static char *keywords[] = {
         "id", "owner", "loop", "gate", "ring", "parks", "direct", "coarse", "max_size",
         "min_idle", "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking",
-        NULL,
+        "mark", NULL,
     };
     long long id, owner, max_size, min_idle;
     int parks, direct, coarse;
     PyObject *loop, *gate, *ring, *timeout, *lease_type, *meta_type;
-    PyObject *recycle, *commit, *reset, *locking;
+    PyObject *recycle, *commit, *reset, *locking, *mark;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLOO!OpppLLOO!O!OOOO!", keywords, &id, &owner, &loop, &GateType, &gate,
+            args, kwargs, "LLOO!OpppLLOO!O!OOOO!O", keywords, &id, &owner, &loop, &GateType, &gate,
             &ring, &parks, &direct, &coarse, &max_size, &min_idle, &timeout, &PyType_Type,
-            &lease_type, &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking)
+            &lease_type, &PyType_Type, &meta_type, &recycle, &commit, &reset, &PyDict_Type, &locking,
+            &mark)
         || (ring != Py_None && !expect(ring, &RingType))
         || !expect_subtype(lease_type, &LeaseType) || !expect_subtype(meta_type, &PyTuple_Type))
         return -1;
@@ -249,6 +267,9 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     self->lease_type = (PyTypeObject *)Py_NewRef(lease_type);
     self->meta_type = (PyTypeObject *)Py_NewRef(meta_type);
     self->locking = Py_NewRef(locking);
+    self->mark = Py_NewRef(mark);
+    self->mark_byte = PyMemoryView_Check(mark) ? PyMemoryView_GET_BUFFER(mark)->buf : NULL;
+    self->pid = PROCESS_ID();
     self->timeout = Py_NewRef(timeout);
     self->recycle = adopt_hook(recycle);
     self->commit = adopt_hook(commit);
@@ -270,7 +291,8 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     do {                                                                                         \
         void *fixed[] = {PEEK(self->gate), self->ring,    self->lease_type, self->meta_type,     \
                          self->idle,       self->locking, self->timeout,    self->recycle,       \
-                         self->commit,     self->reset,   self->thread,     self->loop};         \
+                         self->commit,     self->reset,   self->thread,     self->loop,          \
+                         self->mark};                                                            \
         for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
             ACTION((PyObject *)fixed[i]);                                                        \
         for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \

@@ -18,21 +18,34 @@ class LeaseBase(Generic[C]):
     the pool and a lease, an interrupted call cannot lose it: the lease's finalizer is the backstop.
     """
 
-    __slots__ = ("_shard", "_entry", "_held", "_ops", "__weakref__")
+    __slots__ = ("_shard", "_entry", "_held", "_unentered", "_ops", "__weakref__")
 
     def __init__(self, shard: Any) -> None:
         self._shard = shard
         self._entry: Any = None  # written by the custodian, or for it under the pool's lock
         self._held: list[C] = []  # the connection while held; popping it is the claim
+        self._unentered = [None]  # popping it is the claim on the one `with` block
         self._ops = 0  # operations begun and not completed; written by the holder
 
     @property
     def conn(self) -> C:
         """The driver's own connection. Raises `PoolError` once the lease has ended."""
         try:
-            return self._held[0]
+            conn = self._held[0]
         except (IndexError, AttributeError):
             raise PoolError("this lease has ended: acquire another") from None
+        if not self._shard.mark[0]:
+            raise PoolError("this lease was taken before a fork, by the parent: acquire another")
+        return conn
+
+    def _enter(self) -> C:
+        """Begin the block. Were a second let in, its exit would end the lease under the first."""
+        conn = self.conn
+        try:
+            self._unentered.pop()
+        except IndexError:
+            raise PoolError("this lease is already in a `with` block: acquire another") from None
+        return conn
 
     def _hand_out(self, moment: float | None = None) -> bool:
         """Pass from custody to the user, unless the connection has expired."""
@@ -115,9 +128,7 @@ class BlockingLeaseBase(LeaseBase[C]):
     __slots__ = ()
 
     def __enter__(self) -> C:
-        for conn in self._held:
-            return conn
-        return self.conn  # raises
+        return self._enter()
 
     def __exit__(
         self,

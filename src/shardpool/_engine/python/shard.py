@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from threading import get_ident, main_thread
 from typing import Any
 
+from ..._process import Mark
 from .base import PARKED, EntryBase, Gate, Trouble
 from .ring import Ring
 
@@ -20,7 +21,8 @@ class ShardBase:
     __slots__ = (
         "id", "loop", "gate", "ring", "parks", "direct", "max_size", "min_idle", "timeout",
         "lease_type", "meta_type", "recycle", "commit", "reset", "locking", "owner", "busy",
-        "summoned", "idle", "acquires", "unparked", "_cache", "_newest", "_places", "_claims",
+        "summoned", "idle", "acquires", "unparked", "mark", "_cache", "_newest", "_places",
+        "_claims",
     )  # fmt: skip
 
     def __init__(
@@ -43,6 +45,7 @@ class ShardBase:
         commit: Callable[..., object] | None,
         reset: Callable[..., object] | None,
         locking: Container[int],
+        mark: Mark,
     ) -> None:
         self.id = id
         self.loop = loop  # of an `AsyncPool`: its owner is whichever thread runs that
@@ -61,8 +64,9 @@ class ShardBase:
         self.commit = commit
         self.reset = reset
         self.locking = locking  # the threads that are inside a pool's lock
+        self.mark = mark  # of the process that made it
 
-        self.owner = owner  # a thread id; zeroed by that thread as it ends, or after a fork
+        self.owner = owner  # a thread id; zeroed by that thread as it ends
         self.busy = False  # it has waiters, or has ended; written under the pool's lock
         self.summoned = False  # work awaits the owner; set by anyone, cleared by the owner
         self.idle: list[Any] = []  # older than the cache, oldest first; under the pool's lock
@@ -109,8 +113,10 @@ class ShardBase:
 
     def at_home(self) -> bool:
         """Whether the caller is the owner, and may run hooks."""
+        if not self.mark[0]:
+            return False
         if self.loop is not None:
-            return bool(self.owner) and self.loop is _get_running_loop()
+            return self.loop is _get_running_loop()
         thread = get_ident()
         return thread == self.owner and thread not in self.locking
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from shardpool.integrations._settings import TUNING, all_from_text
+from shardpool.adapters import TUNING, all_from_text
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 

@@ -1,30 +1,38 @@
 """Checking and closing for a driver of which we know little: its socket, and how to ping it."""
 
+import os
 import socket
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedRWPair
+from io import BufferedRWPair, UnsupportedOperation
 from typing import Any
 
-from shardpool import Meta
-from shardpool._tls import recover_from_tls
-from shardpool.managers._liveness import ping_timeout, watch
+from .._manager import Meta
+from .._tls import recover_from_tls
+from ._liveness import ping_timeout, watch
+
+_CLOSED = -1  # As a closed socket has it.
 
 
-def check(conn: Any, meta: Meta, ping: Callable[[Any], object], ping_after: float) -> None:
+def check_connection(
+    conn: Any, meta: Meta, ping: Callable[[Any], object], ping_after: float
+) -> None:
     """Call `ping(conn)` if input has arrived or `ping_after` has passed, within the deadline.
 
     Only the driver can tell a notification from a goodbye, so input alone rejects nothing. Where
     the socket is out of sight, input goes unseen and the ping has no deadline.
     """
     descriptor = _descriptor(conn)
-    if descriptor is None:
-        if meta.idle_for >= ping_after:
-            ping(conn)
-    elif meta.idle_for >= ping_after or watch(descriptor)(0):
+    due = meta.idle_for >= ping_after
+    if descriptor == _CLOSED:
+        ping(conn)
+    elif descriptor is not None and (due or watch(descriptor)(0)) and _is_socket(descriptor):
         with _cut_off(descriptor, after=ping_timeout(meta.time_left)):
             ping(conn)
+    elif due:
+        ping(conn)
 
 
 @contextmanager
@@ -47,9 +55,23 @@ def closing_fully(conn: Any) -> Iterator[None]:
 def _descriptor(conn: Any) -> int | None:
     """Return the socket of a connection that has `fileno()`, or is pg8000's or PyMySQL's."""
     for holder in (conn, getattr(conn, "_usock", None), getattr(conn, "_sock", None)):
-        if fileno := getattr(holder, "fileno", None):
-            return int(fileno())
+        if callable(fileno := getattr(holder, "fileno", None)):
+            try:
+                number = fileno()
+            except (NotImplementedError, UnsupportedOperation):
+                return None
+            except Exception:  # psycopg's raises once the connection is lost.
+                return _CLOSED
+            return max(number, _CLOSED) if isinstance(number, int) else None
     return None
+
+
+def _is_socket(descriptor: int) -> bool:
+    """A `fileno()` may be that of a file or a pipe, whose being readable says nothing."""
+    try:
+        return os.name == "nt" or stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except OSError:
+        return False
 
 
 @contextmanager

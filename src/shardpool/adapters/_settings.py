@@ -20,14 +20,24 @@ def from_text(option: str, value: Any) -> Any:
     """Read a number, or "None", given as text. A `name` and other values stay as they are."""
     if not isinstance(value, str) or option == "name":
         return value
-    if value.strip().lower() == "none":
+    value = unwrap(value)
+    if value.lower() == "none":
         return None
     for parse in int, float:
         with suppress(ValueError):
             return parse(value)
-    what = "other text" if value.strip() else "an empty string"
+    what = "other text" if value else "an empty string"
     raise ValueError(f"{option} must be a plain number such as '30', or 'None', not {what}")
 
 
 def all_from_text(options: dict[str, Any]) -> dict[str, Any]:
+    """Apply `from_text` to each option."""
     return {option: from_text(option, value) for option, value in options.items()}
+
+
+def unwrap(text: str) -> str:
+    """Remove what a file or a shell leaves round a value: a BOM, white space, a pair of quotes."""
+    text = text.strip().removeprefix("\ufeff").strip()
+    if len(text) > 1 and text[0] + text[-1] in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
+        return text[1:-1].strip()
+    return text

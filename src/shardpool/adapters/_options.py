@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import re
 from datetime import timedelta
 from typing import TypeVar
 
@@ -23,7 +22,7 @@ def seconds(option: str, value: Duration, *, zero: bool = False) -> float:
     return float(value)
 
 
-def limit(option: str, value: Duration | None, *, zero: bool = False) -> float | None:
+def time_limit(option: str, value: Duration | None, *, zero: bool = False) -> float | None:
     """Settle a time limit that None switches off."""
     return None if value is None else seconds(option, value, zero=zero)
 
@@ -42,14 +41,3 @@ def callback(option: str, value: _F, *, awaited: bool = False) -> _F:
     if inspect.iscoroutinefunction(value) and not awaited:
         raise TypeError(f"{option} must be a plain function: nothing here can await it")
     return value
-
-
-def postgres_address(option: str, value: object) -> str:
-    """Settle a connection string. SQLAlchemy's `postgresql+driver://` means `postgresql://`.
-
-    libpq would refuse that spelling with an error that quotes it, password and all.
-    """
-    if not isinstance(value, str):
-        kind = type(value).__name__
-        raise TypeError(f"{option} must be a string or a function that returns one, not {kind}")
-    return re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", value.strip())

@@ -8,7 +8,7 @@ import math
 import select
 from collections.abc import Callable
 
-from shardpool.managers._options import Duration, seconds
+from ._options import Duration, seconds
 
 Readable = Callable[[float], object]
 """Waits up to that many milliseconds, and is true if input, an error or a close has arrived."""

@@ -1,0 +1,42 @@
+"""What the pools of other libraries do, and a `Pool` has no method for."""
+
+from threading import get_ident
+from typing import Any, TypeVar
+
+from .._core import lifecycle
+from .._core.checkout import NO_QUEUE
+from .._errors import PoolError
+from .._pools.blocking import drive
+from .._pools.pool import Lease, Pool
+
+C = TypeVar("C")
+
+
+def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
+    """`pool.acquire(timeout)`, except that 0 means "do not queue", as it does to most pools.
+
+    The caller then waits for a new connection, or gets `PoolTimeout` at once if none may open.
+    """
+    return pool.acquire(NO_QUEUE if timeout == 0 else timeout)
+
+
+def drain(pool: Pool[Any]) -> None:
+    """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
+    drive(lifecycle.drain(pool._driver, pool._driver.current_shard()))
+
+
+def require_commit(lease: Lease[Any]) -> None:
+    """Raise `PoolError` unless a clean exit, here and now, would either commit or raise.
+
+    Call it before ending a lease whose success will be reported to someone.
+    """
+    conn, shard = lease.conn, lease._shard
+    if shard.driver.bound and shard.owner != get_ident():
+        cause = "the connection is thread_bound, and this is another thread"
+    elif lease._ops:
+        cause = "an operation from begin_op() is still open"
+    elif not shard.driver.hooks.manager.can_commit(conn):
+        cause = "the transaction has failed, or the connection is closed"
+    else:
+        return
+    raise PoolError(f"not committed: {cause}")
