@@ -1,53 +1,16 @@
-"""The rules that `Psycopg` and `AsyncPsycopg` share. Nothing here waits, so both can call it."""
+"""What state a psycopg connection is in. Nothing here waits, so both managers can call it."""
 
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 from typing import Any
 
 from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingError
 from psycopg.errors import Diagnostic, error_from_result
 from psycopg.pq import ExecStatus, TransactionStatus
 
-from shardpool.adapters import watch
-
 _AnyConnection = Connection[Any] | AsyncConnection[Any]
 
 _BETWEEN_COMMANDS = TransactionStatus.IDLE, TransactionStatus.INTRANS, TransactionStatus.INERROR
 _MOST_READS = 64  # For one checkout, which a flood of notifications must not hold up.
-
-# All that a borrower can leave changed on the client's side, read in one call. These are the fields
-# behind psycopg's properties, each of which would cost a Python call on every return.
-client_state = attrgetter(
-    "_autocommit",
-    "_isolation_level",
-    "_read_only",
-    "_deferrable",
-    "row_factory",
-    "_pipeline",
-    "_tpc",
-)
-
-
-class _Baseline:
-    """A connection as it was opened. Never changes, and is used by the connection's holder only.
-
-    It is kept as `conn._pool`, whose presence also stops `with conn:` from closing the connection.
-    """
-
-    __slots__ = ("readable", "state", "settings", "row_factory")
-
-    def __init__(self, conn: _AnyConnection) -> None:
-        self.readable = watch(conn.fileno())
-        self.state = client_state(conn)
-        self.settings = {
-            name: getattr(conn, name)
-            for name in ("autocommit", "isolation_level", "read_only", "deferrable")
-        }
-        self.row_factory = conn.row_factory
-
-
-def keep_baseline(conn: Any) -> None:
-    conn._pool = _Baseline(conn)
 
 
 def read_notifications(conn: Any) -> bool:
@@ -66,7 +29,7 @@ def read_notifications(conn: Any) -> bool:
             conn.pgconn.consume_input()
             if not conn._pool.readable(0):
                 break
-        notified = _deliver_notifications(conn)
+        notified = deliver_notifications(conn)
     finally:
         conn.remove_notice_handler(note)
     if notices or conn.closed:
@@ -74,7 +37,7 @@ def read_notifications(conn: Any) -> bool:
     return notified
 
 
-def _deliver_notifications(conn: _AnyConnection) -> bool:
+def deliver_notifications(conn: _AnyConnection) -> bool:
     """Pass what libpq has queued to psycopg's handlers or backlog. Say whether there was any."""
     pgconn, notified = conn.pgconn, False
     while notification := pgconn.notifies():
@@ -99,7 +62,7 @@ def ping(conn: _AnyConnection) -> Iterator[None]:
             break
         if result.status != ExecStatus.EMPTY_QUERY:
             raise error_from_result(result)
-    _deliver_notifications(conn)
+    deliver_notifications(conn)
 
 
 def at_rest(conn: _AnyConnection) -> bool:
@@ -122,7 +85,7 @@ def require_at_rest(conn: _AnyConnection) -> None:
         )
 
 
-def can_commit(conn: _AnyConnection) -> bool:
+def needs_commit(conn: _AnyConnection) -> bool:
     """As with psycopg's own `with`, a connection that was closed inside the block is no error."""
     if conn.closed:
         return False
@@ -130,10 +93,6 @@ def can_commit(conn: _AnyConnection) -> bool:
     return True
 
 
-def restore(conn: Any) -> Iterator[tuple[Callable[[Any], Any], Any]]:
-    """Restore the row factory, and yield the setter and the value for each changed setting."""
-    baseline: _Baseline = conn._pool
-    conn.row_factory = baseline.row_factory
-    for name, value in baseline.settings.items():
-        if getattr(conn, name) != value:
-            yield getattr(conn, f"set_{name}"), value
+def can_commit(conn: _AnyConnection) -> bool:
+    """False where a commit would save nothing, and yet raise nothing."""
+    return not conn.closed and conn.pgconn.transaction_status != TransactionStatus.INERROR

@@ -2,14 +2,14 @@
 
 A connection is handed out alive, outside any transaction, and with the settings that it had when it
 was opened. While nothing is amiss, a checkout and a return together make one system call and send
-nothing. No check waits beyond the acquire's deadline.
+nothing. No check of ours waits beyond the acquire's deadline.
 """
 
 import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from psycopg import AsyncConnection, Connection, OperationalError
 
@@ -19,24 +19,35 @@ from shardpool.managers._conninfo import postgres_address
 from shardpool.managers._psycopg_rules import (
     at_rest,
     can_commit,
-    client_state,
-    keep_baseline,
+    needs_commit,
     ping,
     read_notifications,
-    require_at_rest,
-    restore,
 )
+from shardpool.managers._psycopg_session import Sessions, client_state, disown
+from shardpool.managers._steps import run, run_async
 
 __all__ = ["Psycopg", "AsyncPsycopg"]
 
+if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
+    import typing_extensions
 
-class Psycopg(Manager[Connection[Any]]):
+    _C = typing_extensions.TypeVar("_C", bound=Connection[Any], default=Connection[Any])
+    _A = typing_extensions.TypeVar("_A", bound=AsyncConnection[Any], default=AsyncConnection[Any])
+else:
+    _C, _A = TypeVar("_C"), TypeVar("_A")
+
+
+class Psycopg(Manager[_C]):
     """Pools `psycopg.Connection`s. A `with` block commits on a clean exit, and else rolls back.
 
     Args:
         conninfo: A connection string or URL, or a function that returns one for each connection.
         configure: Called with each new connection. What it does is committed, and every return
             restores the settings that it leaves.
+        reset: Called at each return, after the rollback. What it does is committed, and if it
+            raises the connection is closed.
+        check: Called before a connection is lent again. If it raises, the caller gets another.
+        clean_session: At each return, discard the session's state and run `configure` again.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connection_class: The class to open.
         connect_kwargs: Passed to `psycopg.connect`.
@@ -46,25 +57,25 @@ class Psycopg(Manager[Connection[Any]]):
         self,
         conninfo: str | Callable[[], str] = "",
         *,
-        configure: Callable[[Connection[Any]], object] | None = None,
+        configure: Callable[[_C], object] | None = None,
+        reset: Callable[[_C], object] | None = None,
+        check: Callable[[_C], object] | None = None,
+        clean_session: bool = False,
         ping_after: Duration | None = 1.0,
-        connection_class: type[Connection[Any]] = Connection,
+        connection_class: type[_C] = Connection,  # type: ignore[assignment]
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = callback("conninfo", _as_function(conninfo))
-        self._configure = callback("configure", configure)
+        self._sessions = Sessions(configure, reset, check, clean_session, awaited=False)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._connect_kwargs = connect_kwargs
 
-    def connect(self) -> Connection[Any]:
+    def connect(self) -> _C:
         conninfo = postgres_address("conninfo", self._conninfo())
         conn = self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
-            if self._configure:
-                self._configure(conn)
-                conn.commit()
-            keep_baseline(conn)
+            run(self._sessions.set_up(conn))
         except BaseException:
             conn.close()
             raise
@@ -81,59 +92,63 @@ class Psycopg(Manager[Connection[Any]]):
                 left = deadline - time.monotonic()
                 if left <= 0 or not readable(left * 1000):
                     raise OperationalError("the server did not answer a ping in time")
+        if self._sessions.always_checks:
+            run(self._sessions.check(conn))
 
     def commit(self, conn: Any) -> None:
-        if conn.pgconn.transaction_status and can_commit(conn):
+        if conn.pgconn.transaction_status and needs_commit(conn):
             conn.commit()
 
     def reset(self, conn: Any) -> None:
-        baseline = conn._pool
         if (
-            conn.pgconn.transaction_status
-            or client_state(conn) != baseline.state
+            self._sessions.always_resets
+            or conn.pgconn.transaction_status
+            or client_state(conn) != conn._pool.state
             or conn.lock.locked()
         ):
-            require_at_rest(conn)
-            conn.rollback()
-            for setter, value in restore(conn):
-                setter(value)
+            run(self._sessions.reset(conn))
 
-    def survives(self, conn: Connection[Any], error: Exception) -> bool:
+    def survives(self, conn: _C, error: Exception) -> bool:
         return at_rest(conn)
 
+    def can_commit(self, conn: _C) -> bool:
+        return can_commit(conn)
 
-class AsyncPsycopg(AsyncManager[AsyncConnection[Any]]):
+    def disown(self, conn: _C) -> None:
+        disown(conn)
+
+
+class AsyncPsycopg(AsyncManager[_A]):
     """Pools `psycopg.AsyncConnection`s, as `Psycopg` does. They can move between loops.
 
-    `conninfo` and `configure` may be plain or `async` functions.
+    `conninfo`, `configure`, `reset` and `check` may be plain or `async` functions.
     """
 
     def __init__(
         self,
         conninfo: str | Callable[[], str | Awaitable[str]] = "",
         *,
-        configure: Callable[[AsyncConnection[Any]], object] | None = None,
+        configure: Callable[[_A], object] | None = None,
+        reset: Callable[[_A], object] | None = None,
+        check: Callable[[_A], object] | None = None,
+        clean_session: bool = False,
         ping_after: Duration | None = 1.0,
-        connection_class: type[AsyncConnection[Any]] = AsyncConnection,
+        connection_class: type[_A] = AsyncConnection,  # type: ignore[assignment]
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = _as_function(conninfo)
-        self._configure = callback("configure", configure, awaited=True)
+        self._sessions = Sessions(configure, reset, check, clean_session, awaited=True)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._connect_kwargs = connect_kwargs
 
-    async def connect(self) -> AsyncConnection[Any]:
+    async def connect(self) -> _A:
         if inspect.isawaitable(conninfo := self._conninfo()):
             conninfo = await conninfo
         conninfo = postgres_address("conninfo", conninfo)
         conn = await self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
-            if self._configure:
-                if inspect.isawaitable(configuring := self._configure(conn)):
-                    await configuring
-                await conn.commit()
-            keep_baseline(conn)
+            await run_async(self._sessions.set_up(conn))
         except BaseException:
             await conn.close()
             raise
@@ -152,30 +167,35 @@ class AsyncPsycopg(AsyncManager[AsyncConnection[Any]]):
                     finally:
                         loop.remove_reader(descriptor)
                     arrived.clear()
+        if self._sessions.always_checks:
+            await run_async(self._sessions.check(conn))
 
     async def commit(self, conn: Any) -> None:
-        if conn.pgconn.transaction_status and can_commit(conn):
+        if conn.pgconn.transaction_status and needs_commit(conn):
             await conn.commit()
 
     async def reset(self, conn: Any) -> None:
-        baseline = conn._pool
         if (
-            conn.pgconn.transaction_status
-            or client_state(conn) != baseline.state
+            self._sessions.always_resets
+            or conn.pgconn.transaction_status
+            or client_state(conn) != conn._pool.state
             or conn.lock.locked()
         ):
-            require_at_rest(conn)
-            await conn.rollback()
-            for setter, value in restore(conn):
-                await setter(value)
+            await run_async(self._sessions.reset(conn))
 
-    def survives(self, conn: AsyncConnection[Any], error: Exception) -> bool:
+    def survives(self, conn: _A, error: Exception) -> bool:
         return at_rest(conn)
 
-    def detach(self, conn: AsyncConnection[Any]) -> AsyncConnection[Any]:
+    def can_commit(self, conn: _A) -> bool:
+        return can_commit(conn)
+
+    def disown(self, conn: _A) -> None:
+        disown(conn)
+
+    def detach(self, conn: _A) -> _A:
         return conn
 
-    async def attach(self, parked: AsyncConnection[Any]) -> AsyncConnection[Any]:
+    async def attach(self, parked: _A) -> _A:
         parked.lock = asyncio.Lock()  # The old one belongs to any loop where it was contended.
         return parked
 
