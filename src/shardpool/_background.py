@@ -10,7 +10,9 @@ from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from ._lost_threads import safe_to_lose
 from ._process import in_forked_child
+from ._quiesce import note_woken, wait_until_asleep
 
 LINGER = 2.0
 """Seconds that a helper waits for more work before it ends."""
@@ -30,38 +32,45 @@ def _start_bare(target: Callable[..., object], *args: object) -> bool:
     return True
 
 
-def _start_named(name: str, target: Callable[..., object], *args: object) -> None:
-    """From a bare thread, start one that has a name; or else do its work."""
+def _start_named(name: str, ids: list[int], target: Callable[..., object], *args: object) -> None:
+    """From a bare thread, start one that has a name, or else do its work. Fills in their `ids`."""
+    thread = threading.Thread(target=target, args=args, name=name, daemon=True)
     try:
-        threading.Thread(target=target, args=args, name=name, daemon=True).start()
+        thread.start()
     except RuntimeError:
+        ids.append(threading.get_native_id())
         target(*args)
+    else:
+        ids += threading.get_native_id(), thread.native_id or 0
 
 
 class _Helpers:
     """As many threads as there are calls in flight, so that a hung one holds up no other."""
 
     def __init__(self) -> None:
-        # The mailboxes of idle helpers. Whoever removes one owns that helper's next job.
-        self._idle: dict[SimpleQueue[_Job], None] = {}
+        # Idle helpers' mailboxes and native ids. Whoever removes one owns that helper's next job.
+        self._idle: dict[SimpleQueue[_Job], int] = {}
 
     def submit(self, name: str, call: Callable[[], object]) -> None:
         try:
-            mailbox, _ = self._idle.popitem()
+            mailbox, native_id = self._idle.popitem()
+            ids = [native_id]
         except KeyError:
-            mailbox = SimpleQueue()
-            if not _start_bare(_start_named, name, self._serve, mailbox):
+            mailbox, ids = SimpleQueue(), []
+            if not _start_bare(_start_named, name, ids, self._serve, mailbox):
                 Context().run(call)
                 return
+        note_woken(ids)
         mailbox.put((name, call))
 
+    @safe_to_lose()
     def _serve(self, mailbox: SimpleQueue[_Job]) -> None:
         job: _Job | None = mailbox.get()
         while job is not None:
             threading.current_thread().name = job[0]
             Context().run(job[1])
             job = None
-            self._idle[mailbox] = None
+            self._idle[mailbox] = threading.get_native_id()
             try:
                 job = mailbox.get(timeout=LINGER)
             except Empty:
@@ -75,6 +84,7 @@ class _Shield:
     def __init__(self) -> None:
         self._calls: SimpleQueue[Any] = SimpleQueue()
         self._serving = threading.Lock()  # held for good by the one thread that serves
+        self._native_id = 0  # written by that thread, before its first answer
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         if not self._serving.locked() and not _start_bare(self._serve):
@@ -82,12 +92,15 @@ class _Shield:
         reply: SimpleQueue[Any] = SimpleQueue()
         self._calls.put((function, args, reply))
         result, error = reply.get()
+        wait_until_asleep([self._native_id])
         if error is not None:
             raise error
         return result
 
+    @safe_to_lose()
     def _serve(self) -> None:
         if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
+            self._native_id = threading.get_native_id()
             while True:
                 self._answer(*self._calls.get())
 

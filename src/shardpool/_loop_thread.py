@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ._locked import locked
+from ._lost_threads import safe_to_lose
 from ._process import in_forked_child, keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
@@ -116,6 +117,7 @@ class LoopThread:
         self.loop = loop
         return loop
 
+    @safe_to_lose()
     def _run(self, loop: _Loop) -> None:
         if not self._running.acquire(blocking=False):
             return

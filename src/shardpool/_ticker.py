@@ -1,11 +1,13 @@
 """A periodic call on an event loop, which keeps nothing of a pool alive."""
 
 import asyncio
+import threading
 import weakref
 from collections.abc import Callable
 from contextvars import Context
 
 from ._process import OnCollect
+from ._quiesce import note_woken
 
 
 def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:
@@ -45,11 +47,17 @@ class Ticker:
         self._tick = weakref.WeakMethod(tick)
         self._stopped = False  # set by any thread
         self._timer: weakref.ref[asyncio.TimerHandle] | None = None  # used only on the loop
-        post(loop, self._arm, dropped and OnCollect(_weakly(dropped)))
+        self._post(self._arm, dropped and OnCollect(_weakly(dropped)))
 
     def stop(self) -> None:
         self._stopped = True
-        post(self._loop, self._cancel)
+        self._post(self._cancel)
+
+    def _post(self, call: Callable[..., object], *args: object) -> None:
+        ids: list[int] = []
+        if post(self._loop, call, *args) and self._loop is not asyncio._get_running_loop():
+            post(self._loop, lambda: ids.append(threading.get_native_id()))
+            note_woken(ids)
 
     def _arm(self, watch: OnCollect | None) -> None:
         if not self._stopped:

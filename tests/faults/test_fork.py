@@ -13,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardpool import Reservoir
+import shardpool
+from shardpool import Manager, Pool, PoolError, Reservoir, ThreadPool
 from shardpool._engine import advance_clock
+from shardpool._quiesce import wait_until_asleep
 from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.faults.scripts import done
+from tests.support.forks import FORKS
 from tests.support.servers import TagServer
 from tests.support.threads import PATIENCE, eventually, run_script
 
@@ -123,6 +126,107 @@ def test_forks_under_load_harm_neither_side(way, forks):
     with TagServer() as server:
         in_new_process(fork_under_load, way, server.port, forks)
         assert server.overlaps == 0
+
+
+class Stamped(Manager):
+    """A connection is the id of the process that opened it. Any call for another's is noted."""
+
+    def __init__(self):
+        self.foreign = []
+
+    def connect(self):
+        return [os.getpid()]
+
+    def touch(self, conn, *_):
+        if conn != [os.getpid()]:
+            self.foreign.append(conn)
+
+    recycle = commit = reset = disconnect = disown = touch
+
+
+def in_child(how, body):
+    if not (child := FORKS[how]()):
+        signal.alarm(PATIENCE)
+        try:
+            body()
+            gc.collect()  # which waits for ever for a thread that was running at the fork
+        except BaseException:
+            traceback.print_exc()  # which fails the test
+        os._exit(0)
+    assert_succeeds(child)
+
+
+def fork_straight_after_each_call(how):
+    def use():
+        with pool.acquire() as conn:
+            assert conn == [os.getpid()]
+
+    def use_on_threads():
+        together = threading.Barrier(4, timeout=PATIENCE)
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda _: (together.wait(), use()), range(4)))
+        assert pool.metrics().acquires == 4
+
+    def end_the_parents_leases():
+        for call in (lambda: leases[0].conn, leases[0].__enter__, leases[0].take):
+            with pytest.raises(PoolError, match="before a fork"):
+                call()
+        leases[0].__exit__(None, None, None)
+        leases[1].discard()
+        leases.clear()
+        use()
+
+    def close():
+        assert pool.close(wait=PATIENCE)
+
+    def child(body):
+        in_child(how, lambda: (body(), manager.foreign and pytest.fail("used the parent's")))
+
+    for options in ({}, {"max_total": 4, "reservoir": Reservoir(2)}):
+        pool = Pool(manager := Stamped(), **options)
+        child(use)
+        leases = [pool.acquire() for _ in range(3)]
+        child(end_the_parents_leases)
+        for body in (use, use_on_threads, close, lambda: child(use)):
+            pool.acquire().discard()
+            use()
+            child(body)
+            pool.metrics()
+            child(body)
+        while leases:
+            leases.pop().release()
+        assert pool.close(wait=PATIENCE)
+
+
+@pytest.mark.parametrize("how", FORKS)
+def test_however_it_was_forked_a_child_leaves_its_parents_connections_alone(how):
+    in_new_process(fork_straight_after_each_call, how)
+
+
+def fork_beside_idle_threads(how, port):
+    def work():
+        assert threads.submit(os.getpid).result(PATIENCE) == os.getpid()
+        shardpool.run(ask(pool))
+        assert pool.metrics().acquires == 1
+
+    async def native_id():
+        return threading.get_native_id()
+
+    pool, threads = tcp_pool("companions", port), ThreadPool(1)
+    work()
+    wait_until_asleep(
+        [threads.submit(threading.get_native_id).result(), shardpool.run(native_id())]
+    )
+    in_child(how, work)
+    shardpool.run(ask(pool))
+    assert shardpool.run(pool.close(PATIENCE))
+
+
+@pytest.mark.parametrize("how", FORKS)
+def test_however_it_was_forked_a_child_has_its_own_loops_and_workers(how):
+    with TagServer() as server:
+        in_new_process(fork_beside_idle_threads, how, server.port)
+        assert server.accepted == 2
 
 
 JAMMED_CHILD = """

@@ -7,12 +7,15 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
 from tests.integration.helpers import APPS, on_threads
 from tests.integration.servers import HOST, free_port, listening, wait_until
 
+# It loads the application and then forks in C, running none of Python's fork hooks.
+UWSGI = "--master --die-on-term --need-app --disable-logging --http-socket {host}:{port}"
 # The command, and how many processes serve. Without the GIL, granian's workers are threads.
 SERVERS = {
     "gunicorn": ("--preload --workers 2 --threads 32 --no-control-socket --bind {host}:{port}", 2),
@@ -21,14 +24,18 @@ SERVERS = {
         "--interface wsgi --workers 2 --blocking-threads 16 --host {host} --port {port}",
         1,
     ),
+    "uwsgi": (f"{UWSGI} --processes 2 --threads 16", 2),
 }
 
 
 @contextmanager
-def serving(name, db, log):
+def serving(name, db, log, options=None, app="web:app"):
     port = free_port()
-    arguments = SERVERS[name][0].format(host=HOST, port=port).split()
-    command = [sys.executable, "-m", name, *arguments, "web:app"]
+    arguments = (options or SERVERS[name][0]).format(host=HOST, port=port).split()
+    if name == "uwsgi":
+        command = [Path(sys.executable).with_name(name), *arguments, "-H", sys.prefix, "-w", app]
+    else:
+        command = [sys.executable, "-m", name, *arguments, app]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=APPS, env=os.environ | db.environment(), stdout=output, stderr=output
@@ -94,3 +101,16 @@ def test_the_cap_holds_no_session_is_shared_and_no_acknowledged_write_is_lost(db
     shared = "select session from writes group by 1 having count(distinct process) > 1"
     assert db.query(shared) == []
     assert set(itertools.chain(*acknowledged)) <= set(db.query("select n from writes"))
+
+
+@pytest.mark.parametrize("engine", ["native", "atomics"])
+@pytest.mark.parametrize("threads", ["", "--threads 4", "--threads 4 --py-call-uwsgi-fork-hooks"])
+def test_under_uwsgi_every_request_gets_its_own_reply(db, tmp_path, monkeypatch, threads, engine):
+    def client(index):
+        for tag in (f"{index}-{n}" for n in range(10)):
+            status, reply = request(port, "GET", f"/echo/{tag}")
+            assert (status, reply.decode()) == (200, f"{tag} on my own session")
+
+    monkeypatch.setenv("SHARDPOOL_ENGINE", engine)
+    with serving("uwsgi", db, tmp_path / "log", f"{UWSGI} --processes 3 {threads}") as port:
+        on_threads(8, client)

@@ -13,6 +13,7 @@ from .._core.flow import Flow
 from .._engine import forget_shards
 from .._loops import companion_loop
 from .._process import OnCollect
+from .._quiesce import quiesce
 from .._ticker import Ticker
 from .driver import BaseDriver, DrivenShard
 
@@ -30,6 +31,14 @@ def drive(flow: Flow[T]) -> T:
     except BaseException:
         flow.close()  # a signal came between two steps
         raise
+
+
+def drive_for_caller(flow: Flow[T]) -> T:
+    """Run the flow of a public call."""
+    try:
+        return drive(flow)
+    finally:
+        quiesce()
 
 
 class ThreadBell(SimpleQueue[None]):

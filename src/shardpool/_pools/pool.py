@@ -12,9 +12,10 @@ from .._core.guard import put_off
 from .._core.records import Outcome
 from .._engine import BlockingLeaseBase, BlockingPoolBase
 from .._manager import Manager
+from .._quiesce import quiesce
 from .._tls import recover_from_tls
 from .base import BasePool
-from .blocking import BlockingDriver, ThreadShard, drive
+from .blocking import BlockingDriver, ThreadShard, drive, drive_for_caller
 from .lease import BaseLease
 
 C = TypeVar("C")
@@ -42,7 +43,7 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
         if shard.driver.bound and shard.owner != get_ident():
             shard.driver.core.discard(self, False, None)
         else:
-            drive(returns.discard(shard.driver, self))
+            drive_for_caller(returns.discard(shard.driver, self))
         recover_from_tls(sys.exception())
 
     def _return(self, commit: bool, error: object) -> None:
@@ -51,7 +52,7 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
         if self._must_wait(self._return, commit, error):
             return None
         if not driver.bound or shard.owner == get_ident():
-            return drive(returns.give_back(driver, self, commit, error))
+            return drive_for_caller(returns.give_back(driver, self, commit, error))
         outcome = Outcome(driver.bell())
         driver.start(
             "return", shard, returns.return_for_another(driver, self, commit, error, outcome)
@@ -76,7 +77,7 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
             if ticket.abandoned:
                 core.give_up(ticket)
         elif not self._must_wait(self._after_reset, trouble):
-            drive(returns.after_reset(shard.driver, self, trouble))
+            drive_for_caller(returns.after_reset(shard.driver, self, trouble))
 
     def _must_wait(self, *call: Any) -> bool:
         """Whether a call cannot be made now: it has been put off, or the lease is inherited."""
@@ -99,7 +100,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
 
         Raises what a dial raises, and `PoolTimeout` if one outlasts `acquire_timeout`.
         """
-        drive(lifecycle.warm(self._driver, self._shard()))
+        drive_for_caller(lifecycle.warm(self._driver, self._shard()))
 
     def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, and say whether all its connections are closed yet.
@@ -110,7 +111,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
         driver, patience = self._driver, lifecycle.resolve_wait(wait)
         if put_off(self.close):
             return False
-        return drive(lifecycle.close(driver, driver.current_shard(), patience))
+        return drive_for_caller(lifecycle.close(driver, driver.current_shard(), patience))
 
     def __enter__(self) -> Self:
         return self
@@ -136,4 +137,10 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
     ) -> Lease[C]:
         driver, shard = self._driver, self._shard()
         flow = checkout(driver, shard, resolve_timeout(driver, timeout), lease, trouble, started)
-        return drive(flow)  # type: ignore[no-any-return]
+        granted: Lease[C] = drive(flow)
+        try:
+            quiesce()
+        except BaseException:
+            granted.release()
+            raise
+        return granted

@@ -22,6 +22,7 @@ from typing import Any
 from .._locked import locked
 from .._loop_thread import LoopThread
 from .._loops import current_loop_thread, new_loop_thread, private_loop
+from .._lost_threads import safe_to_lose
 from .._process import keep_forever
 from . import roster
 from .future import JobFuture, log, log_escaped
@@ -191,6 +192,7 @@ class Crew:
 
     # A worker's life.
 
+    @safe_to_lose()
     def _work(self, worker: _Worker) -> None:
         if not self._employs(worker):
             return

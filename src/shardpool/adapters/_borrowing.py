@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from .._core import lifecycle
 from .._core.checkout import NO_QUEUE
 from .._errors import PoolError
-from .._pools.blocking import drive
+from .._pools.blocking import drive_for_caller
 from .._pools.pool import Lease, Pool
 
 C = TypeVar("C")
@@ -22,7 +22,7 @@ def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
 
 def drain(pool: Pool[Any]) -> None:
     """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
-    drive(lifecycle.drain(pool._driver, pool._driver.current_shard()))
+    drive_for_caller(lifecycle.drain(pool._driver, pool._driver.current_shard()))
 
 
 def require_commit(lease: Lease[Any]) -> None:

@@ -1,5 +1,6 @@
 """A Flask application that records which process wrote each row, and on which session."""
 
+import gc
 import os
 import sys
 
@@ -29,6 +30,14 @@ def write(n):
         [n, os.getpid()],
     )
     return "written"
+
+
+@app.get("/echo/<tag>")
+def echo(tag):
+    statement = "select %s, current_setting('application_name')::int from pg_sleep(0.005)"
+    reply, dialled_by = connection(request.environ).execute(statement, [tag]).fetchone()
+    gc.collect()  # This would wait for ever for a thread that was running at the fork.
+    return f"{reply} on {'my own' if dialled_by == os.getpid() else 'a foreign'} session"
 
 
 @app.get("/gil")
