@@ -26,7 +26,11 @@ TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 COVERED = ("3.14t", "atomics")  # where measuring is cheap, and sees every thread
 LEAST_COVERED = 95  # percent of the branches of the core and both pools
 WITH_LONG_TESTS = [("3.13t", "native"), COVERED]
-SLOW_TO_BUILD = ["uvloop", "asyncpg"]  # a minute each on 3.13t, for which they have no wheels
+SLOW_TO_BUILD = [
+    "uvloop",
+    "asyncpg",
+    "uwsgi",
+]  # up to a minute each: 3.13t has no wheels
 EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
 
 VERSION_PROBE = """
@@ -75,9 +79,9 @@ def interpreter(session, version):
 class Environment:
     """The virtual environment of one interpreter."""
 
-    def __init__(self, session, version):
+    def __init__(self, session, version, name=None):
         self.session, self.version = session, version
-        home = HOME / f"env-{version}"
+        home = HOME / f"env-{name or version}"
         self.python = str(home / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
         if not os.path.exists(self.python):
             base = interpreter(session, version)
@@ -129,8 +133,16 @@ def lint(session):
 
 @nox.session
 def types(session):
-    """Check the source with strict mypy."""
-    with_shardpool(session, REGULAR, "types", extras=EXTRAS).run("-m", "mypy")
+    """Check the source with strict mypy, and the types that a user's check would see."""
+    environment = with_shardpool(session, REGULAR, "types", extras=EXTRAS)
+    environment.run("-m", "mypy")
+    environment.run("-m", "mypy", "tests/api/typed_use.py")
+
+
+@nox.session
+def api(session):
+    """Check that every released name and parameter is still there."""
+    with_shardpool(session, REGULAR, "pytest", extras=EXTRAS).run("-m", "pytest", "-q", "tests/api")
 
 
 @nox.session
@@ -195,6 +207,21 @@ def integration(session):
     environment.install("-r", "tests/integration/requirements.txt")
     arguments = session.posargs or ["tests/integration", *TWO_WORKERS]
     environment.run("-m", "pytest", "-q", *arguments, engine="native")
+
+
+@nox.session
+def oldest(session):
+    """Test each adapter on the lowest version that its extra allows."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    floors = sorted({each.replace(">=", "==") for extra in extras for each in extra})
+    environment = Environment(session, REGULAR, "oldest")
+    environment.install("-e", ".", *floors, groups=["oldest"])
+    names = ("asyncpg", "django", "psycopg", "redis", "sqlalchemy")
+    files = [str(path) for name in names for path in Path("tests").rglob(f"test_{name}*.py")]
+    files += ["tests/operations/test_exporters.py", "tests/engine/test_ring.py"]
+    environment.run(
+        "-m", "pytest", "-q", *(session.posargs or files + TWO_WORKERS), engine="atomics"
+    )
 
 
 @nox.session(default=False)

@@ -221,3 +221,15 @@ def test_two_racing_releases_make_one_return(rig):
     a.use()
     assert conn.calls.count("reset") == 51
     assert a.local() == (1, 1)
+
+
+def test_a_lease_serves_one_block(rig):
+    a = rig.start(hooks=CHECKS)
+    lease = a.acquire()
+    enter = lease.__aenter__ if rig.awaiting else lease.__enter__
+    assert a.do(enter) is lease.conn
+    with pytest.raises(PoolError, match="already in a `with` block"):
+        a.do(enter)
+    rig.expect(live=1, idle=0)
+    a.exit(lease)
+    assert rig.backend.calls["commit"] == 1

@@ -214,3 +214,13 @@ def test_a_saturated_pool_keeps_order_and_count_while_nobody_looks_at_it(rig):
     assert sum(rig.pool.metrics().wait_counts) == 600
     rig.pool.close()
     holder.release(lease)
+
+
+def test_a_caller_who_awaits_a_dial_is_pending_but_not_waiting(rig):
+    dial = rig.backend.hang("connect")
+    a = rig.start()
+    acquiring = a.start_acquire()
+    rig.expect(pending=1, waiting=0)
+    dial.open()
+    a.release(acquiring.result(PATIENCE))
+    rig.expect(pending=0)
