@@ -1,15 +1,17 @@
 """Turns a database's settings into pool options. Those written for psycopg_pool keep working."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from shardpool.adapters import TUNING, all_from_text
+from shardpool.adapters import TUNING, all_from_text, from_text, unwrap
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
-_OURS = "max_total", "acquire_timeout", "ping_after", *TUNING
-# A thread has one connection at most, so `max_size` can only mean what it does to psycopg_pool.
+_NUMBERS = "max_total", "acquire_timeout", "ping_after", *TUNING
+_HOOKS = "reset", "clean_session", "connection_class"
+# A thread has one connection as a rule, so `max_size` can only mean what it does to psycopg_pool.
 _RENAMED = {
     "max_size": "max_total",
     "timeout": "acquire_timeout",
@@ -17,31 +19,75 @@ _RENAMED = {
     "max_waiting": "max_waiters",
     "num_workers": "max_connecting",
 }
+_SET_BY_DJANGO = "Django sets it itself"
+_UNSUPPORTED = {
+    "conninfo": "give the connection's parameters in the database's own settings",
+    "kwargs": _SET_BY_DJANGO,
+    "configure": _SET_BY_DJANGO,
+    "open": _SET_BY_DJANGO,
+    "close_returns": "Django would go on using a connection that had returned to the pool",
+    "reconnect_failed": "a failed dial raises in the caller, and is not retried in the background",
+}
+_WORDS = {"true": True, "1": True, "false": False, "0": False, "none": None, "": None}
 
 
-def pool_options(alias: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments of `Pool`, and `ping_after`. A bad one raises `ValueError`."""
-    if settings["CONN_MAX_AGE"] != 0:
+def wants_pool(settings: dict[str, Any]) -> bool:
+    given = _from_word(settings["OPTIONS"].get("pool", True))
+    return bool(given) or isinstance(given, Mapping)
+
+
+def max_age(alias: str, settings: dict[str, Any]) -> Any:
+    """Return `CONN_MAX_AGE`, which may be given as text."""
+    try:
+        return from_text("CONN_MAX_AGE", settings.get("CONN_MAX_AGE", 0))
+    except ValueError as error:
+        raise ImproperlyConfigured(f"DATABASES[{alias!r}]: {error}") from None
+
+
+def pool_options(alias: str, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the keyword arguments of the manager and of the pool. A bad one is a `ValueError`."""
+    if max_age(alias, settings) != 0:
         raise ImproperlyConfigured(
-            f"DATABASES[{alias!r}]['CONN_MAX_AGE'] must be 0: otherwise threads keep their "
-            "connections between requests, and the pool cannot share them."
+            f"Pooling doesn't support persistent connections. DATABASES[{alias!r}]['CONN_MAX_AGE'] "
+            "must be 0, or threads would keep their connections between requests."
         )
-    given = settings["OPTIONS"].get("pool", True)
-    if given is not True and not isinstance(given, dict):
-        raise ValueError(f"it must be True, False or a dict, not {type(given).__name__}")
-    given = {} if given is True else dict(given)
-    always_ping = given.pop("check", settings["CONN_HEALTH_CHECKS"])
+    given = _given(settings)
+    hooks = {name: hook for name in _HOOKS if (hook := _from_word(given.pop(name, None)))}
+    check = _from_word(given.pop("check", settings["CONN_HEALTH_CHECKS"]))
+    always_ping = check and not callable(check)
+    options = {"name": f"django-{alias}", "check": check if callable(check) else None}
+    options |= _numbers(given)
+    return hooks | {"ping_after": options.pop("ping_after", 0 if always_ping else 1.0)}, options
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the options that have an effect, and refuse those that cannot."""
+    pool = _from_word(settings["OPTIONS"].get("pool", True))
+    if pool is not True and not isinstance(pool, Mapping):
+        raise ValueError(f"it must be True, False or a dict, not {type(pool).__name__}")
+    given = {} if pool is True else dict(pool)
     given.pop("reconnect_timeout", None)
-    if unknown := [name for name in given if name not in (*_OURS, *_RENAMED, "min_size")]:
-        raise ValueError(f"there is no option {unknown[0]!r}. The options are {', '.join(_OURS)}")
-    given = all_from_text(given)
+    for name, reason in _UNSUPPORTED.items():
+        if _from_word(given.pop(name, None)):
+            raise ValueError(f"{name} is not supported: {reason}")
+    known = *_NUMBERS, *_HOOKS, "check", "min_size", *_RENAMED
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"there is no option {unknown[0]!r}. The options are {', '.join(known)}")
+    return given
 
-    # psycopg_pool reads a missing `max_size` as `min_size`, and `max_waiting=0` as no limit.
-    min_size = given.pop("min_size", None)
+
+def _numbers(given: dict[str, Any]) -> dict[str, Any]:
+    # psycopg_pool reads `max_size=None` as `min_size`, and `max_waiting=0` as no limit.
+    numbers = all_from_text(given)
+    if (min_size := numbers.get("min_size")) is None:
+        numbers["min_size"] = _DEFAULT_TOTAL
     if given.get("max_size") is None:
-        given["max_size"] = min_size or _DEFAULT_TOTAL
-    given["max_waiting"] = given.get("max_waiting") or None
+        numbers["max_size"] = min_size or _DEFAULT_TOTAL
+    numbers["max_waiting"] = numbers.get("max_waiting") or None
+    renamed = {ours: numbers.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in numbers}
+    return renamed | numbers
 
-    options = {"name": f"django-{alias}", "ping_after": 0 if always_ping else 1.0}
-    options |= {ours: given.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in given}
-    return options | given
+
+def _from_word(value: Any) -> Any:
+    """Read True, False or None given as text. Other values stay as they are."""
+    return _WORDS.get(unwrap(value).lower(), value) if isinstance(value, str) else value

@@ -6,42 +6,67 @@ uses its parent's.
 """
 
 import os
+import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-import psycopg
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.postgresql import base as postgresql
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
-from shardpool import Lease, Pool, PoolClosed, PoolTimeout, TooManyWaiters
-from shardpool.integrations.django._options import pool_options
-from shardpool.managers.psycopg import Psycopg
+from shardpool.adapters import keep_forever
+from shardpool.integrations.django._errors import PoolClosed
+from shardpool.integrations.django._loan import Loan, this_process
+from shardpool.integrations.django._options import max_age, pool_options, wants_pool
+from shardpool.integrations.django._pool import Connection, ConnectionPool, Connections
 
 __all__ = ["DatabaseWrapper"]
 
-_Connection = psycopg.Connection[Any]
+_T = TypeVar("_T")
 
 # By alias, NAME, HOST, PORT and USER. Any thread adds or removes an entry, in a single step that
 # the dict's own lock guards.
-_pools: dict[tuple[Any, ...], Pool[_Connection]] = {}
+_pools: dict[tuple[Any, ...], ConnectionPool] = {}
+
+
+class _CheckedForFork(Generic[_T]):
+    """A wrapper's attribute that, in a forked child, first drops the parent's connection."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: "DatabaseWrapper | None", owner: type | None = None) -> _T:
+        if wrapper is None:
+            return self  # type: ignore[return-value]
+        wrapper._notice_fork()
+        return wrapper.__dict__[self._name]  # type: ignore[no-any-return]
+
+    def __set__(self, wrapper: "DatabaseWrapper", value: _T) -> None:
+        wrapper._notice_fork()
+        wrapper.__dict__[self._name] = value
 
 
 class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
-    """One thread's handle on one database, as Django makes them."""
+    """One thread's handle on one database, as Django makes them. One thread uses it at a time."""
 
-    connection: _Connection | None
-    # The lease on `connection`, and the set of the thread that took it. Like all of a wrapper, it
-    # is used by one thread at a time.
-    _loan: "tuple[Lease[_Connection], set[DatabaseWrapper]] | None" = None
+    # Django reads one of these two before it uses a connection or leaves an `atomic` block.
+    connection = _CheckedForFork[Connection | None]()
+    closed_in_transaction = _CheckedForFork[bool]()
+
+    _process: object = None  # The one that this wrapper was last used in.
+    # What `connect` borrowed, and the set of the thread that called it.
+    _borrowed: "tuple[Loan, set[DatabaseWrapper]] | None" = None
 
     @property
-    def pool(self) -> "_Lender | None":
-        if self.alias == NO_DB_ALIAS or self.settings_dict["OPTIONS"].get("pool") is False:
+    def pool(self) -> ConnectionPool | None:
+        """The same object for all of a database's wrappers, until `close_pool()`."""
+        if self.alias == NO_DB_ALIAS or not wants_pool(self.settings_dict):
             return None
-        return _Lender(self)
+        key = self._pool_key()
+        return _pools.get(key) or _pools.setdefault(key, self._make_pool())
 
     def close_pool(self) -> None:
         # Other aliases of the database go too: a test mirror's connections would stop its DROP.
@@ -54,88 +79,110 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
         settings = self.settings_dict
         return self.alias, settings["NAME"], settings["HOST"], settings["PORT"], settings["USER"]
 
-    def _make_pool(self) -> Pool[_Connection]:
+    def _make_pool(self) -> ConnectionPool:
         params = self.get_connection_params() | {"autocommit": True}
         params.pop("password", None)
         try:
-            options = pool_options(self.alias, self.settings_dict)
-            manager = Psycopg(
+            for_manager, for_pool = pool_options(self.alias, self.settings_dict)
+            manager = Connections(
                 # Asked for at each dial, for the subclasses that fetch short-lived passwords.
                 lambda: make_conninfo(password=self.get_connection_params().get("password")),
                 configure=self._configure_connection,
-                ping_after=options.pop("ping_after"),
+                **for_manager,
                 **params,
             )
-            return Pool(manager, max_size=None, **options)
+            return ConnectionPool(manager, **for_pool)
         except (TypeError, ValueError) as error:
             where = f"DATABASES[{self.alias!r}]['OPTIONS']['pool']"
             raise ImproperlyConfigured(f"{where}: {error}") from error
 
-    def _configure_role(self, connection: _Connection) -> bool:
+    def _configure_role(self, connection: Connection) -> bool:
         # Django's version quotes the role on this wrapper's connection, which a dial cannot use.
         if role := self.settings_dict["OPTIONS"].get("assume_role"):
             connection.execute(sql.SQL("SET ROLE {}").format(role))
         return bool(role)
 
-    def _close(self) -> None:
-        if self._loan is None:
-            super()._close()
-            return
-        (lease, borrowers), self._loan, self.connection = self._loan, None, None
-        borrowers.discard(self)
-        lease.release()
+    def connect(self) -> None:
+        # Django adds this setting to a time.
+        self.settings_dict["CONN_MAX_AGE"] = max_age(self.alias, self.settings_dict)
+        if replaced := self._pop_loan():  # It was never closed, and Django is about to forget it.
+            replaced.give_away()
+        try:
+            super().connect()
+        finally:
+            if loan := Loan.of(self.connection):
+                self._borrowed = loan, _this_thread.state.add(self)
 
-    def _abandon(self) -> None:
+    def get_new_connection(self, conn_params: dict[str, Any]) -> Connection:
+        while True:
+            pool = self.pool
+            try:
+                return super().get_new_connection(conn_params)  # type: ignore[no-any-return]
+            except PoolClosed:
+                if pool is self.pool:  # Otherwise `close_pool` replaced it meanwhile.
+                    raise
+
+    def _close(self) -> None:
+        if (connection := self.connection) is None:
+            return
+        loan = self._pop_loan()
+        if loan and loan.conn is not connection:  # The user has assigned another.
+            loan.give_away()
+            loan = None
+        with self.wrap_database_errors:
+            if loan := loan or Loan.of(connection):
+                self.connection = None
+                loan.release()
+            else:
+                connection.close()
+
+    def _pop_loan(self) -> Loan | None:
+        self._notice_fork()
+        if self._borrowed is None:
+            return None
+        (loan, borrowers), self._borrowed = self._borrowed, None
+        borrowers.discard(self)
+        return loan
+
+    def _notice_fork(self) -> None:
+        if self._process is not (process := this_process()):
+            self._process = process
+            if (inherited := vars(self).get("connection")) is not None:
+                keep_forever(inherited)
+                self._let_go()
+
+    def _let_go(self) -> None:
         """Do what `close` does, without its checks on the calling thread."""
-        self._close()
+        self.connection, self.run_on_commit = None, list[Any]()
         if self.in_atomic_block:
             self.closed_in_transaction = self.needs_rollback = True
-
-
-class _Lender:
-    """What Django expects of `connection.pool`, for one wrapper."""
-
-    def __init__(self, wrapper: DatabaseWrapper) -> None:
-        self._wrapper = wrapper
-
-    @property
-    def shardpool(self) -> Pool[_Connection]:
-        """The pool underneath, for `metrics()` and `invalidate()`. `close_pool()` replaces it."""
-        key = self._wrapper._pool_key()
-        return _pools.get(key) or _pools.setdefault(key, self._wrapper._make_pool())
-
-    def open(self) -> None:
-        """Do nothing: connections open on demand."""
-
-    def getconn(self) -> _Connection:
-        lease = self._acquire()
-        borrowers = _this_thread.state.borrowers
-        borrowers.add(self._wrapper)
-        self._wrapper._loan = lease, borrowers
-        return lease.conn
-
-    def _acquire(self) -> Lease[_Connection]:
-        while True:
-            pool = self.shardpool
-            try:
-                return pool.acquire()
-            except (PoolTimeout, TooManyWaiters) as error:
-                raise psycopg.OperationalError(str(error)) from error
-            except PoolClosed:
-                if pool is self.shardpool:  # Otherwise `close_pool` replaced it meanwhile.
-                    raise
+        if loan := self._pop_loan():
+            loan.release()  # An inherited one is left untouched.
 
 
 class _ThreadState:
     """Returns a thread's connections when it ends, which Django does only after a request."""
 
     def __init__(self) -> None:
-        self.borrowers: set[DatabaseWrapper] = set()
+        self._borrowers: set[DatabaseWrapper] = set()  # Its own lock guards each single step.
+        self._pid = 0  # Written by the thread itself.
 
-    def __del__(self) -> None:
-        for wrapper in self.borrowers.copy():
-            if not wrapper.allow_thread_sharing:
-                wrapper._abandon()
+    def add(self, wrapper: DatabaseWrapper) -> set[DatabaseWrapper]:
+        self._pid = os.getpid()
+        self._borrowers.add(wrapper)
+        return self._borrowers
+
+    def __del__(
+        self,
+        # Bound here because module globals may be gone at exit.
+        getpid: Callable[[], int] = os.getpid,
+        is_finalizing: Callable[[], bool] = sys.is_finalizing,
+    ) -> None:
+        # A forked child collects the state of its parent's other threads, whose locks may be held.
+        if self._pid == getpid() and not is_finalizing():
+            for wrapper in self._borrowers.copy():
+                if not wrapper.allow_thread_sharing:
+                    wrapper._let_go()
 
 
 class _ThisThread(threading.local):
@@ -143,11 +190,4 @@ class _ThisThread(threading.local):
         self.state = _ThreadState()
 
 
-def _forget_inherited_connections() -> None:
-    for wrapper in _this_thread.state.borrowers.copy():
-        wrapper._abandon()  # Releasing an inherited lease leaves the connection untouched.
-
-
 _this_thread = _ThisThread()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_inherited_connections)
