@@ -28,7 +28,10 @@ def clean_url(option: str, text: str) -> str:
         hosts = re.split("[?#]", hosts)[0] if at or "@" not in before_path else hosts
         after = rest[len(login + at + hosts) :]
         if _HOSTS.fullmatch(hosts) and not (hosts and _names_a_server(after)):
-            return f"{scheme.lower()}://{quote(login, _SAFE_IN_LOGIN)}{at}{hosts}{after}"
+            login = quote(login, _SAFE_IN_LOGIN, errors="surrogateescape")
+            if after.startswith("?"):  # libpq would take an @ there for the end of a login.
+                after = after.replace("@", "%40")
+            return f"{scheme.lower()}://{login}{at}{hosts}{after}"
     raise ValueError(
         f"{option} has no valid host and port: check that it has the form "
         "scheme://user:password@host:port/, and percent-encode any / in the password as %2F"

@@ -1,31 +1,40 @@
 """A manager for asyncpg.
 
-A connection is handed out alive and outside any transaction, and only on the loop that opened it.
-While nothing is amiss, a checkout and a return send nothing.
+A connection is handed out alive, idle and outside any transaction, and only on the loop that opened
+it. While nothing is amiss, a checkout and a return send nothing.
 """
 
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import asyncpg
 
 from shardpool import AsyncManager, Meta
-from shardpool.adapters import LONGEST_PING, Duration, callback, ping_threshold, watch
-from shardpool.managers._conninfo import postgres_address
+from shardpool.adapters import LONGEST_PING, Duration, callback, flag, ping_threshold, watch
+from shardpool.managers._asyncpg_session import at_rest, discard_session, tracking_codecs
+from shardpool.managers._conninfo import dialing
 
 __all__ = ["Asyncpg"]
 
 _CLOSE_TIMEOUT = 2.0
 
+_Hook = Callable[[asyncpg.Connection], object] | None
+
 
 class Asyncpg(AsyncManager[asyncpg.Connection]):
     """Pools `asyncpg.Connection`s. Statements commit themselves; an open transaction rolls back.
 
+    Each function may be plain or `async`, and what it does is committed.
+
     Args:
-        dsn: A URL, or a plain or `async` function that returns one for each connection.
-        configure: A plain or `async` function, called with each new connection.
+        dsn: A URL, or a function that returns one for each connection.
+        configure: Called with each new connection.
+        reset: Called at each return, after the rollback. If it raises, the connection is closed.
+        check: Called before a connection is lent again. If it raises, the caller gets another.
+        clean_session: At each return, discard the session's state and run `configure` again.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connect_kwargs: Passed to `asyncpg.connect`.
     """
@@ -36,59 +45,65 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         self,
         dsn: str | Callable[[], str | Awaitable[str]] | None = None,
         *,
-        configure: Callable[[asyncpg.Connection], object] | None = None,
+        configure: _Hook = None,
+        reset: _Hook = None,
+        check: _Hook = None,
+        clean_session: bool = False,
         ping_after: Duration | None = 1.0,
         **connect_kwargs: Any,
     ) -> None:
         self._dsn = dsn
         self._configure = callback("configure", configure, awaited=True)
+        self._reset = callback("reset", reset, awaited=True)
+        self._check = callback("check", check, awaited=True)
+        self._clean_session = flag("clean_session", clean_session)
         self._ping_after = ping_threshold(ping_after)
         self._connect_kwargs = connect_kwargs
-        # Connections between `survives` and `reset`. Each is added and removed by its holder, and
-        # the set's own lock guards those single steps. A clean return only sees that it is empty.
-        self._unproven: set[asyncpg.Connection] = set()
+        if clean_session:
+            connection_class = connect_kwargs.get("connection_class", asyncpg.Connection)
+            connect_kwargs["connection_class"] = tracking_codecs(connection_class)
 
     async def connect(self) -> asyncpg.Connection:
         dsn = self._dsn() if callable(self._dsn) else self._dsn
         if inspect.isawaitable(dsn):
             dsn = await dsn
-        if dsn is not None:
-            dsn = postgres_address("dsn", dsn)
-        conn = await asyncpg.connect(dsn, **self._connect_kwargs)
+        keywords = self._connect_kwargs
+        with dialing("dsn", "" if dsn is None else dsn, keywords, _parse, ValueError) as dsn:
+            conn = await asyncpg.connect(dsn or None, **keywords)
         try:
-            if self._configure and inspect.isawaitable(configuring := self._configure(conn)):
-                await configuring
+            await _run_hook("configure", self._configure, conn)
         except BaseException:
             conn.terminate()
             raise
         return conn
 
     async def recycle(self, conn: asyncpg.Connection, meta: Meta) -> None:
-        if conn.is_closed():
-            raise asyncpg.InterfaceError("the connection is closed")
+        _require_at_rest(conn)  # A task that the last borrower left may have started since.
         # asyncpg reads whenever the loop turns, but the loop may not have turned since a close.
         readable = watch(conn._transport.get_extra_info("socket").fileno())
         if readable(0) or meta.idle_for >= self._ping_after:
             await _ping(conn)
+        if self._check:
+            await _run_hook("check", self._check, conn)
 
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
-        # Another task may still be running a query, and only a query of ours can show that.
-        self._unproven.add(conn)
-        return _at_rest(conn)
+        return at_rest(conn)
+
+    def can_commit(self, conn: asyncpg.Connection) -> bool:
+        """Nothing here commits, so the work is saved only if it is saved already."""
+        return not (conn.is_closed() or conn.is_in_transaction())
 
     async def reset(self, conn: asyncpg.Connection) -> None:
-        if not _at_rest(conn):
-            raise asyncpg.InterfaceError("the connection is closed, or is cancelling a query")
-        if unproven := bool(self._unproven) and conn in self._unproven:
-            self._unproven.remove(conn)
+        _require_at_rest(conn)
         if conn.is_in_transaction() or conn._top_xact:
-            conn._top_xact = None  # Or the next `transaction()` would take itself for a nested one.
-            await conn.execute("rollback")
-        elif unproven:
-            await _ping(conn)
+            await _end_transaction(conn, "rollback")
+        if self._clean_session:
+            await discard_session(conn)
+            await _run_hook("configure", self._configure, conn)
+        if self._reset:
+            await _run_hook("reset", self._reset, conn)
 
     async def disconnect(self, conn: asyncpg.Connection) -> None:
-        self._unproven.discard(conn)
         try:
             async with asyncio.timeout(_CLOSE_TIMEOUT):
                 await conn.close()  # Unlike `terminate`, this stops a query that is still running.
@@ -96,8 +111,44 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
             conn.terminate()
 
 
-def _at_rest(conn: asyncpg.Connection) -> bool:
-    return not conn.is_closed() and not conn._protocol._is_cancelling()
+def _parse(dsn: str) -> dict[str, str]:
+    """Return the parts of a URL that an error might quote."""
+    if dsn and not dsn.lower().startswith(("postgresql:", "postgres:")):
+        raise ValueError("dsn must be a URL that begins with the scheme postgresql://")
+    try:
+        url = urlsplit(dsn)
+        query = parse_qsl(url.query, strict_parsing=True)
+    except ValueError:
+        raise ValueError(
+            "dsn has a malformed host, or a parameter that is no name=value pair: "
+            "percent-encode any & in a value as %26"
+        ) from None
+    parts = {"host": url.netloc.rpartition("@")[2], "user": url.username, "database": url.path}
+    known = {name: value for name, value in query if name.isidentifier()}
+    return known | {name: unquote(part) for name, part in parts.items() if part}
+
+
+def _require_at_rest(conn: asyncpg.Connection) -> None:
+    if not at_rest(conn):
+        raise asyncpg.InterfaceError(
+            "the connection is closed, or an operation is still running on it: "
+            "await every query before the lease ends"
+        )
+
+
+async def _run_hook(option: str, hook: _Hook, conn: asyncpg.Connection) -> None:
+    if hook is None:
+        return
+    if inspect.isawaitable(result := hook(conn)):
+        await result
+    _require_at_rest(conn)
+    if conn.is_in_transaction() and await _end_transaction(conn, "commit") != "COMMIT":
+        raise asyncpg.InterfaceError(f"{option} left the connection in a failed transaction")
+
+
+async def _end_transaction(conn: asyncpg.Connection, verb: str) -> object:
+    conn._top_xact = None  # Or the next `transaction()` would take itself for a nested one.
+    return await conn.execute(verb)
 
 
 async def _ping(conn: asyncpg.Connection) -> None:

@@ -18,12 +18,13 @@ __all__ = ["DBAPI"]
 class _Connection(Protocol):
     def cursor(self) -> Any: ...
     def commit(self) -> object: ...
-    def rollback(self) -> object: ...
     def close(self) -> object: ...
 
 
 _C = TypeVar("_C", bound=_Connection)
+_Settings = dict[str, object]
 _ABSENT = object()
+_FAILED_TRANSACTION = 3  # libpq's PQTRANS_INERROR
 
 
 class DBAPI(Manager[_C]):
@@ -37,8 +38,9 @@ class DBAPI(Manager[_C]):
         thread_bound: True if the driver ties a connection to the thread that opened it.
     """
 
-    # PEP 249 leaves these to each driver. They are the names in use.
+    # The first two are optional in PEP 249. It leaves the rest to each driver.
     _SETTINGS: ClassVar[tuple[str, ...]] = (
+        "errorhandler",
         "autocommit",
         "isolation_level",
         "readonly",
@@ -66,8 +68,11 @@ class DBAPI(Manager[_C]):
         self._ping_statement = ping
         self._ping_after = adapters.ping_threshold(ping_after)
         self.thread_bound = adapters.flag("thread_bound", thread_bound)
-        # Every dial replaces this whole, with an equal value. It is never changed in place.
-        self._defaults: tuple[tuple[str, object], ...] = ()
+        # How `connect` left each open connection, by its id. Only whoever opens or closes one adds
+        # or removes its entry, and the dict's own lock guards those single steps.
+        self._defaults = adapters.PerProcess(dict[int, _Settings])
+        # For a connection that a subclass has wrapped. Each dial replaces it whole.
+        self._latest_defaults: _Settings = {}
 
     def connect(self) -> _C:
         conn = self._connect()
@@ -77,7 +82,8 @@ class DBAPI(Manager[_C]):
         except BaseException:
             conn.close()
             raise
-        self._defaults = tuple((name, value) for name, value in found if value is not _ABSENT)
+        defaults = {name: value for name, value in found if value is not _ABSENT}
+        self._latest_defaults = self._defaults()[id(conn)] = defaults
         return conn
 
     def recycle(self, conn: _C, meta: Meta) -> None:
@@ -88,25 +94,40 @@ class DBAPI(Manager[_C]):
             cursor.execute(self._ping_statement)
             if cursor.description:
                 cursor.fetchall()
-        conn.rollback()
+        _roll_back(conn)
 
     def commit(self, conn: _C) -> None:
+        _restore_errorhandler(conn, self._defaults_of(conn))
         _end_transaction(conn, "commit")
 
+    def can_commit(self, conn: _C) -> bool:
+        """False in a failed transaction of psycopg 2 or 3, which a commit silently rolls back."""
+        status = _optional(_optional(conn, "info"), "transaction_status")
+        return not (isinstance(status, int) and status == _FAILED_TRANSACTION)
+
     def reset(self, conn: _C) -> None:
-        _end_transaction(conn, "rollback")  # First, for some drivers commit when a setting changes.
-        for name, default in self._defaults:
+        defaults = self._defaults_of(conn)
+        _restore_errorhandler(conn, defaults)
+        _roll_back(conn)  # First, for some drivers commit when a setting changes.
+        for name, default in defaults.items():
             if _setting(conn, name) != default:
                 _restore(conn, name, default)
-                _end_transaction(conn, "rollback")  # Others have begun a transaction by now.
+                _roll_back(conn)  # Others have begun a transaction by now.
+
+    def _defaults_of(self, conn: _C) -> _Settings:
+        return self._defaults().get(id(conn), self._latest_defaults)
+
+    def disown(self, conn: _C) -> None:
+        self._defaults().pop(id(conn), None)
 
     def disconnect(self, conn: _C) -> None:
+        self._defaults().pop(id(conn), None)
         with adapters.closing_fully(conn):
             conn.close()
 
     def survives(self, conn: _C, error: Exception) -> bool:
         """True unless the driver reports a fault in the connection, or was itself interrupted."""
-        kinds = {kind.__name__ for kind in type(error).__mro__}
+        kinds = _kinds(error)
         if kinds & {"InterfaceError", "OperationalError"}:
             return False
         if "DatabaseError" in kinds:
@@ -120,9 +141,38 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
+def _kinds(error: Exception) -> set[str]:
+    """Each driver has exception classes of its own, and PEP 249 gives only their names."""
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def _is_unsupported(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "NotSupportedError" in _kinds(error)
+
+
+def _optional(holder: object, name: str) -> Any:
+    """Read what a driver may leave out, or may refuse when it is read."""
+    try:
+        return getattr(holder, name, _ABSENT)
+    except Exception as error:
+        if _is_unsupported(error):
+            return _ABSENT
+        raise
+
+
+def _roll_back(conn: Any) -> None:
+    """Roll back, unless the database has no transactions."""
+    try:
+        if hasattr(conn, "rollback"):
+            _end_transaction(conn, "rollback")
+    except Exception as error:
+        if not _is_unsupported(error) or _in_transaction(conn):
+            raise
+
+
 def _end_transaction(conn: Any, verb: str) -> None:
     # In autocommit mode, sqlite3 and psycopg2 ignore commit() and rollback() even after a BEGIN.
-    if getattr(conn, "autocommit", None) is True and _in_transaction(conn):
+    if _optional(conn, "autocommit") is True and _in_transaction(conn):
         with closing(conn.cursor()) as cursor:
             cursor.execute(verb)
     else:
@@ -130,17 +180,23 @@ def _end_transaction(conn: Any, verb: str) -> None:
 
 
 def _in_transaction(conn: Any) -> bool:
-    if status := getattr(conn, "get_transaction_status", None):
+    if callable(status := _optional(conn, "get_transaction_status")):
         return bool(status())
-    return getattr(conn, "in_transaction", False) is True
+    return _optional(conn, "in_transaction") is True
+
+
+def _restore_errorhandler(conn: Any, defaults: _Settings) -> None:
+    """A borrower's handler could swallow the error of a commit or a rollback."""
+    if "errorhandler" in defaults and conn.errorhandler != defaults["errorhandler"]:
+        conn.errorhandler = defaults["errorhandler"]
 
 
 def _setting(conn: Any, name: str) -> object:
     """Read an attribute or, as the MySQL drivers have it, the getter beside a setter method."""
-    value = getattr(conn, name, _ABSENT)
+    value = _optional(conn, name)
     if _is_setter(name, value):
-        getter = getattr(conn, f"get_{name}", None)
-        return getter() if getter else _ABSENT
+        getter = _optional(conn, f"get_{name}")
+        return getter() if callable(getter) else _ABSENT
     return value
 
 

@@ -9,13 +9,15 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from psycopg import AsyncConnection, Connection, OperationalError
+from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingError
 
 from shardpool import AsyncManager, Manager, Meta
 from shardpool.adapters import LONGEST_PING, Duration, callback, ping_threshold, ping_timeout
-from shardpool.managers._conninfo import postgres_address
+from shardpool.managers._conninfo import dialing, require_text
+from shardpool.managers._psycopg_conninfo import parse
 from shardpool.managers._psycopg_rules import (
     at_rest,
     can_commit,
@@ -72,8 +74,8 @@ class Psycopg(Manager[_C]):
         self._connect_kwargs = connect_kwargs
 
     def connect(self) -> _C:
-        conninfo = postgres_address("conninfo", self._conninfo())
-        conn = self._connection_class.connect(conninfo, **self._connect_kwargs)
+        with _dialing(self._conninfo(), self._connect_kwargs) as conninfo:
+            conn = self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
             run(self._sessions.set_up(conn))
         except BaseException:
@@ -145,8 +147,8 @@ class AsyncPsycopg(AsyncManager[_A]):
     async def connect(self) -> _A:
         if inspect.isawaitable(conninfo := self._conninfo()):
             conninfo = await conninfo
-        conninfo = postgres_address("conninfo", conninfo)
-        conn = await self._connection_class.connect(conninfo, **self._connect_kwargs)
+        with _dialing(conninfo, self._connect_kwargs) as conninfo:
+            conn = await self._connection_class.connect(conninfo, **self._connect_kwargs)
         try:
             await run_async(self._sessions.set_up(conn))
         except BaseException:
@@ -203,5 +205,9 @@ class AsyncPsycopg(AsyncManager[_A]):
 def _as_function(conninfo: str | Callable[[], Any]) -> Callable[[], Any]:
     if callable(conninfo):
         return conninfo
-    address = postgres_address("conninfo", conninfo)
-    return lambda: address
+    text = require_text("conninfo", conninfo)
+    return lambda: text
+
+
+def _dialing(conninfo: object, keywords: dict[str, Any]) -> AbstractContextManager[str]:
+    return dialing("conninfo", conninfo, keywords, parse, ProgrammingError)

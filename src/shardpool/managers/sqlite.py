@@ -9,19 +9,26 @@ import sqlite3
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from shardpool import Manager, adapters
+from shardpool.managers._sqlite_paths import database_name
 from shardpool.managers.dbapi import DBAPI
 
 __all__ = ["SQLite"]
 
 _WAL_PAUSE = 0.005
 
+if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
+    import typing_extensions
 
-class SQLite(DBAPI[sqlite3.Connection]):
+    _C = typing_extensions.TypeVar("_C", bound=sqlite3.Connection, default=sqlite3.Connection)
+else:
+    _C = TypeVar("_C")
+
+
+class SQLite(DBAPI[_C]):
     """Pools connections to one SQLite database.
 
     Args:
@@ -30,6 +37,7 @@ class SQLite(DBAPI[sqlite3.Connection]):
         timeout: How long a statement waits for another connection's lock.
         configure: Called with each new connection, to set pragmas, functions or a `row_factory`.
         check_same_thread: If true, connections stay on their thread: see `Manager.thread_bound`.
+        factory: The class to open.
         **options: Passed on to `sqlite3.connect`.
     """
 
@@ -43,24 +51,26 @@ class SQLite(DBAPI[sqlite3.Connection]):
         *,
         wal: bool = True,
         timeout: float | timedelta = 5.0,
-        configure: Callable[[sqlite3.Connection], object] | None = None,
+        configure: Callable[[_C], object] | None = None,
         check_same_thread: bool = False,
+        factory: type[_C] = sqlite3.Connection,  # type: ignore[assignment]
         **options: Any,
     ) -> None:
-        database = _database(path)
+        database = database_name(path, uri=options.get("uri"))
         patience = adapters.seconds("timeout", timeout, zero=True)
         adapters.callback("configure", configure)
         adapters.flag("wal", wal)
         options |= {
-            "uri": database.startswith("file:"),
+            "uri": database.startswith("file:")
+            or options.get("uri", False),  # ATTACH heeds it too.
             "timeout": patience,
             "check_same_thread": adapters.flag("check_same_thread", check_same_thread),
-            "factory": _tracking(options.get("factory", sqlite3.Connection)),
+            "factory": _tracking(factory),
         }
 
-        def connect() -> sqlite3.Connection:
+        def connect() -> _C:
             try:
-                conn: sqlite3.Connection = sqlite3.connect(database, **options)
+                conn: _C = sqlite3.connect(database, **options)
             except sqlite3.OperationalError as error:
                 error.add_note(f"The database is {database.partition('?')[0]!r}.")
                 raise
@@ -76,25 +86,25 @@ class SQLite(DBAPI[sqlite3.Connection]):
 
         super().__init__(connect, thread_bound=check_same_thread)
 
-    def commit(self, conn: sqlite3.Connection) -> None:
+    def commit(self, conn: _C) -> None:
         _close_handles(conn)  # An unfinished `INSERT ... RETURNING` would stop the commit.
         super().commit(conn)
 
-    def reset(self, conn: sqlite3.Connection) -> None:
+    def reset(self, conn: _C) -> None:
         _close_handles(conn)
         super().reset(conn)
 
-    def survives(self, conn: sqlite3.Connection, error: Exception) -> bool:
+    def survives(self, conn: _C, error: Exception) -> bool:
         """True: there is no wire to fall out of step, and `reset` fails on a broken connection."""
         return True
 
-    def disconnect(self, conn: sqlite3.Connection) -> None:
+    def disconnect(self, conn: _C) -> None:
         # With a statement unfinished, SQLite puts off the close, and keeps its locks meanwhile.
         try:
             _close_handles(conn)
         except sqlite3.ProgrammingError:
             pass  # The borrower closed it.
-        conn.close()
+        super().disconnect(conn)
 
 
 class _Tracking(sqlite3.Connection):
@@ -162,31 +172,3 @@ def _switch_to_wal(conn: sqlite3.Connection, patience: float) -> None:
             time.sleep(_WAL_PAUSE)
     if begun:
         conn.execute("begin")
-
-
-def _database(path: str | bytes | os.PathLike[str]) -> str:
-    """Settle `path` into a name under which every connection finds the same database."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
-    name = os.fsdecode(path)
-    if _is_private(name):
-        raise ValueError(
-            "path names an in-memory or temporary database, so each connection of the pool would "
-            "get an empty one of its own. Use a file, if need be in a temporary directory"
-        )
-    if name.startswith("file:"):
-        return name
-    if "://" in name:
-        raise ValueError("path must be a file name such as 'app.db', or a 'file:' URI, not a URL")
-    return os.path.abspath(os.path.expanduser(name))  # Later dials may follow a chdir.
-
-
-def _is_private(name: str) -> bool:
-    if not name.startswith("file:"):
-        return name.strip() in ("", ":memory:")
-    uri = urlsplit(name)
-    query = dict(parse_qsl(uri.query))
-    if query.get("vfs") == "memdb":
-        return not uri.path.startswith("/")
-    in_memory = uri.path == ":memory:" or query.get("mode") == "memory"
-    return not uri.path or (in_memory and query.get("cache") != "shared")
