@@ -5,28 +5,29 @@ with `QueuePool`. What is pooled here is its record of the connection. At checko
 connection that the server has closed is replaced, and `pool_timeout` holds.
 """
 
-import weakref
+import math
 from typing import Any, Self
 
 import sqlalchemy.pool
-from sqlalchemy import Dialect, exc
-from sqlalchemy.pool import ConnectionPoolEntry
+from sqlalchemy import exc
+from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 
-from shardpool import Manager, Meta, Pool, PoolTimeout, Reservoir, TooManyWaiters, adapters
+from shardpool import Pool, PoolClosed, PoolTimeout, Reservoir, TooManyWaiters, adapters
 from shardpool.adapters import (
     Duration,
-    PerProcess,
     all_from_text,
     from_text,
     ping_threshold,
     seconds,
     time_limit,
 )
-from shardpool.integrations._renewable import Renewable
+from shardpool.integrations._sqlalchemy_check import has_server
+from shardpool.integrations._sqlalchemy_record import ForkGuard, Record
+from shardpool.integrations._sqlalchemy_records import Records
 
 __all__ = ["ShardPool"]
 
-_LEASE = "shardpool.lease"  # A key of `record_info`, which only the record's holder touches.
+_LARGEST_RESERVOIR = 65_536  # Idle connections beyond it stay with their threads.
 
 
 class ShardPool(sqlalchemy.pool.Pool):
@@ -37,6 +38,8 @@ class ShardPool(sqlalchemy.pool.Pool):
         idle_timeout, leak_timeout, max_waiters, max_connecting: As for `shardpool.Pool`, all off
             by default.
     """
+
+    _is_asyncio = False  # which `create_async_engine` refuses
 
     def __init__(
         self,
@@ -54,12 +57,13 @@ class ShardPool(sqlalchemy.pool.Pool):
         **kw: Any,
     ) -> None:
         size = _whole_number("pool_size", pool_size, least=0)
-        overflow = _whole_number("max_overflow", max_overflow, least=-1)
+        overflow = _whole_number("max_overflow", max_overflow, least=-1 if size else -math.inf)
         lifetime = _recycle_time(recycle)
         timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
         ping_after = from_text("ping_after", ping_after)
         super().__init__(creator, recycle=lifetime, **kw)
         self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
+        self._timeout, self._use_lifo = timeout, use_lifo
         self._options = all_from_text(
             {
                 "idle_timeout": idle_timeout,
@@ -68,51 +72,80 @@ class ShardPool(sqlalchemy.pool.Pool):
                 "max_connecting": max_connecting,
             }
         )
+        self._records = self._new_records()  # Replaced whole by `dispose`.
+
+    def _new_records(self) -> Records:
+        size, overflow = self._size, self._max_overflow
         cap = None if size == 0 or overflow == -1 else size + overflow
         # With overflow, idle connections are shared through a reservoir of `pool_size`. Were they
         # kept by their threads, any other thread would open an overflow connection beside them.
-        self._overflows = size > 0 and overflow != 0
-        self._records = _Records(self, ping_after)
-        self._pools = Renewable(
-            lambda: Pool(
-                self._records,
+        overflows = size > 0 and overflow != 0
+        return Records(
+            self,
+            lambda manager: Pool(
+                manager,
                 max_size=cap,
                 max_total=cap,
-                acquire_timeout=timeout,
-                max_lifetime=lifetime if lifetime > 0 else None,
-                reservoir=Reservoir(size) if self._overflows else None,
+                acquire_timeout=self._timeout,
+                max_lifetime=self._recycle if self._recycle > 0 and has_server(self) else None,
+                reservoir=Reservoir(min(size, _LARGEST_RESERVOIR)) if overflows else None,
                 name=self._orig_logging_name,
                 **self._options,
-            )
+            ),
+            most_idle=size if overflows else None,
+            ping_after=ping_threshold(self._ping_after),
         )
 
     @property
     def shardpool(self) -> Pool[ConnectionPoolEntry]:
         """The pool underneath, for `metrics()` and `invalidate()`. `dispose()` replaces it."""
-        return self._pools.current
+        return self._records.pool
+
+    def connect(self) -> PoolProxiedConnection:
+        proxy = super().connect()
+        ForkGuard(proxy)
+        return proxy
 
     def _do_get(self) -> ConnectionPoolEntry:
-        try:
-            lease = self._pools.acquire()
-        except (PoolTimeout, TooManyWaiters) as error:
-            raise exc.TimeoutError(str(error), code="3o7r") from error
-        record = lease.conn
-        _notes(record)[_LEASE] = lease
-        self._records.returned().discard(record)
+        record = self._borrow()
+        if record.ping_error is not None:
+            error, record.ping_error = record.ping_error, None
+            record._checkin_failed(error, _fairy_was_created=False)
+            raise error
+        if not record.starttime:  # It has never been connected.
+            try:
+                record.get_connection()
+            except BaseException:
+                record.reusable = False
+                self._do_return_conn(record)
+                raise
         return record
 
-    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-        lease = _notes(record).pop(_LEASE)
-        returned = self._records.returned()
-        is_overflow = (
-            self._overflows and len(returned) >= self._size and self.checkedin() >= self._size
-        )
-        if is_overflow or record.dbapi_connection is None:
-            lease.discard()
-            return
-        if self._overflows:
-            returned.add(record)
-        lease.release()
+    def _borrow(self) -> Record:
+        """Borrow, across any `dispose`.
+
+        As in `QueuePool`, a waiter stays under the old cap, and tries the new one only when its
+        time is up. So a disposal neither floods the server nor fails anyone.
+        """
+        first = records = self._records
+        queue = self._timeout != 0
+        while True:
+            try:
+                record = records.lend(queue=queue)
+            except PoolClosed:
+                if records is self._records:
+                    raise
+            except (PoolTimeout, TooManyWaiters) as error:
+                if records is self._records:
+                    raise exc.TimeoutError(str(error), code="3o7r") from error
+                queue = False
+            else:
+                record.reusable = records is first  # One that outwaited `dispose` is not kept.
+                return record
+            records = self._records
+
+    def _do_return_conn(self, record: Any) -> None:
+        self._records.take_back(record)
 
     def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
         # An invalidation closes the connection here, on the borrower's thread.
@@ -120,16 +153,23 @@ class ShardPool(sqlalchemy.pool.Pool):
             super()._close_connection(connection, terminate=terminate)
 
     def dispose(self) -> None:
-        self._pools.renew()
+        old = self._records
+        try:
+            old.close_idle()
+        finally:
+            self._records = self._new_records()
+            old.retire()
         self.logger.info("Pool disposed. %s", self.status())
 
     def recreate(self) -> Self:
         self.logger.info("Pool recreating")
+        self._records.abandon()  # This is all that `Engine.dispose(close=False)` calls.
         return type(self)(
             self._creator,
             pool_size=self._size,
             max_overflow=self._max_overflow,
-            timeout=self.timeout(),
+            timeout=self._timeout,
+            use_lifo=self._use_lifo,
             recycle=self._recycle,
             ping_after=self._ping_after,
             pre_ping=self._pre_ping,
@@ -154,12 +194,12 @@ class ShardPool(sqlalchemy.pool.Pool):
 
     def timeout(self) -> float | None:
         """Return `pool_timeout`."""
-        return self.shardpool.config.acquire_timeout
+        return self._timeout
 
     def checkedin(self) -> int:
-        """Count the idle connections."""
+        """Count the idle connections and, as `QueuePool` does, those that await a reconnect."""
         metrics = self.shardpool.metrics()
-        return metrics.idle + metrics.parked
+        return metrics.idle + metrics.parked + self._records.spares().qsize()
 
     def checkedout(self) -> int:
         """Count the connections in use."""
@@ -168,46 +208,11 @@ class ShardPool(sqlalchemy.pool.Pool):
 
     def overflow(self) -> int:
         """Count the connections beyond `pool_size`. As with `QueuePool`, this can be negative."""
-        metrics = self.shardpool.metrics()
-        return metrics.live + metrics.parked - self._size if self._size else 0
+        metrics, spares = self.shardpool.metrics(), self._records.spares().qsize()
+        return metrics.live + metrics.parked + spares - self._size if self._size else 0
 
 
-class _Records(Manager[ConnectionPoolEntry]):
-    def __init__(self, owner: ShardPool, ping_after: Duration | None) -> None:
-        self._owner = owner
-        self._ping_after = ping_threshold(ping_after)
-        # Includes every idle record, so that most returns need not count them with `metrics()`.
-        # A record's holder adds or removes it, in a single step that the set's own lock guards.
-        self.returned = PerProcess(set[ConnectionPoolEntry])
-
-    def connect(self) -> ConnectionPoolEntry:
-        # A record that held its pool strongly would keep a dropped engine's connections open.
-        return type(self._owner)._create_connection(weakref.proxy(self._owner))
-
-    def recycle(self, record: Any, meta: Meta) -> None:
-        # SQLAlchemy would reconnect such a record itself, on the caller's thread with no deadline.
-        if record._is_hard_or_soft_invalidated():
-            raise exc.DisconnectionError("the connection was invalidated")
-        if isinstance(self._owner._dialect, Dialect):  # A pool with no engine has no way to ping.
-            adapters.check_connection(record.dbapi_connection, meta, self._ping, self._ping_after)
-
-    def _ping(self, conn: Any) -> None:
-        dialect: Any = self._owner._dialect
-        if not dialect.do_ping(conn):
-            raise exc.DisconnectionError("the connection failed a ping")
-        dialect.do_rollback(conn)  # With some drivers the ping begins a transaction.
-
-    def disconnect(self, record: ConnectionPoolEntry) -> None:
-        self.returned().discard(record)
-        with adapters.closing_fully(conn := record.dbapi_connection):
-            try:
-                record.close()
-            except ReferenceError:  # The engine was dropped, and its listeners with it.
-                if conn is not None:
-                    conn.close()
-
-
-def _whole_number(option: str, value: Any, *, least: int) -> int:
+def _whole_number(option: str, value: Any, *, least: float) -> int:
     number = from_text(option, value)
     if not isinstance(number, int) or number < least:
         raise ValueError(f"{option} must be a whole number, {least} or more, not {number!r}")
@@ -218,9 +223,3 @@ def _recycle_time(value: Any) -> Any:
     """Return `pool_recycle` in seconds, where -1 is SQLAlchemy's way to say never."""
     value = from_text("pool_recycle", value)
     return -1 if value in (None, -1) else seconds("pool_recycle", value, zero=True)
-
-
-def _notes(record: ConnectionPoolEntry) -> dict[Any, Any]:
-    notes = record.record_info
-    assert notes is not None  # Only a detached proxy has none.
-    return notes

@@ -1,0 +1,73 @@
+"""The check at checkout. It runs on the borrower's thread, with the events of `pool_pre_ping`."""
+
+import time
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Dialect, exc
+from sqlalchemy.pool import Pool
+
+from shardpool import Meta, adapters
+from shardpool.integrations._sqlalchemy_record import Record
+
+
+def has_server(pool: Pool) -> bool:
+    """Whether connections are known to cross a network. Others may insist on a single thread."""
+    dialect = pool._dialect
+    return isinstance(dialect, Dialect) and dialect.name != "sqlite"
+
+
+def check(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
+    """Close the record's connection and raise, unless it is fit to hand out."""
+    # SQLAlchemy would reconnect such a record itself, on the caller's thread with no deadline.
+    too_old = 0 < pool._recycle < time.time() - record.starttime
+    if too_old or record._is_hard_or_soft_invalidated():
+        reason = "exceeded timeout" if too_old else "was invalidated"
+        pool.logger.info("Connection %r %s; recycling", record.dbapi_connection, reason)
+        record.close()
+        raise exc.DisconnectionError(f"the connection {reason}")
+    try:
+        if has_server(pool):
+            _check_server(pool, record, meta, ping_after)
+        elif meta.idle_for >= ping_after and not pool._pre_ping:
+            _check_file(pool, record)
+    except Exception as error:
+        if isinstance(error, exc.DisconnectionError):
+            if error.invalidate_pool and pool._invalidate_time < record.starttime:
+                pool._invalidate_time = time.time()
+        elif pool._pre_ping and not isinstance(error, TimeoutError):
+            record.ping_error = error
+            return
+        record.invalidate(error)
+        raise
+
+
+def _check_server(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
+    conn = record.dbapi_connection
+    if pool._pre_ping:
+        pool.logger.debug("Pool pre-ping on connection %s", conn)
+        adapters.check_connection(conn, meta, partial(_ping, pool._dialect), 0)
+        record.fresh = True  # so that SQLAlchemy does not ping it again
+    else:
+        adapters.check_connection(conn, meta, partial(_ping_cleanly, pool._dialect), ping_after)
+
+
+def _check_file(pool: Pool, record: Record) -> None:
+    """Reject only a closed connection: its replacement may be another, empty database."""
+    dialect = pool._dialect
+    if isinstance(dialect, Dialect):  # A pool with no engine has no way to ping.
+        try:
+            _ping(dialect, record.dbapi_connection)
+        except dialect.loaded_dbapi.Error:
+            return
+
+
+def _ping(dialect: Any, conn: Any) -> None:
+    # In the first releases of 2.0, `do_ping` itself fires `handle_error`.
+    if not getattr(dialect, "_do_ping_w_event", dialect.do_ping)(conn):
+        raise exc.InvalidatePoolError()
+
+
+def _ping_cleanly(dialect: Any, conn: Any) -> None:
+    _ping(dialect, conn)
+    dialect.do_rollback(conn)  # With some drivers the ping begins a transaction.

@@ -1,0 +1,85 @@
+"""SQLAlchemy's record of a connection, made safe to inherit through a fork.
+
+SQLAlchemy resets a checked-out connection when it is closed or collected, in whichever process
+that happens. In a child, that would roll back the parent's transaction.
+"""
+
+import weakref
+from typing import Any
+
+from sqlalchemy import exc
+from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
+from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
+
+from shardpool import Lease
+from shardpool.adapters import PerProcess
+
+_this_process = PerProcess(object)
+
+
+class Record(_ConnectionRecord):
+    """Starts unconnected. Its fields are written only by the one thread that holds it."""
+
+    lease: Lease[ConnectionPoolEntry] | None = None
+    lender: object = None  # the `Records` that it is on loan from
+    ping_error: Exception | None = None  # what `pool_pre_ping` owes the next borrower
+    reusable = True  # whether it gets another connection once this one has closed
+
+    def __init__(self, pool: Pool) -> None:
+        self._process = _this_process()
+        # A record that held its pool strongly would keep a dropped engine's connections open.
+        super().__init__(weakref.proxy(pool), connect=False)
+
+    @property
+    def inherited(self) -> bool:
+        return self._process is not _this_process()
+
+    @property
+    def fairy_ref(self) -> weakref.ref[_ConnectionFairy] | None:
+        """The borrower's proxy. SQLAlchemy neither cleans up nor checks in a record without one."""
+        return self._proxy if self._process is _this_process() else None
+
+    @fairy_ref.setter
+    def fairy_ref(self, proxy: weakref.ref[_ConnectionFairy] | None) -> None:
+        self._proxy = proxy
+
+    def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:
+        if not self.inherited:
+            super().invalidate(e, soft)
+
+
+class ForkGuard:
+    """Stands in for the methods by which a borrower's proxy ends a transaction.
+
+    They are set on the instance: SQLAlchemy chooses the proxy's class, and without the GIL a change
+    of class stops every thread.
+    """
+
+    __slots__ = ("_process", "_proxy")
+
+    def __init__(self, proxy: PoolProxiedConnection) -> None:
+        self._process = _this_process()
+        self._proxy: weakref.ref[Any] = weakref.ref(proxy)  # so that dropping it still returns it
+        methods = vars(proxy)
+        methods["commit"] = self._commit
+        methods["rollback"] = self._rollback
+        methods["_reset"] = self._reset
+
+    def _commit(self, *args: Any, **kwargs: Any) -> Any:
+        if self._process is not _this_process():
+            raise exc.InvalidRequestError(
+                "not committed: this connection was checked out before the fork, and belongs to "
+                "the parent process; check out another"
+            )
+        if (proxy := self._proxy()) is not None:
+            return proxy.dbapi_connection.commit(*args, **kwargs)
+        return None
+
+    def _rollback(self, *args: Any, **kwargs: Any) -> Any:
+        if self._process is _this_process() and (proxy := self._proxy()) is not None:
+            return proxy.dbapi_connection.rollback(*args, **kwargs)
+        return None
+
+    def _reset(self, *args: Any, **kwargs: Any) -> None:
+        if self._process is _this_process() and (proxy := self._proxy()) is not None:
+            _ConnectionFairy._reset(proxy, *args, **kwargs)
