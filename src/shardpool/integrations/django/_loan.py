@@ -1,6 +1,6 @@
 """The lease of a connection from `getconn()`, kept on the connection itself.
 
-So any thread can return it, and one that is dropped frees its place when it is collected.
+So each connection has its own, and any thread can return it.
 """
 
 from typing import Any

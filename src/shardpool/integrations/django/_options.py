@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from psycopg import Connection
 
 from shardpool.adapters import TUNING, all_from_text, from_text, unwrap
 
@@ -53,6 +54,8 @@ def pool_options(alias: str, settings: dict[str, Any]) -> tuple[dict[str, Any], 
         )
     given = _given(settings)
     hooks = {name: hook for name in _HOOKS if (hook := _from_word(given.pop(name, None)))}
+    if not hasattr(hooks.get("connection_class", Connection), "connect"):
+        raise ValueError("connection_class must be a subclass of psycopg.Connection")
     check = _from_word(given.pop("check", settings["CONN_HEALTH_CHECKS"]))
     always_ping = check and not callable(check)
     options = {"name": f"django-{alias}", "check": check if callable(check) else None}
