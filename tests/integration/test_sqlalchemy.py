@@ -10,6 +10,7 @@ from shardpool.integrations.sqlalchemy import ShardPool
 from tests.integration.clients import PID, make_engine
 from tests.integration.helpers import on_threads, python
 from tests.integration.servers import wait_until
+from tests.support.forks import FORKS
 from tests.support.pages import ROOT
 
 
@@ -210,6 +211,48 @@ os.wait()
     assert python("-c", script, db.url(), env={}, cwd=ROOT).stdout == "1\n"
 
 
+@pytest.mark.parametrize("fork", FORKS)
+@pytest.mark.parametrize("ending", ["conn.close()", "conn.invalidate()", "del conn", "pass"])
+def test_a_forked_child_leaves_a_checked_out_connection_alone(db, fork, ending):
+    script = f"""
+import gc, os, signal, sys
+from sqlalchemy import event, exc
+from tests.integration.clients import PID, make_engine
+from tests.support.forks import FORKS
+engine = make_engine(sys.argv[1])
+event.listen(engine, "reset", lambda driver, *_: driver.rollback())
+conn, raw = engine.connect(), engine.raw_connection()
+session = conn.exec_driver_sql("insert into items values (1) returning pg_backend_pid()").scalar()
+raw.execute("insert into items values (2)")
+if not FORKS[{fork!r}]():
+    signal.alarm(10)
+    {ending}
+    gc.collect()
+    try:
+        raw.commit()
+    except exc.InvalidRequestError:
+        print("refused")
+    with engine.connect() as own:
+        print(own.exec_driver_sql(PID).scalar() != session, engine.pool.checkedout(), flush=True)
+    os._exit(0)
+os.wait()
+conn.commit()
+conn.close()
+raw.close()
+engine.dispose()
+"""
+    done = python("-c", script, db.url(), env={}, cwd=ROOT)
+    assert (done.stdout, done.stderr, db.items()) == ("refused\nTrue 1\n", "", [1])
+
+
+def test_a_returned_proxy_cannot_end_the_next_borrowers_transaction(engine_with):
+    returned = engine_with().raw_connection()
+    returned.close()
+    for end in "commit", "rollback":
+        with pytest.raises(AttributeError):
+            getattr(returned, end)()
+
+
 def test_options_may_come_from_a_settings_file(db):
     settings = {
         "sqlalchemy.url": db.url().replace("postgresql", "postgresql+psycopg", 1),
@@ -240,6 +283,7 @@ def test_a_driver_with_no_socket_works(tmp_path):
         {"pool_size": -1},
         {"pool_size": 2.5},
         {"max_overflow": "many"},
+        {"max_overflow": -2},
         {"pool_recycle": -2},
         {"pool_timeout": -1},
         {"idle_timeout": "5m"},
