@@ -68,6 +68,14 @@ def opened(wrapper):
     return wrapper.pool
 
 
+def with_check(connect, check):
+    wrapper = connect(ONE | {"check": check})
+    if wrapper.settings_dict["ENGINE"] == THEIRS and django.VERSION < (6, 1):
+        del wrapper.settings_dict["OPTIONS"]["pool"]["check"]  # Django could not yet pass it on.
+        wrapper.pool._check = check
+    return wrapper
+
+
 def raised(function, *arguments):
     try:
         function(*arguments)
@@ -112,7 +120,7 @@ def wait_gives_up_and_closes_the_pool(connect, db):
 @gives(3)
 def check_runs_at_every_checkout(connect, db):
     checked = []
-    wrapper = connect(ONE | {"check": checked.append})
+    wrapper = with_check(connect, checked.append)
     for _ in range(3):
         request(wrapper)
     return len(checked)
@@ -128,12 +136,12 @@ def a_connection_that_fails_its_check_is_not_lent(connect, db):
             conn.close()
             raise LookupError
 
-    return request(connect(ONE | {"check": check})) == sessions[1] != sessions[0]
+    return request(with_check(connect, check)) == sessions[1] != sessions[0]
 
 
 @gives(psycopg_pool.PoolTimeout)
 def a_check_that_always_fails_ends_in_a_timeout(connect, db):
-    return raised(opened(connect(ONE | {"check": lambda conn: 1 / 0})).getconn, 0.3)
+    return raised(opened(with_check(connect, lambda conn: 1 / 0)).getconn, 0.3)
 
 
 @gives([2])

@@ -36,6 +36,8 @@ class Bench:
 
     def __init__(self, pool_class, server, stack):
         self.pool_class, self.server, self._stack = pool_class, server, stack
+        # For the methods that redis-py 7's blocking pool gets wrong.
+        self.plain_class = pool_class if pool_class is ConnectionPool else redis.ConnectionPool
 
     def pool(self, pool_class=None, query="", **options):
         return self.own((pool_class or self.pool_class).from_url(self.url + query, **options))
@@ -167,7 +169,7 @@ def active_connections_can_be_marked_for_a_reconnect(bench):
 
 @gives(([7, 7, 7], True))
 def set_retry_reaches_every_connection_without_a_redial(bench):
-    pool = bench.pool()
+    pool = bench.pool(bench.plain_class)
     held, session = pool.get_connection(), client(pool).client_id()
     pool.set_retry(Retry(NoBackoff(), 7))
     idle, new = pool.get_connection(), pool.get_connection()
@@ -177,10 +179,7 @@ def set_retry_reaches_every_connection_without_a_redial(bench):
 
 @gives(([b"renewed", b"renewed"], True))
 def a_new_token_reaches_every_connection_without_a_redial(bench):
-    # The plain pool, since only the later versions of the blocking one do this.
-    pool = bench.pool(
-        ConnectionPool if bench.pool_class is ConnectionPool else redis.ConnectionPool
-    )
+    pool = bench.pool(bench.plain_class)
     held = pool.get_connection()
     ask(held, "ACL", "SETUSER", "renewed", "on", ">token", "+@all")
     sessions = {ask(held, "CLIENT", "ID"), client(pool).client_id()}

@@ -1,6 +1,7 @@
 """Sends requests from 32 threads through Django's WSGI handler, as a threaded server would."""
 
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -20,5 +21,6 @@ def request(number):
 
 with ThreadPoolExecutor(32) as executor:
     assert list(executor.map(request, range(640))) == [b"1", b"0"] * 320
-assert not sys._is_gil_enabled()
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    assert not sys._is_gil_enabled()
 print(connection.pool.shardpool.metrics().created)
