@@ -7,6 +7,7 @@ from shardpool import AsyncPool, Reservoir
 from shardpool.managers.asyncpg import Asyncpg
 from tests.integration.clients import PID
 from tests.integration.servers import wait_until
+from tests.integration.session_state import CONFIGURE, ON_THE_SERVER
 
 
 def scenario(dsn, **options):
@@ -110,3 +111,162 @@ def test_each_loop_gets_its_own_connection_under_one_cap(db):
 def test_a_reservoir_is_refused_with_the_reason():
     with pytest.raises(ValueError, match="event loop that opened it"):
         AsyncPool(Asyncpg(), reservoir=Reservoir(1))
+
+
+SLOW = "select pg_sleep(50)"
+
+
+async def prepared(conn, started):
+    statement = await conn.prepare(SLOW)
+    started.set()
+    await statement.fetch()
+
+
+async def cursor(conn, started):
+    await conn.transaction().start()
+    rows = await conn.cursor(SLOW)
+    started.set()
+    await rows.fetchrow()
+
+
+async def copy_out(conn, started):
+    async def output(data):
+        started.set()
+        await asyncio.Event().wait()
+
+    await conn.copy_from_query("select generate_series(1, 100000)", output=output)
+
+
+async def copy_in(conn, started):
+    async def source():
+        yield b"1\n"
+        started.set()
+        await asyncio.Event().wait()
+
+    await conn.copy_to_table("items", source=source())
+
+
+def calling(method, *arguments):
+    async def operation(conn, started):
+        started.set()
+        await getattr(conn, method)(SLOW, *arguments)
+
+    return operation
+
+
+OPERATIONS = {
+    "fetch": calling("fetch"),
+    "execute": calling("execute"),
+    "executemany": calling("executemany", [()]),
+    "not yet started": lambda conn, started: started.set() or conn.execute(SLOW),
+    "prepared": prepared,
+    "cursor": cursor,
+    "copy out": copy_out,
+    "copy in": copy_in,
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_clean_return_with_an_operation_running_closes_the_connection(db, operation):
+    @scenario(db.url(), ping_after=None)
+    async def _(pool):
+        started = asyncio.Event()
+        async with pool.acquire() as first:
+            stray = asyncio.create_task(OPERATIONS[operation](first, started))
+            await started.wait()
+        assert first.is_closed()
+        assert await value(pool, "select 'mine'") == "mine"
+        stray.cancel()
+        await asyncio.gather(stray, return_exceptions=True)
+
+
+def test_an_operation_that_starts_after_the_return_is_seen_at_checkout(db):
+    @scenario(db.url(), ping_after=None)
+    async def _(pool):
+        async with pool.acquire() as first:
+            pass
+        stray = asyncio.create_task(first.execute(SLOW))
+        await asyncio.sleep(0)
+        assert await value(pool, "select 'mine'") == "mine"
+        await asyncio.gather(stray, return_exceptions=True)
+
+
+def test_reset_follows_the_rollback_and_is_committed(db):
+    @scenario(db.url(), reset=lambda conn: conn.execute("begin; insert into items values (2)"))
+    async def _(pool):
+        async with pool.acquire() as conn:
+            await conn.execute("begin; insert into items values (1)")
+
+    assert db.items() == [2]
+
+
+async def swallowing(conn):
+    with pytest.raises(asyncpg.DivisionByZeroError):
+        await conn.execute("begin; select 1 / 0")
+
+
+@pytest.mark.parametrize("option", ["reset", "check"])
+@pytest.mark.parametrize(
+    ("hook", "kept"),
+    [(lambda conn: conn.execute("begin"), True), (lambda conn: 1 / 0, False), (swallowing, False)],
+)
+def test_a_hook_that_fails_costs_the_connection(db, option, hook, kept):
+    @scenario(db.url(), **{option: hook})
+    async def _(pool):
+        session = await value(pool, PID)
+        async with pool.acquire() as conn:
+            assert not conn.is_in_transaction()
+            assert (await conn.fetchval(PID) == session) == kept
+
+
+def test_a_clean_session_is_as_configure_left_it(db):
+    login = {"server_settings": {"role": "pg_monitor"}}
+
+    @scenario(db.url(), clean_session=True, configure=lambda c: c.execute(CONFIGURE), **login)
+    async def _(pool):
+        for change, query in ON_THE_SERVER:
+            async with pool.acquire() as first:
+                before = await first.fetchval(query)
+                await first.execute(change)
+                assert await first.fetchval(query) != before, change
+            async with pool.acquire() as conn:
+                assert (conn, await conn.fetchval(query)) == (first, before), change
+
+
+def test_a_clean_session_has_the_drivers_side_as_configure_left_it(db):
+    heard = []
+
+    class Mine(asyncpg.Connection):
+        pass
+
+    def recode(conn, name, result):
+        return conn.set_type_codec(name, schema="pg_catalog", encoder=str, decoder=lambda _: result)
+
+    async def configure(conn):
+        await recode(conn, "json", "configured")
+        await conn.add_listener("x", lambda *args: heard.append("configured"))
+
+    def hear(*args):
+        heard.append(args)
+
+    @scenario(db.url(), clean_session=True, configure=configure, connection_class=Mine)
+    async def _(pool):
+        query = "select '1'::json, 1::int4, array[1], 1::int8"
+        async with pool.acquire() as first:
+            before = await first.fetchrow(query)
+            for name in "json", "int4":
+                await recode(first, name, "borrowed")
+            await first.set_builtin_type_codec("int8", schema="pg_catalog", codec_name="text")
+            statement = await first.prepare(query)
+            await first.add_listener("x", hear)
+            first.add_log_listener(hear)
+            first.add_termination_listener(hear)
+            getattr(first, "add_query_logger", id)(hear)  # New in asyncpg 0.29.
+        async with pool.acquire() as conn:
+            assert isinstance(conn, Mine)
+            assert (conn, await conn.fetchrow(query)) == (first, before)
+            await conn.execute("notify x; do $$ begin raise notice ''; end $$")
+            with pytest.raises(asyncpg.InterfaceError, match="released"):
+                await statement.fetch()
+
+    assert heard == ["configured"]

@@ -1,9 +1,11 @@
 """`DBAPI` on a driver other than sqlite3."""
 
 import pg8000.dbapi
+import psycopg
 import pytest
 
-from shardpool import Pool
+from shardpool import Pool, PoolError
+from shardpool.adapters import require_commit
 from shardpool.managers.dbapi import DBAPI
 from tests.integration.helpers import on_threads, wait_for_input
 
@@ -60,3 +62,16 @@ def test_a_close_frees_the_descriptor_without_waiting_for_a_collection(pool):
     lease.discard()
     assert pool.close(wait=10)
     assert sock.fileno() == -1
+
+
+@pytest.mark.parametrize("driver", [psycopg, pg8000.dbapi])
+def test_a_failed_transaction_cannot_pass_for_a_commit(db, driver):
+    name = {"dbname" if driver is psycopg else "database": db.name}
+    with Pool(DBAPI(lambda: driver.connect(**name, **db.login()))) as pool:
+        lease = pool.acquire()
+        with pytest.raises((PoolError, driver.InterfaceError), match="fail"), lease as conn:
+            conn.cursor().execute("insert into items values (1)")
+            with pytest.raises(driver.DatabaseError):
+                conn.cursor().execute("select 1 / 0")
+            require_commit(lease)
+    assert db.items() == []

@@ -3,7 +3,6 @@ import inspect
 import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import psycopg
@@ -11,9 +10,10 @@ import pytest
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
-from shardpool import AsyncPool, Pool, Reservoir
+from shardpool import AsyncPool, Reservoir
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.integration.helpers import APPS, on_threads, wait_for_input
+from tests.integration.psycopg_pools import done, scenario_for
 from tests.support.servers import low_descriptors_taken
 
 # The server's last word to a session that it is ending.
@@ -21,51 +21,9 @@ FATAL = b"SFATAL\0VFATAL\0C57P01\0Mterminating connection\0\0"
 FATAL = b"E" + (len(FATAL) + 4).to_bytes(4) + FATAL
 
 
-async def done(result):
-    """Await what the async driver returns, and pass on what the sync one does."""
-    return await result if inspect.isawaitable(result) else result
-
-
-class EitherPool:
-    """A `Pool` or an `AsyncPool`, behind the interface of the second."""
-
-    def __init__(self, pool):
-        self.pool = pool
-
-    @asynccontextmanager
-    async def acquire(self, **options):
-        if isinstance(self.pool, AsyncPool):
-            async with self.pool.acquire(**options) as conn:
-                yield conn
-        else:
-            with self.pool.acquire(**options) as conn:
-                yield conn
-
-    async def idle_connection(self, *statements):
-        """Run statements, and return the connection, now idle, for comparing with the next."""
-        async with self.acquire() as conn:
-            for statement in statements:
-                await done(conn.execute(statement))
-        return conn
-
-
 @pytest.fixture(params=["sync", "async"])
 def scenario(request):
-    """Gives a decorator that runs a coroutine function at once, on a pool of either kind."""
-    kinds = {"sync": (Pool, Psycopg), "async": (AsyncPool, AsyncPsycopg)}
-    pool_class, manager_class = kinds[request.param]
-
-    def scenario(conninfo, **options):
-        async def main(body):
-            pool = pool_class(manager_class(conninfo, **options), min_idle=1)
-            try:
-                await body(EitherPool(pool))
-            finally:
-                assert await done(pool.close(wait=10))
-
-        return lambda body: asyncio.run(main(body))
-
-    return scenario
+    return scenario_for(request.param)
 
 
 def test_a_clean_exit_commits_and_an_error_rolls_back_on_the_same_connection(db, scenario):

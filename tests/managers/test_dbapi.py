@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -112,3 +113,74 @@ def test_a_connection_or_a_url_in_place_of_a_function_is_explained():
             assert "hunter2" not in str(caught.value)
     with pytest.raises(TypeError, match="ping must be a statement"):
         DBAPI(memory, ping=True)
+
+
+class NotSupportedError(Exception):
+    pass
+
+
+def unsupported(self):
+    raise NotSupportedError
+
+
+class Minimal:
+    """Has only what PEP 249 requires."""
+
+    commit = close = lambda self: None
+
+    def cursor(self):
+        return SimpleNamespace(execute=len, description=None, close=lambda: None)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {},
+        {"rollback": unsupported},
+        {"rollback": property(unsupported)},
+        {"autocommit": property(unsupported)},
+        {"errorhandler": property(unsupported)},
+    ],
+)
+def test_a_driver_may_leave_out_what_is_optional(pool_of, members):
+    pool = pool_of(DBAPI(type("Connection", (Minimal,), members), ping_after=0))
+    for _ in range(3):
+        with pool.acquire():
+            pass
+    assert pool.metrics().created == 1
+
+
+def test_an_open_transaction_that_cannot_be_rolled_back_costs_the_connection(pool_of):
+    members = {"rollback": unsupported, "in_transaction": True}
+    pool = pool_of(DBAPI(type("Connection", (Minimal,), members)))
+    pool.acquire().release()
+    assert pool.metrics().reset_failures == 1
+
+
+class Handled(Minimal):
+    commit_fails = False
+
+    def __init__(self):
+        self.errorhandler = self.own_handler
+
+    def own_handler(self, connection, cursor, errorclass, errorvalue):
+        raise errorclass(errorvalue)
+
+    def commit(self):
+        if self.commit_fails:
+            self.errorhandler(self, None, KeyError, "not committed")
+
+
+def test_each_connection_gets_its_own_errorhandler_back(pool_of):
+    pool = pool_of(DBAPI(Handled))
+    leases = [pool.acquire(), pool.acquire()]
+    for lease in leases:
+        conn = lease.conn
+        conn.errorhandler = print
+        lease.release()
+        assert conn.errorhandler == conn.own_handler
+
+
+def test_a_borrowers_errorhandler_cannot_hide_a_failed_commit(pool_of):
+    with pytest.raises(KeyError), pool_of(DBAPI(Handled)).acquire() as conn:
+        conn.errorhandler, conn.commit_fails = lambda *ignored: None, True

@@ -94,6 +94,10 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         return not (conn.is_closed() or conn.is_in_transaction())
 
     async def reset(self, conn: asyncpg.Connection) -> None:
+        # A query in a task that the borrower has just created shows only once the loop has turned.
+        # asyncio's own loops tell whether anything is waiting for a turn.
+        if getattr(conn._loop, "_ready", True):
+            await asyncio.sleep(0)
         _require_at_rest(conn)
         if conn.is_in_transaction() or conn._top_xact:
             await _end_transaction(conn, "rollback")
@@ -109,6 +113,10 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
                 await conn.close()  # Unlike `terminate`, this stops a query that is still running.
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
             conn.terminate()
+        finally:
+            # Older asyncpg leaves the socket open if a close is cut short while it stops a query.
+            if not conn._transport.is_closing():
+                conn._transport.abort()
 
 
 def _parse(dsn: str) -> dict[str, str]:
