@@ -188,6 +188,23 @@ def test_dispose_under_load_fails_nobody_and_keeps_the_options(engine_with):
     assert (config.max_total, config.acquire_timeout, config.leak_timeout) == (2, 20, 99)
 
 
+def test_nothing_that_other_threads_open_during_dispose_stays_open(db, engine_with):
+    engine = engine_with()
+    old = engine.pool
+
+    def borrow():
+        return on_threads(1, lambda _: old.connect())[0]
+
+    old.dispose()
+    returned, held = borrow(), borrow()
+    returned.close()
+    engine.pool = old.recreate()
+    held.close()
+    borrow().close()
+    wait_until(lambda: not db.sessions(), "the connections to close", timeout=5)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # psycopg's finalizer may run before ours.
 def test_a_dropped_engine_closes_its_connections(db):
     session_of(make_engine(db.url()))
     wait_until(lambda: (gc.collect(), not db.sessions())[1], "the connection to close", timeout=5)

@@ -127,6 +127,7 @@ class Records(Manager[ConnectionPoolEntry]):
                 record = records.pop(0)
             except IndexError:
                 return
+            self.returned().pop(record, None)
             self._close(record)
 
     def _close(self, record: Record) -> None:
