@@ -206,3 +206,21 @@ def test_a_late_error_gives_what_it_gives_without_the_middleware(server, serve, 
     app = error_after(piece)
     assert serve(PoolMiddleware(app, server.pool), borrow=connection) == serve(app)
     assert server.events == ["return"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "make_body"),
+    [
+        (TEXT, lambda: [b"abcd"]),
+        (FOUR_BYTES, lambda: iter([b"abcd"])),
+        (TEXT, lambda: iter([b""])),
+        (TEXT, lambda: io.FileIO(__file__)),
+    ],
+)
+def test_a_failed_commit_takes_back_a_status_that_uwsgi_would_send(server, headers, make_body):
+    statuses = []
+    server.manager.commits_fail = True
+    app = PoolMiddleware(responding(make_body, headers=headers), server.pool)
+    with pytest.raises(CommitFailed):
+        assert not any(app({}, lambda status, *rest: statuses.append(status[:3])))
+    assert statuses == ["200", "500"]

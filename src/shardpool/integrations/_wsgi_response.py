@@ -1,5 +1,6 @@
 """A WSGI response on its way to the server. One thread at a time uses it, so nothing is locked."""
 
+import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,8 @@ from shardpool import PoolError
 from shardpool.adapters import require_commit
 from shardpool.integrations._wsgi_loan import Loan
 from shardpool.integrations._wsgi_pieces import Pieces
+
+_SERVER_ERROR = "500 Internal Server Error"
 
 
 class _RequestFailed(Exception):
@@ -74,9 +77,9 @@ class Response:
         if isinstance(body, list | tuple):
             pieces = list(self._held() if self._pieces.holding else body)
             self._start()
-            self.end(None)
+            self._end(None)
             return pieces
-        if not self._pieces.holding and _is_wrapped_file(body, environ.get("wsgi.file_wrapper")):
+        if not self._pieces.holding and _is_file_on_disk(body, environ.get("wsgi.file_wrapper")):
             # It needs no connection, and the server must get its own wrapper to use sendfile.
             self._start()
             self._settle()
@@ -87,9 +90,19 @@ class Response:
 
     def close(self) -> None:
         """The server wants no more. Short of the end, that means that the client has gone."""
-        self.end(None if self._pieces.complete else _RequestFailed("the response was cut short"))
+        self._end(None if self._pieces.complete else _RequestFailed("the response was cut short"))
 
-    def end(self, error: BaseException | None) -> None:
+    def fail(self, error: BaseException) -> None:
+        """Roll back, and take back a status that may be unsent: uWSGI would send it regardless."""
+        try:
+            self._end(error)
+        finally:
+            if self.started and not self._sent_bytes:
+                exc_info: Any = type(error), error, error.__traceback__
+                with suppress(Exception):  # The server raises if it is too late.
+                    self._server_start(_SERVER_ERROR, [("Content-Length", "0")], exc_info)
+
+    def _end(self, error: BaseException | None) -> None:
         """Close the body, which may still use the connection, and then end the loan. Idempotent."""
         body, self._body = self._body, ()
         try:
@@ -133,7 +146,7 @@ class Response:
                     yield b""  # The server gets its turn, and the response stays incomplete.
         self._start()
         if self._loan.lease is not None or self._pieces.enough:
-            self.end(None)
+            self._end(None)
         self._pieces.complete = True
         yield from self._held()
 
@@ -188,7 +201,7 @@ class _Body:
         except StopIteration:
             raise
         except BaseException as error:
-            self._response.end(error)
+            self._response.fail(error)
             raise
 
     def close(self) -> None:
@@ -205,12 +218,15 @@ def _header(headers: list[tuple[str, str]], wanted: str) -> str | None:
     return None
 
 
-def _is_wrapped_file(body: Any, file_wrapper: object) -> bool:
-    """Is this the server's wrapper round a file on disk, not one that may read from the pool?"""
-    if type(body) is not file_wrapper:
-        return False
+def _is_file_on_disk(body: Any, file_wrapper: object) -> bool:
+    """Is this a file on disk, not one that may read from the pool? uWSGI leaves it unwrapped."""
     try:
-        file = body.filelike if hasattr(body, "filelike") else body.file  # waitress has `file`
+        if type(body) is file_wrapper:
+            file = body.filelike if hasattr(body, "filelike") else body.file  # waitress has `file`
+        elif type(body) in (io.BufferedReader, io.FileIO):
+            file = body
+        else:
+            return False
         return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     except (AttributeError, OSError):
         return False

@@ -74,7 +74,7 @@ class PoolMiddleware:
         try:
             return response.deliver(self._app, environ)
         except BaseException as error:
-            response.end(error)
+            response.fail(error)
             cause = error if isinstance(error, EXHAUSTED) else error.__cause__
             if response.started or not isinstance(cause, EXHAUSTED):
                 raise
