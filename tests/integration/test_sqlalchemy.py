@@ -188,23 +188,19 @@ def test_dispose_under_load_fails_nobody_and_keeps_the_options(engine_with):
     assert (config.max_total, config.acquire_timeout, config.leak_timeout) == (2, 20, 99)
 
 
-def test_nothing_that_other_threads_open_during_dispose_stays_open(db, engine_with):
+def test_what_a_late_caller_opens_in_a_replaced_pool_closes_with_that_pool(db, engine_with):
     engine = engine_with()
-    old = engine.pool
 
-    def borrow():
-        return on_threads(1, lambda _: old.connect())[0]
+    def dispose(pool=engine.pool):
+        type(pool).dispose(pool)
+        pool.connect().close()
 
-    old.dispose()
-    returned, held = borrow(), borrow()
-    returned.close()
-    engine.pool = old.recreate()
-    held.close()
-    borrow().close()
-    wait_until(lambda: not db.sessions(), "the connections to close", timeout=5)
+    engine.pool.dispose = dispose
+    del dispose
+    engine.dispose()
+    wait_until(lambda: (gc.collect(), not db.sessions())[1], "the connection to close", timeout=5)
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # psycopg's finalizer may run before ours.
 def test_a_dropped_engine_closes_its_connections(db):
     session_of(make_engine(db.url()))
     wait_until(lambda: (gc.collect(), not db.sessions())[1], "the connection to close", timeout=5)
@@ -260,6 +256,37 @@ engine.dispose()
 """
     done = python("-c", script, db.url(), env={}, cwd=ROOT)
     assert (done.stdout, done.stderr, db.items()) == ("refused\nTrue 1\n", "", [1])
+
+
+@pytest.mark.parametrize("fork", FORKS)
+def test_a_session_from_before_a_fork_refuses_statements_until_it_is_closed(db, fork):
+    script = f"""
+import os, signal, sys
+from sqlalchemy import exc, orm, text
+from tests.integration.clients import PID, make_engine
+from tests.support.forks import FORKS
+session = orm.Session(engine := make_engine(sys.argv[1]))
+parents = session.scalar(text(PID))
+if not FORKS[{fork!r}]():
+    signal.alarm(10)
+    try:
+        session.execute(text("insert into items values (1)"))
+    except exc.SQLAlchemyError as error:
+        print("before the fork" in str(error))
+    session.close()
+    print(session.scalar(text(PID)) != parents, flush=True)
+    os._exit(0)
+os.wait()
+session.commit()
+engine.dispose()
+"""
+    done = python("-c", script, db.url(), env={}, cwd=ROOT)
+    assert (done.stdout, db.items()) == ("True\nTrue\n", [])
+
+
+def test_a_cursor_can_be_had_from_a_proxy_that_is_not_kept(engine_with):
+    cursor = engine_with().raw_connection().cursor()
+    assert cursor.execute("select 1").fetchone() == (1,)
 
 
 def test_a_returned_proxy_cannot_end_the_next_borrowers_transaction(engine_with):

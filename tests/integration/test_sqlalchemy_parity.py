@@ -250,7 +250,8 @@ def test_dispose_without_close_closes_nothing(same, disposed_before):
         engine = make()
         if disposed_before:
             engine.pool.dispose()
-        with engine.connect() as conn:
+        (conn,) = on_threads(1, lambda _: engine.connect())
+        with conn:
             driver = conn.connection.dbapi_connection
             record = weakref.ref(conn.connection._connection_record)
         del conn

@@ -49,28 +49,39 @@ class Record(_ConnectionRecord):
 
 
 class ForkGuard:
-    """Stands in for the methods by which a borrower's proxy ends a transaction.
+    """Stands in for the methods by which a borrower's proxy runs statements and ends transactions.
 
     They are set on the instance: SQLAlchemy chooses the proxy's class, and without the GIL a change
     of class stops every thread.
     """
 
-    __slots__ = ("_process", "_proxy")
+    __slots__ = ("_process", "_proxy", "_conn")
 
     def __init__(self, proxy: PoolProxiedConnection) -> None:
         self._process = _this_process()
         self._proxy: weakref.ref[Any] = weakref.ref(proxy)  # so that dropping it still returns it
+        self._conn: Any = proxy.dbapi_connection
         methods = vars(proxy)
+        methods["cursor"] = self._cursor
         methods["commit"] = self._commit
         methods["rollback"] = self._rollback
         methods["_reset"] = self._reset
 
-    def _commit(self, *args: Any, **kwargs: Any) -> Any:
+    def _require_this_process(self, refusal: str) -> None:
         if self._process is not _this_process():
             raise exc.InvalidRequestError(
-                "not committed: this connection was checked out before the fork, and belongs to "
-                "the parent process; check out another"
+                f"{refusal}: this connection was checked out before the fork, and belongs to the "
+                "parent process; close it or its session, and check out another"
             )
+
+    def _cursor(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_this_process("no cursor")
+        if (proxy := self._proxy()) is None:  # as in `engine.raw_connection().cursor()`
+            return self._conn.cursor(*args, **kwargs)
+        return type(proxy).cursor(proxy, *args, **kwargs)
+
+    def _commit(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_this_process("not committed")
         if (proxy := self._proxy()) is not None:
             return proxy.dbapi_connection.commit(*args, **kwargs)
         return None

@@ -5,7 +5,6 @@ the record becomes a spare, which the next dial fills. Nothing here takes a lock
 collector can return a connection at any point on any thread.
 """
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -53,7 +52,7 @@ class Records(Manager[ConnectionPoolEntry]):
         # Each caller of `close_idle` adds its own list and removes it, in single steps.
         self._closers = PerProcess(dict[int, list[Record]])
         self._retired = False  # set once, by `retire`
-        self._abandoned_at = -math.inf  # replaced whole, by `abandon`
+        self._abandoned = False  # set once, by `abandon`
         self.pool = make_pool(self)
 
     # Lending
@@ -117,8 +116,8 @@ class Records(Manager[ConnectionPoolEntry]):
             self.pool.close(wait=0)
 
     def abandon(self) -> None:
-        """If the owner is dropped, let go of the connections opened so far without closing them."""
-        self._abandoned_at = time.time()
+        """If the owner is dropped, let go of the connections without closing them."""
+        self._abandoned = True
 
     def _close_all(self, records: list[Record]) -> None:
         """Empty a list that another thread may be emptying too."""
@@ -135,7 +134,7 @@ class Records(Manager[ConnectionPoolEntry]):
         try:
             record.close()
         except ReferenceError:  # The engine was dropped, and its listeners with it.
-            if conn is not None and record.starttime > self._abandoned_at:
+            if conn is not None and not self._abandoned:
                 with suppress(Exception), adapters.closing_fully(conn):
                     conn.close()
 

@@ -6,8 +6,8 @@ connection that the server has closed is replaced, and `pool_timeout` holds.
 """
 
 import math
-import time
-from threading import get_ident
+import sys
+from traceback import walk_stack
 from typing import Any, Self
 
 import sqlalchemy.pool
@@ -29,10 +29,8 @@ from shardpool.integrations._sqlalchemy_records import Records
 
 __all__ = ["ShardPool"]
 
-_LARGEST_RESERVOIR = 65_536  # Idle connections beyond it stay with their threads.
-
-_HANDOVER = 1.0
-"""Seconds for which threads may still ask a pool that `Engine.dispose()` has replaced."""
+_LARGEST_RESERVOIR = 1024
+"""Idle connections beyond it stay with their threads. Every place is built in advance."""
 
 
 class ShardPool(sqlalchemy.pool.Pool):
@@ -78,9 +76,6 @@ class ShardPool(sqlalchemy.pool.Pool):
             }
         )
         self._records = self._new_records()  # Replaced whole by `dispose`.
-        # The thread that has just called `dispose`. It alone clears this, by borrowing again.
-        self._disposed_by: int | None = None
-        self._handover_ends = 0.0  # Replaced whole by `recreate`.
 
     def _new_records(self) -> Records:
         size, overflow = self._size, self._max_overflow
@@ -116,11 +111,6 @@ class ShardPool(sqlalchemy.pool.Pool):
 
     def _do_get(self) -> ConnectionPoolEntry:
         record = self._borrow()
-        if self._disposed_by is not None:
-            if self._disposed_by == get_ident():
-                self._disposed_by = None
-            elif time.monotonic() < self._handover_ends:
-                record.reusable = False
         if record.ping_error is not None:
             error, record.ping_error = record.ping_error, None
             record._checkin_failed(error, _fairy_was_created=False)
@@ -171,18 +161,13 @@ class ShardPool(sqlalchemy.pool.Pool):
             old.close_idle()
         finally:
             self._records = self._new_records()
-            self._disposed_by = get_ident()
             old.retire()
         self.logger.info("Pool disposed. %s", self.status())
 
     def recreate(self) -> Self:
+        if not _engine_is_closing():  # If it is, all that is here was opened by latecomers.
+            self._records.abandon()
         self.logger.info("Pool recreating")
-        if self._disposed_by == get_ident():
-            # `Engine.dispose()` makes both calls. Keep nothing that others open in the meantime.
-            self._handover_ends = time.monotonic() + _HANDOVER
-            self._records.close_idle()
-        else:
-            self._records.abandon()  # `Engine.dispose(close=False)` makes only this one.
         return type(self)(
             self._creator,
             pool_size=self._size,
@@ -229,6 +214,14 @@ class ShardPool(sqlalchemy.pool.Pool):
         """Count the connections beyond `pool_size`. As with `QueuePool`, this can be negative."""
         metrics, spares = self.shardpool.metrics(), self._records.spares().qsize()
         return metrics.live + metrics.parked + spares - self._size if self._size else 0
+
+
+def _engine_is_closing() -> bool:
+    """Whether the caller is `Engine.dispose(close=True)`. The engine does not tell its pool."""
+    return any(
+        frame.f_code.co_qualname == "Engine.dispose" and frame.f_locals.get("close")
+        for frame, _ in walk_stack(sys._getframe())
+    )
 
 
 def _whole_number(option: str, value: Any, *, least: float) -> int:
