@@ -10,6 +10,7 @@ import psycopg
 import psycopg_pool
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.connection import ConnectionProxy
 
 from tests.integration.clients import PID, django_connections
 from tests.integration.helpers import on_threads, python
@@ -295,8 +296,9 @@ def the_statistics_count_and_start_again(connect, db):
 def the_connection_attribute_can_be_patched(connect, db):
     wrapper = connect(ONE)
     session = value(wrapper, PID)
-    with mock.patch.object(wrapper, "connection"):
-        pass
+    for target in wrapper, ConnectionProxy({"default": wrapper}, "default"):
+        with mock.patch.object(target, "connection"):
+            pass
     return value(wrapper, PID) == session
 
 
@@ -418,6 +420,28 @@ except psycopg.OperationalError as error:
 """
     environment = db.environment() | {"DJANGO_SETTINGS_MODULE": "shop.settings"}
     assert python("-c", script, env=environment).stdout == "PoolTimeout\n"
+
+
+@pytest.mark.parametrize("fork", FORKS)
+@pytest.mark.parametrize("ending", ["pass", "raise KeyError"])
+def test_a_child_that_leaves_a_connection_block_sends_nothing(db, fork, ending):
+    script = f"""
+import contextlib, os, signal, sys
+from tests.integration.clients import django_connections
+from tests.support.forks import FORKS
+pool = django_connections(sys.argv[1], True)["default"].pool
+with contextlib.suppress(KeyError), pool.connection() as conn:
+    before = conn.execute("begin").execute("select txid_current()").fetchone()
+    if child := FORKS[{fork!r}]():
+        os.wait()
+        print(conn.execute("select txid_current()").fetchone() == before)
+    else:
+        signal.alarm(10)
+        {ending}
+if not child:
+    os._exit(0)
+"""
+    assert python("-c", script, db.url(), env={}, cwd=ROOT).stdout == "True\n"
 
 
 @pytest.mark.parametrize(("fork", "pool"), list(itertools.product(FORKS, [True, False])))

@@ -30,6 +30,11 @@ class Loan:
     def of(conn: object) -> "Loan | None":
         return getattr(conn, _ATTRIBUTE, None)
 
+    @property
+    def active(self) -> bool:
+        """Whether the borrower may still use the connection."""
+        return self._process is this_process() and bool(self._open)
+
     def release(self) -> None:
         """Return the connection to the pool."""
         if lease := self._end():

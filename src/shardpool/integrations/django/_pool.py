@@ -142,8 +142,9 @@ class ConnectionPool:
         """Lend a connection for a block, which commits on a clean exit and else rolls back."""
         loan = self._lend(timeout)
         try:
-            with loan.conn:
-                yield loan.conn
+            yield loan.conn
+            if loan.active and not loan.conn.closed:
+                loan.conn.commit()
         finally:
             loan.release()
 

@@ -42,11 +42,17 @@ class _CheckedForFork(Generic[_T]):
         if wrapper is None:
             return self  # type: ignore[return-value]
         wrapper._notice_fork()
-        return wrapper.__dict__[self._name]  # type: ignore[no-any-return]
+        try:
+            return wrapper.__dict__[self._name]  # type: ignore[no-any-return]
+        except KeyError:
+            raise AttributeError(self._name) from None
 
     def __set__(self, wrapper: "DatabaseWrapper", value: _T) -> None:
         wrapper._notice_fork()
         wrapper.__dict__[self._name] = value
+
+    def __delete__(self, wrapper: "DatabaseWrapper") -> None:  # as `mock.patch` does
+        wrapper.__dict__.pop(self._name, None)
 
 
 class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
