@@ -273,6 +273,15 @@ def test_a_release_is_announced(bench, pool_class):
     assert released == [connection]
 
 
+def test_a_pipeline_can_be_collected_during_a_release(bench):
+    pipelines = []
+    pool = bench.pool(event_dispatcher=on_release(lambda _: pipelines.clear()))
+    pipelines.append(client(pool).pipeline())
+    pipelines[0].watch("key")
+    client(pool).ping()
+    assert pool.shardpool.metrics().idle == 2
+
+
 def test_a_listener_that_raises_costs_no_place(bench):
     pool = bench.pool(max_connections=1, timeout=5, event_dispatcher=on_release(lambda _: 1 / 0))
     for _ in range(2):
@@ -385,6 +394,11 @@ def test_a_mistyped_url_works(bench, form, password):
     pool = bench.own(ConnectionPool.from_url(url))
     assert client(pool).acl_whoami() in ("typist", b"typist")
     assert "hunter2" not in repr(pool)
+
+
+@pytest.mark.parametrize("stray", "\"';,")
+def test_a_stray_mark_after_the_database_number_does_not_lead_to_database_0(stray):
+    assert ConnectionPool.from_url(f"redis://127.0.0.1:1/2{stray}").connection_kwargs["db"] == 2
 
 
 @pytest.mark.parametrize(

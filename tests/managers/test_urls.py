@@ -11,6 +11,8 @@ from shardpool.adapters import clean_url
         "postgresql://u:p@[::1]:5432,h2:5433/db?options=-c%20a%3Db",
         "postgresql://%2Fvar%2Frun/db",
         "postgresql:///db?host=/tmp",
+        "postgresql://h:5432/db@site",
+        "unix:///run/redis@1/sock",
         "unix://u:p@/run/redis.sock",
         "host=h password='a b'",
         "",
@@ -24,6 +26,7 @@ def test_clean_text_is_left_alone(text):
     ("typed", "clean"),
     [
         ('\ufeff "REDIS://U:P@h"\r\n', "redis://U:P@h"),
+        ("\u200bredis://h/2\u200b\n", "redis://h/2"),
         ("redis://u:a b@h", "redis://u:a%20b@h"),
         ("redis://me@corp:a@b@h/0", "redis://me%40corp:a%40b@h/0"),
         ("redis://u:a#b?c=[d]@h:1/0", "redis://u:a%23b%3Fc=%5Bd%5D@h:1/0"),
@@ -37,7 +40,10 @@ def test_a_slip_is_repaired(typed, clean):
 
 @pytest.mark.parametrize(
     "rest",
-    ["u:s3c/s3c@h", "u:12/s3c@h:1/0", "u:s3c@s3c/s3c@h/0", "u:s3c", "u:s3c@h:port", "u:s3c@[::1"],
+    [
+        *("u:s3c/s3c@h", "u:12/s3c@h:1/0", "u:s3c@s3c/s3c@h/0", ":22/s3c@h", "u:s3c@h/s3c@h"),
+        *("u:s3c", "u:12,s3c", "u:s3c@h:port", "u:s3c@[::1", "u:s3c@h\u2100", "/u:s3c@h"),
+    ],
 )
 def test_a_password_that_could_pass_for_a_host_or_port_is_refused_unquoted(rest):
     with pytest.raises(ValueError, match=r"^url has no valid host") as caught:

@@ -15,6 +15,8 @@ TUNING = (
 )
 """The options of `Pool` that an adapter can pass on under their own names."""
 
+_INVISIBLE = "\ufeff\u200b\u200e\u2060"  # A BOM, and what copying from a web page can bring.
+
 
 def from_text(option: str, value: Any) -> Any:
     """Read a number, or "None", given as text. A `name` and other values stay as they are."""
@@ -37,7 +39,7 @@ def all_from_text(options: dict[str, Any]) -> dict[str, Any]:
 
 def unwrap(text: str) -> str:
     """Remove what a file or a shell leaves round a value: a BOM, white space, a pair of quotes."""
-    text = text.strip().removeprefix("\ufeff").strip()
+    text = text.strip().strip(_INVISIBLE).strip()
     if len(text) > 1 and text[0] + text[-1] in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
         return text[1:-1].strip()
     return text

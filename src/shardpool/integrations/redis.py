@@ -6,11 +6,10 @@ is closed, so that a late reply cannot reach the next caller.
 
 import re
 import sys
+import threading
 import time
-from contextlib import suppress
 from queue import LifoQueue
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import redis
 from redis import BlockingConnectionPool, Connection
@@ -84,6 +83,7 @@ class ConnectionPool(BlockingConnectionPool):
         # Each lease, with the exception that its taker was already handling. Its holder adds an
         # entry, and whoever pops it ends the lease. The dict's own lock guards those single steps.
         self._loans = PerProcess(dict[Connection, tuple[Lease[Connection], BaseException | None]])
+        self._this_thread = threading.local()
         # `recycle` does the work of redis-py's `ensure_connection`, so only an override is called.
         ensure, usual = (getattr(c, "ensure_connection", None) for c in (type(self), PlainPool))
         self._overrides_ensure = ensure is not usual
@@ -99,7 +99,9 @@ class ConnectionPool(BlockingConnectionPool):
     @classmethod
     def from_url(cls, url: str, **kwargs: Any) -> Self:
         """As in redis-py. Quotes round the URL, or a password that is not encoded, do no harm."""
-        url = _checked_url(url)
+        url = clean_url("the Redis URL", url)
+        # redis-py takes a database number that it cannot read for 0.
+        url = re.sub(r"""^(rediss?://[^/?]*/\d+)["'`;,]+$""", r"\1", url)
         for name in "max_connections", "timeout":  # redis-py would insist on a number.
             url, found = re.subn(rf"(?<=[?&]){name}=(?i:none)(?=&|$)", "", url)
             if found:
@@ -162,8 +164,7 @@ class ConnectionPool(BlockingConnectionPool):
             if not finished:
                 connection.disconnect()  # Before a listener can take the late reply for its own.
             if self.owns_connection(connection):
-                event = AfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
-                self._event_dispatcher.dispatch(event)
+                self._announce_release(connection)
                 keep = finished and is_reusable(connection)
         finally:
             if keep:
@@ -171,6 +172,17 @@ class ConnectionPool(BlockingConnectionPool):
                 lease.release()
             else:
                 lease.discard()
+
+    def _announce_release(self, connection: Any) -> None:
+        # The collector can release a pipeline in here, and redis-py 7.0 holds a plain lock.
+        if getattr(self._this_thread, "announcing", False):
+            return
+        try:
+            self._this_thread.announcing = True
+            event = AfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
+            self._event_dispatcher.dispatch(event)
+        finally:
+            self._this_thread.announcing = False
 
     def reset(self) -> None:
         """Start afresh, with `max_connections` as it is now. Those in use are left to their users.
@@ -246,17 +258,3 @@ def _refuse_notifications(config: MaintNotificationsConfig | None) -> None:
             "shardpool's Redis pool does not support maint_notifications_config, "
             "except with enabled=False"
         )
-
-
-def _checked_url(text: str) -> str:
-    """Refuse what `urlsplit` would quote, or where a piece of the password would be dialled."""
-    url = clean_url("the Redis URL", text)
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if "@" not in parts.path or parts.scheme not in ("redis", "rediss"):
-            _ = parts.port
-            return url
-    raise ValueError(
-        "the Redis URL has no valid host and port: check that it has the form "
-        "redis://user:password@host:port/0, and percent-encode any / in the password as %2F"
-    )
