@@ -2,6 +2,7 @@ import asyncio
 
 import asyncpg
 import pytest
+import uvloop
 
 from shardpool import AsyncPool, Reservoir
 from shardpool.managers.asyncpg import Asyncpg
@@ -10,7 +11,7 @@ from tests.integration.servers import wait_until
 from tests.integration.session_state import CONFIGURE, ON_THE_SERVER
 
 
-def scenario(dsn, **options):
+def scenario(dsn, run=asyncio.run, **options):
     """Return a decorator that runs a coroutine function at once, on a pool of one."""
 
     async def main(body):
@@ -20,7 +21,7 @@ def scenario(dsn, **options):
         finally:
             assert await pool.close(wait=10)
 
-    return lambda body: asyncio.run(main(body))
+    return lambda body: run(main(body))
 
 
 async def value(pool, statement):
@@ -177,6 +178,20 @@ def test_a_clean_return_with_an_operation_running_closes_the_connection(db, oper
         assert first.is_closed()
         assert await value(pool, "select 'mine'") == "mine"
         stray.cancel()
+        await asyncio.gather(stray, return_exceptions=True)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_return_lets_the_loop_turn_only_if_work_is_ready(db, run):
+    @scenario(db.url(), run, ping_after=None)
+    async def _(pool):
+        await value(pool, PID)
+        await asyncio.sleep(0)
+        async with pool.acquire() as conn:
+            with pytest.raises(StopIteration):
+                Asyncpg().reset(conn).send(None)
+            stray = asyncio.create_task(conn.execute(SLOW))
+        assert conn.is_closed()
         await asyncio.gather(stray, return_exceptions=True)
 
 

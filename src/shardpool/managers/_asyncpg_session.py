@@ -1,5 +1,8 @@
 """What asyncpg has no public way to do: see a running operation, and forget a session's state."""
 
+import gc
+from asyncio import AbstractEventLoop
+from collections import deque
 from typing import Any
 
 import asyncpg
@@ -32,6 +35,15 @@ def _awaits_reply(protocol: Any) -> bool:
     except asyncpg.InterfaceError:
         pass
     return True
+
+
+def has_work_ready(loop: AbstractEventLoop) -> bool:
+    """Say whether a task or callback may be waiting for its turn. Asking costs less than a turn."""
+    if (ready := getattr(loop, "_ready", None)) is not None:
+        return bool(ready)
+    # uvloop has the same queue, but shows it only to the collector.
+    queues = [each for each in gc.get_referents(loop) if type(each) is deque]
+    return not queues or any(queues)
 
 
 def tracking_codecs(connection_class: type) -> type:

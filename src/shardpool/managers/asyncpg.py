@@ -14,7 +14,12 @@ import asyncpg
 
 from shardpool import AsyncManager, Meta
 from shardpool.adapters import LONGEST_PING, Duration, callback, flag, ping_threshold, watch
-from shardpool.managers._asyncpg_session import at_rest, discard_session, tracking_codecs
+from shardpool.managers._asyncpg_session import (
+    at_rest,
+    discard_session,
+    has_work_ready,
+    tracking_codecs,
+)
 from shardpool.managers._conninfo import dialing
 
 __all__ = ["Asyncpg"]
@@ -95,8 +100,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
 
     async def reset(self, conn: asyncpg.Connection) -> None:
         # A query in a task that the borrower has just created shows only once the loop has turned.
-        # asyncio's own loops tell whether anything is waiting for a turn.
-        if getattr(conn._loop, "_ready", True):
+        if has_work_ready(conn._loop):
             await asyncio.sleep(0)
         _require_at_rest(conn)
         if conn.is_in_transaction() or conn._top_xact:
