@@ -7,10 +7,13 @@ from typing import Any, assert_type
 from wsgiref.types import WSGIEnvironment
 
 import psycopg
+import redis
 from psycopg.rows import DictRow
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from shardpool import AsyncLease, AsyncManager, AsyncPool, Lease, Manager, Pool, adapters, run
+from shardpool.integrations.django.base import DatabaseWrapper
+from shardpool.integrations.redis import ConnectionPool
 from shardpool.integrations.sqlalchemy import ShardPool
 from shardpool.integrations.wsgi import connection
 from shardpool.managers import sockets, streams
@@ -78,5 +81,12 @@ def through_each_manager() -> None:
     assert_type(AsyncPool(streams.Unix("path")), AsyncPool[Stream])
 
 
-def through_each_adapter(sqlalchemy: ShardPool) -> None:
+def through_each_adapter(sqlalchemy: ShardPool, django: DatabaseWrapper) -> None:
     assert_type(sqlalchemy.shardpool, Pool[ConnectionPoolEntry])
+    assert_type(ConnectionPool.from_url("redis://host").shardpool, Pool[redis.Connection])
+    assert_type(ConnectionPool().get_connection(), redis.Connection)
+    assert django.pool is not None
+    assert_type(django.pool.shardpool, Pool[psycopg.Connection[Any]])
+    assert_type(django.pool.getconn(), psycopg.Connection[Any])
+    with django.pool.connection() as conn:
+        assert_type(conn, psycopg.Connection[Any])

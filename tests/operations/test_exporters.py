@@ -7,12 +7,11 @@ import subprocess
 import sys
 import weakref
 from dataclasses import fields
+from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.semconv._incubating.attributes import db_attributes
-from opentelemetry.semconv._incubating.metrics import db_metrics
 from prometheus_client import CollectorRegistry, generate_latest, parser
 from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
@@ -49,7 +48,7 @@ class OpenMetrics(Prometheus):
 
 
 class OpenTelemetry:
-    acquires, cap = "shardpool.acquires", db_metrics.DB_CLIENT_CONNECTION_MAX
+    acquires, cap = "shardpool.acquires", "db.client.connection.max"
     waits = "shardpool.waits"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
 
@@ -68,13 +67,13 @@ class OpenTelemetry:
     def read(self, name):
         metric = self.metrics().get(name)
         points = metric.data.data_points if metric else []
-        pool = db_attributes.DB_CLIENT_CONNECTION_POOL_NAME
+        pool = "db.client.connection.pool.name"
         return unique((series(point.attributes, pool), point.value) for point in points)
 
 
 def series(labels, pool):
     """The value of the one label besides the pool's, or else the pool's name."""
-    others = ("le", "limit", db_attributes.DB_CLIENT_CONNECTION_STATE)
+    others = ("le", "limit", "db.client.connection.state")
     return next((labels[other] for other in others if other in labels), labels[pool])
 
 
@@ -184,8 +183,22 @@ def test_opentelemetry_counts_parked_connections_as_idle():
     with Pool(Backend(), min_idle=1, reservoir=Reservoir(4)) as pool, pool.acquire():
         exporter.add(pool)
         use(pool, at_once=3)
-        assert exporter.read(db_metrics.DB_CLIENT_CONNECTION_COUNT) == {"idle": 3, "used": 1}
+        assert exporter.read("db.client.connection.count") == {"idle": 3, "used": 1}
         assert list(exporter.read("shardpool.parked").values()) == [2]
+
+
+def test_the_names_are_those_of_the_latest_conventions():
+    from opentelemetry.semconv._incubating.attributes import db_attributes
+    from opentelemetry.semconv._incubating.metrics import db_metrics
+
+    exporter = OpenTelemetry()
+    with Pool(Backend(), max_total=1) as pool:
+        exporter.add(pool)
+        found = {name: each for name, each in exporter.metrics().items() if name.startswith("db.")}
+    labels = [label for each in found.values() for label in each.data.data_points[0].attributes]
+    assert found
+    assert all(name in vars(db_metrics).values() for name in found)
+    assert all(label in vars(db_attributes).values() for label in labels)
 
 
 def test_opentelemetry_follows_the_conventions():
@@ -207,11 +220,11 @@ def test_opentelemetry_follows_the_conventions():
             if name.startswith("db.")
         }
     assert found == {
-        db_metrics.DB_CLIENT_CONNECTION_COUNT: ("{connection}", False, [0, 1]),
-        db_metrics.DB_CLIENT_CONNECTION_LIMIT: ("{connection}", False, [1]),
-        db_metrics.DB_CLIENT_CONNECTION_MAX: ("{connection}", False, [1]),
-        db_metrics.DB_CLIENT_CONNECTION_PENDING_REQUESTS: ("{request}", False, [1]),
-        db_metrics.DB_CLIENT_CONNECTION_TIMEOUTS: ("{timeout}", True, [2]),
+        "db.client.connection.count": ("{connection}", False, [0, 1]),
+        "db.client.connection.limit": ("{connection}", False, [1]),
+        "db.client.connection.max": ("{connection}", False, [1]),
+        "db.client.connection.pending_requests": ("{request}", False, [1]),
+        "db.client.connection.timeouts": ("{timeout}", True, [2]),
     }
 
 
@@ -239,4 +252,8 @@ for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].met
 
 def test_pools_instrumented_before_and_after_the_global_provider_is_set():
     result = subprocess.run([sys.executable, "-c", GLOBAL_PROVIDER], capture_output=True, text=True)
-    assert (result.stdout, result.stderr) == ("early late explicit\n", "")
+    complaints = result.stderr.splitlines()
+    if [int(part) for part in version("opentelemetry-sdk").split(".")[:2]] < [1, 36]:
+        # These log an instrument that is made twice, even if both are alike.
+        complaints = [line for line in complaints if "has been created already" not in line]
+    assert (result.stdout, complaints) == ("early late explicit\n", [])
