@@ -1,18 +1,17 @@
 """A connection pool and thread pool for free-threaded Python."""
 
-from ._config import Config
-from ._core.reservoir import Reservoir
-from ._diagnosis import Finding
+from ._config import Config, Reservoir
 from ._engine import name as _engine_name
 from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
-from ._loops import set_max_loops
 from ._manager import AsyncManager, Manager, Meta
 from ._metrics import Metrics
+from ._ops.diagnosis import Finding
+from ._ops.sizing import Sizing, sizing
 from ._pools.async_pool import AsyncLease, AsyncPool
 from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
-from ._run import run
-from ._sizing import Sizing, sizing
+from ._runtime.loops import set_max_loops
+from ._runtime.run import run
 from ._threadpool import ThreadPool
 
 engine: str = _engine_name

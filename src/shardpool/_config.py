@@ -6,12 +6,39 @@ import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ._core.reservoir import Reservoir
+from typing import Any
 
 Duration = float | timedelta
+
+MAX_CAPACITY = 65_536  # the ring is allocated whole, at the start
+
+
+class Reservoir:
+    """A bounded, lock-free queue through which a pool's threads share idle connections.
+
+    A shard that already holds `min_idle` connections parks its returns here, and a shard with none
+    takes the oldest before it dials. A reservoir belongs to one pool.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = count("capacity", capacity, least=1)
+        if self._capacity > MAX_CAPACITY:
+            raise ValueError(f"capacity must be at most {MAX_CAPACITY}, not {self._capacity}")
+        self._unclaimed = [None]  # popping it is the claim
+
+    @property
+    def capacity(self) -> int:
+        """How many connections it can hold."""
+        return self._capacity
+
+    def _claim(self) -> None:
+        try:
+            self._unclaimed.pop()
+        except IndexError:
+            raise ValueError("this reservoir belongs to another pool: make one for each") from None
+
+    def __repr__(self) -> str:
+        return f"Reservoir({self._capacity})"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +59,7 @@ class Config:
     """Checkouts after which a connection is retired."""
     reap_interval: float
     """How often each shard closes what has expired, and refills."""
-    reservoir: "Reservoir | None"
+    reservoir: Reservoir | None
     """The queue through which threads share surplus connections."""
     max_total: int | None
     """The cap for the whole process, counting dials and closes in flight."""

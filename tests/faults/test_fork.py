@@ -16,7 +16,7 @@ import pytest
 import shardpool
 from shardpool import Manager, Pool, PoolError, Reservoir, ThreadPool
 from shardpool._engine import advance_clock
-from shardpool._quiesce import wait_until_asleep
+from shardpool._runtime.quiesce import wait_until_asleep
 from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.faults.scripts import done
 from tests.support.forks import FORKS
@@ -245,7 +245,7 @@ shared = [
     value
     for module in list(sys.modules.values()) if module.__name__.startswith("shardpool.")
     for name, value in vars(module).items() if type(value) in (dict, set) and name.islower()
-    if not name.startswith("__") and name not in ("_pools", "_crews")  # a documented limit
+    if not name.startswith("__") and name not in ("_pools", "_living_workers")  # a documented limit
 ]
 assert shared
 if not (child := os.fork()):

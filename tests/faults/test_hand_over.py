@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from shardpool import PoolClosed
-from shardpool._core import relay as relay_module
 from shardpool._engine import advance_clock, now
 from shardpool._pools.blocking import ThreadBell
+from shardpool._state import relay as relay_module
 from tests.support.backend import Gate
 from tests.support.threads import PATIENCE, eventually
 

@@ -8,12 +8,12 @@ import threading
 import time
 from types import SimpleNamespace
 
-from shardpool._background import on_helper
-from shardpool._loops import companion_loop, shared_loop
 from shardpool._pools.blocking import ThreadBell
-from shardpool._ticker import Ticker
+from shardpool._runtime.background import on_helper
+from shardpool._runtime.loops import companion_loop, shared_loop
+from shardpool._runtime.ticker import Ticker
 
-PACKAGES = ("shardpool._core", "shardpool._engine.python", "shardpool._pools")
+PACKAGES = ("shardpool._state", "shardpool._flows", "shardpool._engine.python", "shardpool._pools")
 
 
 class Interrupted(BaseException):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from shardpool import Config, Metrics, _diagnosis, integrations, managers
-from shardpool._cli import main
+from shardpool import Config, Metrics, integrations, managers
+from shardpool._ops import diagnosis
+from shardpool._ops.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "operations.md").read_text()
@@ -29,7 +30,7 @@ def test_every_option_and_figure_is_explained(record):
 
 
 def test_every_code_is_listed():
-    codes = re.findall(r'code="(.*?)"', inspect.getsource(_diagnosis))
+    codes = re.findall(r'code="(.*?)"', inspect.getsource(diagnosis))
     assert codes
     assert [code for code in codes if f"| `{code}` |" not in PAGE] == []
 

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from shardpool import Pool, TooManyWaiters, sizing
-from shardpool._cli import main
+from shardpool._ops.cli import main
 from tests.operations.support import Backend, on, threads
 
 

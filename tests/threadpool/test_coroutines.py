@@ -12,9 +12,9 @@ from concurrent.futures.thread import BrokenThreadPool
 
 import pytest
 
-from shardpool._run import run
+from shardpool._runtime.run import run
 from shardpool._threadpool import ThreadPool
-from shardpool._threadpool.lane import _BATCH
+from shardpool._threadpool.loop_queue import _BATCH
 from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually
 
 

@@ -7,12 +7,12 @@ from types import CoroutineType, EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from .._config import Duration
-from .._core import lifecycle, returns
-from .._core.checkout import CHECK_GRACE, checkout, resolve_timeout
-from .._core.flow import wait_for
-from .._core.records import Outcome
 from .._engine import AcquiringBase, PoolBase, now
+from .._flows import lifecycle, returns
+from .._flows.checkout import CHECK_GRACE, checkout, resolve_timeout
+from .._flows.flow import wait_for
 from .._manager import AsyncManager
+from .._state.records import Outcome
 from .awaiting import AwaitingDriver, LoopShard, drive, failure_of
 from .base import BasePool
 from .lease import BaseLease

@@ -8,12 +8,12 @@ from contextvars import Context
 from math import inf
 from typing import Any, TypeVar
 
-from .._core.flow import Flow, Overdue
-from .._core.returns import CLOSE_WAIT
 from .._engine import now
-from .._loops import current_companion_loop, shared_loop
-from .._ticker import Ticker, post
-from .driver import BaseDriver, DrivenShard
+from .._flows.flow import Flow, Overdue
+from .._flows.returns import CLOSE_WAIT
+from .._runtime.loops import current_companion_loop, shared_loop
+from .._runtime.ticker import Ticker, post
+from .runner import BaseDriver, DrivenShard
 
 T = TypeVar("T")
 

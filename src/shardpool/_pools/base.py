@@ -5,17 +5,16 @@ import weakref
 from itertools import count as counter
 from typing import Any, ClassVar, Generic, TypeVar
 
-from .._config import Config, Duration, count, limit, seconds
-from .._core.flow import Hooks
-from .._core.guard import put_off
-from .._core.reservoir import Reservoir
-from .._core.stock import Mobility
-from .._diagnosis import Finding, diagnose
+from .._config import Config, Duration, Reservoir, count, limit, seconds
 from .._engine import Ring
+from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
-from .._process import in_forked_child, keep_forever, this_process
-from .driver import BaseDriver
+from .._ops.diagnosis import Finding, diagnose
+from .._runtime.process import in_forked_child, keep_forever, this_process
+from .._state.idle import Mobility
+from .._state.lock import put_off
+from .runner import BaseDriver
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
 
@@ -75,7 +74,9 @@ class BasePool(Generic[M]):
             name=name or f"pool-{next(_numbers)}",
         )
         mobility = _mobility(manager, config)
-        ring = reservoir._claim() if reservoir else None
+        ring = Ring(reservoir.capacity) if reservoir else None
+        if reservoir:
+            reservoir._claim()
         # Replaced only by the fork hook.
         self._latest: Any = self._driver_type(config, Hooks(manager), mobility, ring)
         _pools.add(weakref.ref(self, _pools.discard))

@@ -7,15 +7,15 @@ from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, TypeVar
 
-from .._background import on_helper, shielded
-from .._core import guard
-from .._core.flow import Flow
 from .._engine import forget_shards
-from .._loops import companion_loop
-from .._process import OnCollect
-from .._quiesce import quiesce
-from .._ticker import Ticker
-from .driver import BaseDriver, DrivenShard
+from .._flows.flow import Flow
+from .._runtime.background import on_helper, shielded
+from .._runtime.loops import companion_loop
+from .._runtime.process import OnCollect
+from .._runtime.quiesce import quiesce
+from .._runtime.ticker import Ticker
+from .._state import lock
+from .runner import BaseDriver, DrivenShard
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ class BlockingDriver(BaseDriver):
             on_helper(f"shardpool-{self.config.name}-{kind}", partial(drive, job))
 
     def do_chores(self, shard: ThreadShard, bell: Any = None) -> None:
-        if not self.bound or shard.owner != get_ident() or get_ident() in guard.locking:
+        if not self.bound or shard.owner != get_ident() or get_ident() in lock.locking:
             return
         while True:
             shard.bell = bell  # each time round, as a chore may have waited with its own

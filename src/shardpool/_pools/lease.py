@@ -3,10 +3,10 @@
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from .._core import returns
-from .._core.guard import put_off
 from .._engine import LeaseBase
 from .._errors import PoolError
+from .._flows import returns
+from .._state.lock import put_off
 
 C = TypeVar("C")
 

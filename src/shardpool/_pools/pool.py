@@ -6,14 +6,14 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from .._config import Duration
-from .._core import lifecycle, returns
-from .._core.checkout import checkout, resolve_timeout
-from .._core.guard import put_off
-from .._core.records import Outcome
 from .._engine import BlockingLeaseBase, BlockingPoolBase
+from .._flows import lifecycle, returns
+from .._flows.checkout import checkout, resolve_timeout
 from .._manager import Manager
-from .._quiesce import quiesce
-from .._tls import recover_from_tls
+from .._runtime.quiesce import quiesce
+from .._runtime.tls import recover_from_tls
+from .._state.lock import put_off
+from .._state.records import Outcome
 from .base import BasePool
 from .blocking import BlockingDriver, ThreadShard, drive, drive_for_caller
 from .lease import BaseLease

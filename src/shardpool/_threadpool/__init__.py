@@ -1,4 +1,4 @@
-"""The thread pool: `executor` is its face, `crew` runs functions and `lane` runs coroutines."""
+"""The thread pool: `executor` is public, `workers` run functions, and `loop_queue` coroutines."""
 
 from .executor import ThreadPool
 

@@ -1,4 +1,4 @@
-"""`ThreadPool`: checks what it is given, tells functions from coroutines, and asks its crew."""
+"""`ThreadPool`: checks what it is given, tells functions from coroutines, and asks its workers."""
 
 import inspect
 import itertools
@@ -14,8 +14,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from .._config import limit
-from .._process import this_process
-from .crew import Crew
+from .._runtime.process import this_process
+from .workers import Workers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,17 +52,17 @@ class ThreadPool(ThreadPoolExecutor):
         max_queue = limit("max_queue", max_queue)
         name = thread_name_prefix or f"ThreadPool-{next(_numbers)}"
         this_process()
-        self._own_crew = Crew(self._max_workers, name, initializer, max_queue)
+        self._own_workers = Workers(self._max_workers, name, initializer, max_queue)
 
     @property
-    def _crew(self) -> Crew:
-        this_process()  # in a forked child, this makes the crew start afresh
-        return self._own_crew
+    def _workers(self) -> Workers:
+        this_process()  # in a forked child, this makes the workers start afresh
+        return self._own_workers
 
     def __del__(self) -> None:
         # Not `OnCollect`: a forked child, too, must end the workers that it started.
-        if hasattr(self, "_own_crew"):
-            self._own_crew.dismiss()
+        if hasattr(self, "_own_workers"):
+            self._own_workers.dismiss()
 
     @overload
     def submit(
@@ -76,8 +76,8 @@ class ThreadPool(ThreadPoolExecutor):
         Cancelling a coroutine's future cancels its task, even after it has started.
         """
         if _is_async(fn):
-            return self._crew.add_coroutine(None, fn, args, kwargs)
-        return self._crew.add_function(None, fn, args, kwargs)
+            return self._workers.add_coroutine(None, fn, args, kwargs)
+        return self._workers.add_function(None, fn, args, kwargs)
 
     @overload
     def submit_to(
@@ -101,8 +101,8 @@ class ThreadPool(ThreadPoolExecutor):
         """
         index = hash(key) % self._max_workers
         if _is_async(fn):
-            return self._crew.add_coroutine(index, fn, args, kwargs)
-        return self._crew.add_function(index, fn, args, kwargs)
+            return self._workers.add_coroutine(index, fn, args, kwargs)
+        return self._workers.add_function(index, fn, args, kwargs)
 
     @overload
     def broadcast(
@@ -114,7 +114,7 @@ class ThreadPool(ThreadPoolExecutor):
     ) -> list[Future[T]]: ...
     def broadcast(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Run `fn` once on each of the `max_workers` workers, and return a future for each."""
-        return list(self._crew.broadcast(fn, args, kwargs, _is_async(fn)))
+        return list(self._workers.broadcast(fn, args, kwargs, _is_async(fn)))
 
     @overload
     def map(
@@ -153,11 +153,11 @@ class ThreadPool(ThreadPoolExecutor):
 
         `cancel_futures` cancels the jobs that have not started. `wait` blocks until all has ended.
         """
-        self._crew.close()
+        self._workers.close()
         if cancel_futures:
-            self._crew.cancel_unstarted()
+            self._workers.cancel_unstarted()
         if wait:
-            self._crew.join()
+            self._workers.join()
 
 
 def _results(

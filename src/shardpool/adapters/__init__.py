@@ -1,7 +1,7 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
-from .._process import keep_forever
-from .._tls import recover_from_tls
+from .._runtime.process import keep_forever
+from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully
 from ._borrowing import acquire, drain, require_commit
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch

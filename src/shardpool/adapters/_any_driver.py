@@ -10,7 +10,7 @@ from io import BufferedRWPair, UnsupportedOperation
 from typing import Any
 
 from .._manager import Meta
-from .._tls import recover_from_tls
+from .._runtime.tls import recover_from_tls
 from ._liveness import ping_timeout, watch
 
 _CLOSED = -1  # As a closed socket has it.

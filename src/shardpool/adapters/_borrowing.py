@@ -3,9 +3,9 @@
 from threading import get_ident
 from typing import Any, TypeVar
 
-from .._core import lifecycle
-from .._core.checkout import NO_QUEUE
 from .._errors import PoolError
+from .._flows import lifecycle
+from .._flows.checkout import NO_QUEUE
 from .._pools.blocking import drive_for_caller
 from .._pools.pool import Lease, Pool
 

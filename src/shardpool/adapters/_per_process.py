@@ -6,7 +6,7 @@ Without the GIL, a child can inherit a dict or set locked, if threads were conte
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .._process import Mark, keep_forever, this_process
+from .._runtime.process import Mark, keep_forever, this_process
 
 T = TypeVar("T")
 

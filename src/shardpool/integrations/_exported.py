@@ -56,7 +56,7 @@ class Reading(NamedTuple):
         return list(zip(bounds, accumulate(self.metrics.wait_counts), strict=True))
 
 
-class Roster:
+class Registry:
     """Pools, held weakly, each under a name that no other has and that it keeps."""
 
     def __init__(self) -> None:

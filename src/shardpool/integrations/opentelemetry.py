@@ -18,17 +18,19 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Roster
+from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["instrument"]
 
 _Points = Iterable[tuple[float, dict[str, str]]]
 _Measure = Callable[[Reading], _Points]
 
-# A meter keeps only the first instrument of a name, so later pools must join the first's roster.
+# A meter keeps only the first instrument of a name, so later pools must join the first's registry.
 _lock = threading.Lock()
-_rosters: WeakKeyDictionary[MeterProvider, Roster] = WeakKeyDictionary()  # under the lock
-_global_roster = Roster()  # of the global provider, and of the proxy that stands in until it is set
+_registries: WeakKeyDictionary[MeterProvider, Registry] = WeakKeyDictionary()  # under the lock
+_global_registry = (
+    Registry()
+)  # of the global provider, and of the proxy that stands in until it is set
 
 
 def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> None:
@@ -38,21 +40,21 @@ def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> 
     """
     provider = meter_provider or get_meter_provider()
     with _lock:
-        if (roster := _rosters.get(provider)) is None:
-            roster = _global_roster if provider is get_meter_provider() else Roster()
-            _rosters[provider] = roster
-            _create_instruments(provider.get_meter("shardpool"), roster)
+        if (registry := _registries.get(provider)) is None:
+            registry = _global_registry if provider is get_meter_provider() else Registry()
+            _registries[provider] = registry
+            _create_instruments(provider.get_meter("shardpool"), registry)
     for pool in pools:
-        roster.add(pool)
+        registry.add(pool)
 
 
-def _create_instruments(meter: Meter, roster: Roster) -> None:
+def _create_instruments(meter: Meter, registry: Registry) -> None:
     def level(name: str, measure: _Measure, unit: str, text: str) -> None:
-        callback = partial(_observe, roster, measure)
+        callback = partial(_observe, registry, measure)
         meter.create_observable_up_down_counter(name, [callback], unit, text)
 
     def total(name: str, measure: _Measure, unit: str, text: str) -> None:
-        meter.create_observable_counter(name, [partial(_observe, roster, measure)], unit, text)
+        meter.create_observable_counter(name, [partial(_observe, registry, measure)], unit, text)
 
     db = "db.client.connection"
     level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
@@ -71,8 +73,8 @@ def _create_instruments(meter: Meter, roster: Roster) -> None:
     total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
 
 
-def _observe(roster: Roster, measure: _Measure, _: CallbackOptions) -> Iterator[Observation]:
-    for reading in roster.read():
+def _observe(registry: Registry, measure: _Measure, _: CallbackOptions) -> Iterator[Observation]:
+    for reading in registry.read():
         for value, attributes in measure(reading):
             yield Observation(value, {"db.client.connection.pool.name": reading.name, **attributes})
 

@@ -10,7 +10,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Roster
+from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["PoolCollector"]
 
@@ -23,13 +23,13 @@ class PoolCollector(Collector):
     """
 
     def __init__(self, *pools: AnyPool) -> None:
-        self._roster = Roster()
+        self._registry = Registry()
         for pool in pools:
             self.add(pool)
 
     def add(self, pool: AnyPool) -> None:
         """Publish one more pool. Adding it again does nothing."""
-        self._roster.add(pool)
+        self._registry.add(pool)
 
     def describe(self) -> Iterator[Metric]:
         """The families without samples, by which a registry refuses a second collector."""
@@ -37,7 +37,7 @@ class PoolCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Read each pool once."""
-        return _families(self._roster.read())
+        return _families(self._registry.read())
 
 
 def _families(readings: list[Reading]) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from threading import get_ident, main_thread
 from typing import Any
 
-from ..._process import Mark
+from ..._runtime.process import Mark
 from .base import PARKED, EntryBase, Gate, Trouble
 from .ring import Ring
 

@@ -1,0 +1,1 @@
+"""The procedures that call the manager, between decisions. Each serves both kinds of pool."""

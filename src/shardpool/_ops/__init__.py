@@ -1,0 +1,1 @@
+"""For those who run a pool: diagnosis, sizing and the command."""

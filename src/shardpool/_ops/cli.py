@@ -1,0 +1,60 @@
+"""The `shardpool` command."""
+
+import json
+import re
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from .sizing import sizing
+
+_SIZE_OPTIONS = {
+    "threads": "threads (for an AsyncPool, loops) that use the pool in each process",
+    "processes": "processes on all hosts together (default: 1)",
+    "max_size": "the pool's limit for each thread",
+    "max_total": "the pool's cap for each process",
+    "min_idle": "idle connections that each thread keeps (default: 0)",
+    "reservoir": "the reservoir's capacity (default: 0)",
+    "limit": "connections that the backend allows, such as PostgreSQL's max_connections",
+    "reserved": "how many of those to leave for others (default: 0)",
+    "overlap": "extra processes that run during a deploy (default: as many again)",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = ArgumentParser(prog="shardpool")
+    size = parser.add_subparsers(title="commands", required=True).add_parser(
+        "size",
+        help="work out connection counts",
+        description="Give --max-size or --max-total to see how many connections the backend may "
+        "get, or give --limit to find the settings that fit it.",
+    )
+    for name, text in _SIZE_OPTIONS.items():
+        size.add_argument(
+            *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]),
+            type=_whole_number,
+            metavar="N",
+            required=name == "threads",
+            default=SUPPRESS,
+            help=text,
+        )
+    size.add_argument("--json", action="store_true", help="print the answer as JSON")
+
+    options = vars(parser.parse_args(arguments))
+    as_json = options.pop("json")
+    try:
+        answer = sizing(**options)
+    except ValueError as error:
+        size.exit(2, f"{size.prog}: error: {error}\n")
+    print(json.dumps(asdict(answer), indent=2) if as_json else answer)
+
+
+def _whole_number(text: str) -> int:
+    """Read 1000, 1,000, 1 000, 1_000 or 1000.0. Refuse 1.000, which means two things."""
+    number = text.strip()
+    if re.fullmatch(r"\d{1,3}(\.\d{3})+", number):
+        raise ArgumentTypeError(f"{text!r} is ambiguous: write it without the point")
+    match = re.fullmatch(r"([+-]?(?:\d+|\d{1,3}(?:[,_'\s]\d{3})+))(?:\.0*)?", number)
+    if match is None:
+        raise ArgumentTypeError(f"{text!r} is not a whole number in digits, such as 8 or 1000")
+    return int(re.sub(r"[,_'\s]", "", match[1]))

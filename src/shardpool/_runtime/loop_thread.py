@@ -1,0 +1,137 @@
+"""One selector event loop on a daemon thread.
+
+The loop runs in an empty context, holds its tasks strongly, and goes on whatever a task or callback
+raises. Starting it is safe to repeat, so a start that a signal cut short, or that a finalizer
+re-entered, is simply finished by the next caller. A forked child never finalizes an inherited loop.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from .locked import locked
+from .lost_threads import safe_to_lose
+from .process import in_forked_child, keep_forever
+
+# Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
+_open_loops: set["_Loop"] = set()
+
+
+def _renew_open_loops() -> None:
+    global _open_loops
+    keep_forever(_open_loops)
+    _open_loops = set()
+
+
+in_forked_child(_renew_open_loops)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        super().__init__()
+        self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
+        _open_loops.add(self)
+
+    def __del__(self) -> None:
+        """Do nothing: only a loop that is closed, or was never fully built, is collected."""
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **options)
+        self._held_tasks.add(task)
+        task.add_done_callback(self._held_tasks.discard)
+        return task
+
+    def close(self) -> None:
+        super().close()
+        _open_loops.discard(self)
+
+    def run_until(self, finished: Callable[[], bool]) -> None:
+        while not finished():
+            try:
+                self.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                # asyncio lets these two out of a task, after storing them as its outcome.
+                pass
+
+    async def wind_down(self) -> None:
+        await self._cancel_other_tasks()
+        await self.shutdown_asyncgens()
+        await self._cancel_other_tasks()
+        await self.shutdown_default_executor()
+
+    async def _cancel_other_tasks(self) -> None:
+        if others := asyncio.all_tasks(self) - {asyncio.current_task(self)}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others)
+
+
+class LoopThread:
+    """A loop and its thread, neither of which exists before the first `start()`.
+
+    `on_thread` is called on that thread, with this object, before the loop runs.
+    """
+
+    def __init__(self, name: str, on_thread: Callable[["LoopThread"], object]) -> None:
+        self._name = name
+        self._on_thread = on_thread
+        # Appended to under `_lock`. The first one counts: a finalizer can slip in another.
+        self._made: list[_Loop] = []
+        self._lock = threading.RLock()
+        # Racing starters each start a thread. The one that takes `_running` runs the loop, and
+        # puts itself in `_runner`; the others end at once.
+        self._running = threading.Lock()
+        self._runner: SimpleQueue[threading.Thread] = SimpleQueue()
+        self._stopping = False  # the loop's thread only
+        # None until a thread is sure to run it. Every writer stores the same loop.
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+    def start(self) -> asyncio.AbstractEventLoop:
+        """Return the loop, starting it if need be."""
+        return self.loop or contextvars.Context().run(self._start)
+
+    def stop(self) -> None:
+        """Cancel what is left on the loop, close it and wait for its thread to end.
+
+        Call it once, when nobody will call `start()` again.
+        """
+        if self._made:
+            self.start().call_soon_threadsafe(self._request_stop)
+            self._runner.get().join()
+
+    @locked
+    def _make(self) -> _Loop:
+        if not self._made:
+            self._made.append(fresh := _Loop())
+            if fresh is not self._made[0]:
+                fresh.close()
+        return self._made[0]
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = self._make()
+        # Outside the lock: this waits for the new thread, where a finalizer may want the lock.
+        threading.Thread(target=self._run, args=(loop,), name=self._name, daemon=True).start()
+        self.loop = loop
+        return loop
+
+    @safe_to_lose()
+    def _run(self, loop: _Loop) -> None:
+        if not self._running.acquire(blocking=False):
+            return
+        self._runner.put(threading.current_thread())
+        self.loop = loop
+        self._on_thread(self)
+        try:
+            loop.run_until(lambda: self._stopping)
+            winding_down = loop.create_task(loop.wind_down())
+            winding_down.add_done_callback(lambda _: loop.stop())
+            loop.run_until(winding_down.done)
+        finally:
+            loop.close()
+
+    def _request_stop(self) -> None:
+        self._stopping = True
+        self._made[0].stop()

@@ -1,0 +1,91 @@
+"""`run`: a coroutine's result, for a thread that has no running loop.
+
+When `run` returns or raises, the coroutine has ended. Only a second interrupt, during the wait for
+its cancellation, leaves it behind.
+"""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+from .._config import Duration, seconds
+from .loops import companion_loop
+
+T = TypeVar("T")
+
+
+def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
+    """Run `coro` on the calling thread's companion loop, and block until it ends.
+
+    It sees a copy of the caller's context variables. After `timeout` seconds it is cancelled, and
+    once it has ended `TimeoutError` is raised. A `KeyboardInterrupt` cancels it in the same way.
+    Inside a running loop this raises `RuntimeError`: use `await` there.
+    """
+    if not asyncio.iscoroutine(coro):
+        raise TypeError(f"run() takes a coroutine, as in run(main()), not {type(coro).__name__}")
+    try:
+        limit = seconds("timeout", timeout, zero=True)
+        if asyncio._get_running_loop() is not None:
+            raise RuntimeError("run() would block the running event loop: use await instead")
+        call = _Call(coro, companion_loop())
+    except BaseException:
+        coro.close()
+        raise
+    try:
+        return call.run(limit)
+    finally:
+        del call  # or an error's traceback would lead back to the task that holds the error
+
+
+class _Call(Generic[T]):
+    """One coroutine's trip to a loop. The loop writes the fields, and the caller reads them after.
+
+    It waits on a bare lock, because a signal can leave an `Event` or a `Future` locked.
+    """
+
+    __slots__ = ("_coro", "_loop", "_task", "_cut_short", "_ended", "_gate")
+
+    def __init__(self, coro: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> None:
+        self._coro = coro
+        self._loop = loop
+        self._task: asyncio.Task[T] | None = None
+        self._cut_short = False
+        self._ended = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def run(self, limit: float | None) -> T:
+        try:
+            self._loop.call_soon_threadsafe(self._start)
+            self._gate.acquire(timeout=-1 if limit is None else limit)
+        finally:
+            if not self._ended:
+                self._loop.call_soon_threadsafe(self._cancel)
+                self._gate.acquire()
+        task, self._task = self._task, None
+        assert task is not None
+        try:
+            if self._cut_short:
+                cause = None if task.cancelled() else task.exception()
+                raise TimeoutError(f"the coroutine did not finish in {limit:g} s") from cause
+            return task.result()
+        finally:
+            del task
+
+    def _start(self) -> None:
+        self._task = self._loop.create_task(self._coro)
+        self._task.add_done_callback(self._end)
+
+    def _cancel(self) -> None:
+        if self._ended:
+            return
+        if self._task is None:  # the caller was interrupted before it had sent `_start`
+            self._coro.close()
+            self._end()
+        else:
+            self._cut_short = self._task.cancel()
+
+    def _end(self, _task: object = None) -> None:
+        self._ended = True
+        self._gate.release()
