@@ -15,7 +15,7 @@ from shardpool._runtime.loops import (
     new_loop_thread,
     private_loop,
     set_max_loops,
-    shared_loop,
+    shared_claim,
 )
 from shardpool._runtime.run import run
 from tests.support.threads import PATIENCE, on_new_thread, run_script
@@ -36,12 +36,12 @@ def test_a_thread_keeps_one_selector_loop_on_a_daemon_thread():
 
 
 def test_a_loop_is_its_own_threads_companion():
-    for loop in companion_loop(), shared_loop():
+    for loop in companion_loop(), shared_claim().loop:
         assert ask(loop, current_companion_loop) is ask(loop, companion_loop) is loop
 
 
 def test_the_shared_loop_is_not_claimed():
-    assert on_new_thread(lambda: shared_loop() and current_companion_loop()) is None
+    assert on_new_thread(lambda: shared_claim().loop and current_companion_loop()) is None
 
 
 def test_a_private_loop_starts_on_need_is_never_the_shared_one_and_ends_with_its_block():
@@ -49,7 +49,7 @@ def test_a_private_loop_starts_on_need_is_never_the_shared_one_and_ends_with_its
         with private_loop(new_loop_thread("private")):
             assert current_companion_loop() is None
             loop = companion_loop()
-            assert shared_loop() is not loop
+            assert shared_claim().loop is not loop
             thread = ask(loop, threading.current_thread)
         return loop.is_closed(), thread.is_alive(), current_companion_loop()
 
@@ -133,12 +133,12 @@ def test_past_the_limit_threads_share_evenly(setting, threads, expected):
 def test_a_dying_thread_can_start_the_shared_loop():
     printed = run_script("""
         import threading
-        from shardpool._runtime.loops import shared_loop
+        from shardpool._runtime.loops import shared_claim
         from shardpool._runtime.process import OnCollect
         from tests.support.threads import on_new_thread
 
         local, ran = threading.local(), threading.Event()
-        farewell = lambda: shared_loop().call_soon_threadsafe(ran.set)
+        farewell = lambda: shared_claim().loop.call_soon_threadsafe(ran.set)
         on_new_thread(lambda: setattr(local, "value", OnCollect(farewell)))
         print(ran.wait(10), [thread.name for thread in threading.enumerate()])
     """)
@@ -148,14 +148,14 @@ def test_a_dying_thread_can_start_the_shared_loop():
 def test_a_forked_child_has_its_own_loops_and_the_parents_still_wake():
     printed = run_script("""
         import asyncio, gc, os, sys
-        from shardpool._runtime.loops import companion_loop, current_companion_loop, shared_loop
+        from shardpool._runtime.loops import companion_loop, current_companion_loop, shared_claim
         from shardpool._runtime.run import run
 
         inherited = id(companion_loop())
         if os.fork() == 0:
             assert current_companion_loop() is None
             gc.collect()
-            assert inherited not in (id(companion_loop()), id(shared_loop()))
+            assert inherited not in (id(companion_loop()), id(shared_claim().loop))
             sys.exit(run(asyncio.sleep(0, 7)))
         print(os.waitstatus_to_exitcode(os.wait()[1]), run(asyncio.sleep(0, "awake")))
     """)
@@ -163,13 +163,13 @@ def test_a_forked_child_has_its_own_loops_and_the_parents_still_wake():
 
 
 @pytest.mark.parametrize(
-    "intrusion", ["raise KeyboardInterrupt", "seen.add(companion_loop())", "shared_loop()"]
+    "intrusion", ["raise KeyboardInterrupt", "seen.add(companion_loop())", "shared_claim().loop"]
 )
 def test_a_signal_or_a_finalizer_anywhere_in_a_first_call_does_no_harm(intrusion):
     printed = run_script(f"""
         import asyncio
         from shardpool._runtime import loops as _loops
-        from shardpool._runtime.loops import companion_loop, shared_loop
+        from shardpool._runtime.loops import companion_loop, shared_claim
         from shardpool._runtime.run import run
         from tests.support.threads import at_each_step, on_new_thread
 

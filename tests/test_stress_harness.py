@@ -10,6 +10,7 @@ import pytest
 
 import shardpool
 from shardpool import Reservoir
+from shardpool._engine import ThreadWaker
 from stress import arguments, cases, command, judges, soak, watchdog
 from stress.backend import MOVES
 from stress.rig import Rig
@@ -131,7 +132,7 @@ def test_a_lost_place_fails(trial, make_rig):
 
 def test_a_lost_reservoir_slot_fails(trial, make_rig):
     rig = make_rig(max_total=2, reservoir=Reservoir(2))
-    rig.pool._driver.ring.reserve()
+    rig.pool._runner.ring.reserve()
     trial.settle = Trial(seed=0, stall=0).settle
     with pytest.raises(Violation, match="the reservoir took only 1 of 2"):
         judges.full_capacity(rig)
@@ -144,13 +145,14 @@ def test_a_lost_wake_up_fails(trial, make_rig, monkeypatch):
     connect = rig.manager.connect
     rig.manager.connect = lambda: waiting.wait() and connect()
 
-    def sleep_through_the_bell(bell, seconds):
-        waiting.set()
-        threading.Event().wait(seconds)
-        Trial(seed=0).settle(lambda: not rig.pool.metrics().created and "the dial never ended")
+    class Deaf(ThreadWaker):
+        def wait(self, seconds):
+            waiting.set()
+            threading.Event().wait(seconds)
+            Trial(seed=0).settle(lambda: not rig.pool.metrics().created and "the dial never ended")
 
     with monkeypatch.context() as patch:
-        patch.setattr("shardpool._pools.blocking.ThreadBell.wait", sleep_through_the_bell)
+        patch.setattr("shardpool._pools.blocking.ThreadWaker", Deaf)
         with pytest.raises(Violation, match="woken only by its timeout"):
             finish(rig.borrow(1))
 

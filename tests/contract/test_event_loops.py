@@ -12,7 +12,7 @@ import uvloop
 
 import shardpool
 from shardpool import AsyncManager, AsyncPool, Pool, PoolError, PoolTimeout, ThreadPool
-from shardpool._pools.awaiting import AwaitingDriver
+from shardpool._pools.loop_runner import LoopRunner
 from tests.support.backend import CHECKS, MOVES, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
@@ -183,7 +183,7 @@ def test_broadcast_warms_every_worker_and_shutdown_leaves_the_connections(awaiti
 def test_a_loop_that_shuts_down_waits_for_a_job_that_another_is_about_to_give_it(rig, monkeypatch):
     owner, thief = rig.start(2, max_total=1)
     [conn] = owner.use()
-    launch = AwaitingDriver.launch
+    launch = LoopRunner.launch
 
     def preempted(driver, kind, shard, job):
         if shard is not None and shard.loop is owner.loop and not shard.ended:
@@ -192,7 +192,7 @@ def test_a_loop_that_shuts_down_waits_for_a_job_that_another_is_about_to_give_it
             owner.thread.join(0.05)
         launch(driver, kind, shard, job)
 
-    monkeypatch.setattr(AwaitingDriver, "launch", preempted)
+    monkeypatch.setattr(LoopRunner, "launch", preempted)
     thief.use()
     assert conn.calls[0] in ("detach", "disconnect")
 
@@ -298,7 +298,7 @@ def test_a_loop_that_closes_after_its_pool_still_settles_its_jobs(rig):
 
 
 def test_a_loop_shuts_down_although_a_dial_ignores_its_cancellation(monkeypatch):
-    monkeypatch.setattr("shardpool._pools.awaiting.CLOSE_WAIT", 0.01)
+    monkeypatch.setattr("shardpool._pools.loop_runner.CLOSE_WAIT", 0.01)
 
     class Stubborn(AsyncManager):
         async def connect(self):

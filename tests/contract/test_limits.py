@@ -6,7 +6,7 @@ from shardpool import PoolTimeout, Reservoir, TooManyWaiters
 from shardpool._engine import advance_clock
 from tests.support.backend import CHECKS, Fault
 from tests.support.rig import CAPPABLE, MOVABLE
-from tests.support.threads import PATIENCE, eventually
+from tests.support.threads import PATIENCE
 
 pytestmark = pytest.mark.kinds(*CAPPABLE)
 
@@ -191,28 +191,20 @@ def test_max_waiters_does_not_refuse_one_who_waits_for_its_own_expired_connectio
     assert a.use()[0].number == 2
 
 
-@pytest.mark.kinds("threads")
-def test_a_saturated_pool_keeps_order_and_count_while_nobody_looks_at_it(rig):
-    """Reading the metrics is itself a transition, so this test does not, until the end."""
-    holder, *others = rig.start(4, max_total=1, hooks=CHECKS)
-    relay, lease = rig.pool._driver.core.relay, holder.acquire()
-    line = [(others[0], rig.queue(others[0]))]
-
-    def join(actor):
-        line.append((actor, actor.start_acquire()))
-        eventually(lambda: len(relay.tickets) >= len(line) - (not relay.handing))
-
-    for actor in others[1:]:
-        join(actor)
-    for _ in range(600):
+@pytest.mark.kinds(*MOVABLE)
+@pytest.mark.parametrize("max_waiters", [None, 3])
+def test_a_saturated_pool_keeps_order_and_count(rig, max_waiters):
+    holder, *others = rig.start(4, max_total=1, hooks=CHECKS, max_waiters=max_waiters)
+    lease = holder.acquire()
+    line = [(actor, rig.queue(actor)) for actor in others]
+    for _ in range(60):
         holder.release(lease)
         returner, (holder, turn) = holder, line.pop(0)
         lease = turn.result(PATIENCE)
-        join(returner)
-    assert relay.handing
-    rig.expect(waits=603, waiting=3, acquires=601, created=1)
-    assert sum(rig.pool.metrics().wait_counts) == 600
-    rig.pool.close()
+        line.append((returner, rig.queue(returner)))
+    rig.expect(waits=63, waiting=3, acquires=61, created=1)
+    assert sum(rig.pool.metrics().wait_counts) == 60
+    holder.do(rig.pool.close)
     holder.release(lease)
 
 

@@ -22,7 +22,7 @@ def inside_lock(rig, actor, call):
         assert rig.backend.calls.total() == before
         return result
 
-    return actor.do(rig.pool._driver.core.guard.run, finalizer, ())
+    return actor.do(rig.pool._runner.state.lock.run, finalizer)
 
 
 @pytest.mark.parametrize("ending", ["release", "discard", "take"])
@@ -148,7 +148,7 @@ def test_the_main_thread_can_close_a_pool_while_it_holds_the_lock_of_threading(u
         from tests.support.backend import Backend, make_manager
         from tests.support.threads import on_new_thread
 
-        shardpool._runtime.background.LINGER = 0
+        shardpool._runtime.helpers.LINGER = 0
         pool = shardpool.Pool(make_manager(Backend()))
         use = lambda: pool.acquire().release()
         {used_by}

@@ -41,8 +41,8 @@ def test_a_hit_never_enters_the_core(hooks, options):
 
     with Pool(make_manager(Backend(), hooks=hooks), **options) as pool:
         called = on_new_thread(lambda: [modules_called(use) for _ in range(3)])
-    assert any("_core" in name for name in called[0])
-    assert not any("_core" in name or "_manager" in name for name in called[-1])
+    assert any("_state" in name for name in called[0])
+    assert not any("_state" in name or "_manager" in name for name in called[-1])
     assert bool(called[-1]) == (shardpool.engine == "atomics")
 
 
@@ -101,8 +101,11 @@ def test_acquire_refuses_wrong_arguments(args, kwargs):
 @pytest.mark.parametrize(
     "name",
     [
-        "EntryBase",
-        "Gate",
+        "ConnectionBase",
+        "SharedFlags",
+        "WaitQueue",
+        "WaiterBase",
+        "ThreadWaker",
         "Ring",
         "ShardBase",
         "LeaseBase",

@@ -185,7 +185,7 @@ def test_a_refused_login_reaches_everyone_in_the_line_as_the_drivers_error(rig, 
 
 @movable
 def test_a_caller_that_relied_on_anothers_dial_dials_afresh_when_that_fails(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.waiters.PATIENCE", 100)
+    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", 100)
     a, b = rig.start(2, max_total=2, acquire_timeout=None)
     lease = a.acquire()
     dial = rig.backend.hang("connect")
@@ -193,9 +193,8 @@ def test_a_caller_that_relied_on_anothers_dial_dials_afresh_when_that_fails(rig,
     dial.reached()
     a.release(lease)
     held = overtaken.result(PATIENCE)
-    line = rig.pool._driver.core._waiters.covered
     heir = (b if rig.awaiting else a).start_acquire()
-    eventually(lambda: line.count)
+    rig.expect(pending=1, waiting=0)
 
     dial.open(Fault())
 

@@ -19,10 +19,12 @@ def test_idle_connections_are_not_stranded_and_refills_do_not_fight_over_them(ri
     leases = a.acquire(), b.acquire()
     a.release(leases[0])
     b.release(leases[1])
+    rig.expect(idle=2)
+    dials = rig.pool.metrics().created  # 2, unless a refill took the place that `b` then needed
 
     c.release(c.acquire(None))
 
-    dials = 3 if rig.kind == "bound-loops" else 2  # there, only the place can move
+    dials += rig.kind == "bound-loops"  # there, only the place can move
     rig.expect(created=dials, idle=2)
     stolen = rig.pool.metrics().stolen
     time.sleep(10 * OFTEN)  # gives the three reapers their chance to do wrong

@@ -8,9 +8,9 @@ import threading
 import time
 from types import SimpleNamespace
 
-from shardpool._pools.blocking import ThreadBell
-from shardpool._runtime.background import on_helper
-from shardpool._runtime.loops import companion_loop, shared_loop
+from shardpool._engine import ThreadWaker
+from shardpool._runtime.helpers import BoundedCalls, on_helper
+from shardpool._runtime.loops import companion_claim, shared_claim
 from shardpool._runtime.ticker import Ticker
 
 PACKAGES = ("shardpool._state", "shardpool._flows", "shardpool._engine.python", "shardpool._pools")
@@ -53,26 +53,22 @@ class Lock:
     __enter__, __exit__ = acquire, release
 
 
-class Bell:
-    """It orders nothing, as a sleeper may also wake with no ring."""
+class Waker:
+    """It orders nothing, as a sleeper may also wake with no cause."""
 
     def __init__(self):
         self._scheduler = Stand.scheduler
-        self._rings = 0
+        self._wakes = 0
 
-    def ring(self):
-        self._rings += 1  # no step: to ring sooner only lets the sleeper go sooner
-
-    def empty(self):
-        self._scheduler.step()
-        return not self._rings
+    def wake(self):
+        self._wakes += 1  # no step: to wake sooner only lets the sleeper go sooner
 
     def wait(self, seconds):
         interrupted = self._scheduler.current in Stand.interruptible
-        self._scheduler.step(lambda: self._rings, 0 if interrupted else seconds)
+        self._scheduler.step(lambda: self._wakes, 0 if interrupted else seconds)
         if interrupted:
             raise Interrupted
-        self._rings = max(0, self._rings - 1)
+        self._wakes = max(0, self._wakes - 1)
 
 
 class Word:
@@ -121,6 +117,10 @@ class Timer:
         """A real one may tick once more, so this one stays able to."""
 
 
+def spawn(name, call):
+    Stand.scheduler.spawn(name, call)
+
+
 def library_modules():
     return [module for name, module in sys.modules.items() if name.startswith(PACKAGES)]
 
@@ -130,11 +130,12 @@ def install(monkeypatch):
     replacements = {
         id(threading): SimpleNamespace(**{**vars(threading), "Lock": Lock}),
         id(threading.Lock): Lock,
-        id(ThreadBell): Bell,
+        id(ThreadWaker): Waker,
         id(Ticker): Timer,
-        id(on_helper): lambda name, call: Stand.scheduler.spawn(name, call),
-        id(companion_loop): lambda: None,
-        id(shared_loop): lambda: None,
+        id(on_helper): spawn,
+        id(BoundedCalls): lambda most: SimpleNamespace(submit=spawn),
+        id(companion_claim): object,
+        id(shared_claim): object,
         id(time.monotonic): lambda: Stand.scheduler.now,
     }
     for module in library_modules():
@@ -146,5 +147,5 @@ def install(monkeypatch):
 
 def end_thread(pool):
     """Do to `pool` what the end of the calling thread would, while the scheduler still runs it."""
-    (local,) = [part for part in vars(pool._driver).values() if isinstance(part, threading.local)]
+    (local,) = [part for part in vars(pool._runner).values() if isinstance(part, threading.local)]
     vars(local).clear()

@@ -1,4 +1,4 @@
-"""The ring and the hit path, which exist twice: in C (`native/`) and in Python (`python/`).
+"""The ring, the shard's cache, the wait queue and the hit path: in C, and again in Python.
 
 The Python twin is the reference and documents the interface. `SHARDPOOL_ENGINE` forces one;
 otherwise the extension is used where it was built.
@@ -37,12 +37,15 @@ else:
 AcquiringBase = _twin.AcquiringBase
 BlockingLeaseBase = _twin.BlockingLeaseBase
 BlockingPoolBase = _twin.BlockingPoolBase
-EntryBase = _twin.EntryBase
-Gate = _twin.Gate
+ConnectionBase = _twin.ConnectionBase
 LeaseBase = _twin.LeaseBase
 PoolBase = _twin.PoolBase
 Ring = _twin.Ring
 ShardBase = _twin.ShardBase
+SharedFlags = _twin.SharedFlags
+ThreadWaker = _twin.ThreadWaker
+WaitQueue = _twin.WaitQueue
+WaiterBase = _twin.WaiterBase
 advance_clock = _twin.advance_clock
 forget_shards = _twin.forget_shards
 now = _twin.now

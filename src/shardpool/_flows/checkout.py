@@ -8,155 +8,147 @@ from threading import get_ident
 from typing import Any
 
 from .._config import seconds
-from .._engine import LeaseBase, now
+from .._engine import now
+from .._engine.states import IN_QUEUE, WaiterState
 from .._errors import PoolError
 from .._state import lock
-from .._state.records import Form, Loan, Shard, Ticket
-from .flow import Driver, Flow, Overdue, report
+from .._state.connection import Checkout, Connection, Form
+from .._state.shard import AnyLease, Shard
+from .._state.waiter import Waiter
+from .flow import Flow, Overdue, Runner, report
 from .jobs import attach, detach
 
 CHECK_GRACE = 0.05
 """Seconds that a check gets however late it starts, so that `timeout=0` spares a sound one."""
 
-UNCOUNTED_WAITS = 500
-"""How many of the relay's waits may pile up before a caller has them counted."""
-
 NO_QUEUE = -1.0
 """As a timeout, this very object means: wait for a dial, however long, but never for a return."""
 
 
-def resolve_timeout(driver: Driver, timeout: object) -> float | None:
-    if timeout is NO_QUEUE:
-        return NO_QUEUE
-    return (
-        driver.config.acquire_timeout if timeout is ... else seconds("timeout", timeout, zero=True)
-    )
+def resolve_timeout(runner: Runner, timeout: object) -> float | None:
+    if timeout is ...:
+        return runner.config.acquire_timeout
+    return NO_QUEUE if timeout is NO_QUEUE else seconds("timeout", timeout, zero=True)
 
 
-def require_open(driver: Driver) -> None:
+def require_open(runner: Runner) -> None:
     """Refuse a call that could never be answered."""
-    if driver.core.closed or driver.core.guard.defunct():
-        raise driver.core.closed_error()
+    if runner.state.closed or runner.state.lock.defunct():
+        raise runner.state.refusals.closed()
     if get_ident() in lock.locking:
         raise PoolError("a finalizer that interrupts a pool can release, but cannot acquire")
 
 
 def checkout(
-    driver: Driver,
+    runner: Runner,
     shard: Shard,
     timeout: float | None,
-    lease: LeaseBase[Any] | None = None,
-    rejection: BaseException | None = None,
-    started: float | None = None,
+    started: float,
+    lease: AnyLease | None,
+    rejection: BaseException | None,
+    waiter: Waiter | None,
 ) -> Flow[Any]:
     """Give a lease. One passed in is in custody; `rejection` is what its `recycle` raised."""
-    core = driver.core
-    deadline = inf if timeout is None or timeout is NO_QUEUE else (started or now()) + timeout
+    state = runner.state
     if lease is None:
-        if get_ident() in lock.locking:
-            require_open(driver)
-        if shard.summoned:
-            driver.do_chores(shard)
+        require_open(runner)
+        runner.run_owner_jobs(shard)
         lease = shard.lend() or shard.lease_type(shard)
-    ticket = Ticket(shard, lease, driver.bell(), deadline)
-    ticket.queues = timeout is not NO_QUEUE
-    ticket.insists = timeout == 0 or not ticket.queues
+    if waiter is None:
+        waiter = Waiter(lease, runner.waker())
+        if lease._connection is not None:
+            waiter.set_state(WaiterState.GRANTED)
+    hurried = timeout == 0 or timeout is NO_QUEUE
+    if hurried:
+        waiter.queues, waiter.takes_spare = timeout is not NO_QUEUE, False
+    if timeout is not None and timeout is not NO_QUEUE:
+        waiter.deadline = started + timeout
     try:
         if rejection is not None:
-            _reject(driver, ticket, "recycle", rejection)
+            _reject(runner, waiter, "recycle", rejection)
         while True:
-            if lease._entry is not None and not ticket.checking:
-                yield from _check(driver, ticket)
-                if not ticket.checking and lease._hand_out():
-                    break
-            if ticket.checking and timeout and now() >= deadline:
-                core.time_out(ticket)
-            else:
-                if not (core.relay.open and _join_relay(driver, ticket)):
-                    require_open(driver)
-                    core.request(ticket)
-                if not ticket.answered:
-                    yield from _wait(driver, ticket)
-            if ticket.error is not None:
-                raise ticket.error
-        if driver.config.leak_timeout is not None:
-            lease._entry.loan = Loan(now(), lease._entry.uses, _stack())
-        if shard.summoned:
-            driver.do_chores(shard)
+            if waiter.state in IN_QUEUE:
+                yield from _wait(runner, waiter)
+            if waiter.error is not None:
+                raise waiter.error
+            if waiter.state == WaiterState.GRANTED:
+                yield from _check(runner, waiter, lease._connection)
+            if waiter.state in (WaiterState.GRANTED, WaiterState.DIALLED) and lease._hand_out():
+                break
+            if hurried or not waiter.try_join():
+                _ask_again(runner, waiter, patient=not hurried)
+        if runner.config.leak_timeout is not None:
+            lease._connection.checkout = Checkout(now(), lease._connection.uses, _stack())
+        runner.run_owner_jobs(shard)
     except BaseException:
-        core.give_up(ticket)
-        driver.do_chores(shard)
+        state.give_up(waiter)
+        runner.run_owner_jobs(shard)
         raise
     finally:
-        ticket.error = rejection = None  # or they, their tracebacks and this frame make a cycle
-    del ticket.lease  # another thread may still refer to the ticket, and must not hide a leak
+        rejection = None  # or it, its traceback and this frame make a cycle
+    waiter.leave()
     return lease
 
 
-def _join_relay(driver: Driver, ticket: Ticket) -> bool:
-    """Join, if this is a newcomer with nothing to settle, and whose shard owns nothing."""
-    shard, relay = ticket.shard, driver.core.relay
-    if not shard.relays or shard.size or shard.busy or ticket.turn or ticket.insists:
-        return False
-    if not relay.join(ticket) or len(relay.waits) > UNCOUNTED_WAITS:
-        driver.core.check_relay()
-    return True
+def _ask_again(runner: Runner, waiter: Waiter, *, patient: bool) -> None:
+    if waiter.state == WaiterState.REFUSED:
+        return
+    require_open(runner)
+    if patient and waiter.state == WaiterState.CHECKING and now() >= waiter.deadline:
+        runner.state.time_out(waiter)
+    else:
+        runner.state.request(waiter)
 
 
-def _wait(driver: Driver, ticket: Ticket) -> Flow[None]:
+def _wait(runner: Runner, waiter: Waiter) -> Flow[None]:
     while True:
-        if not ticket.relayed:
-            driver.do_chores(ticket.shard, ticket.bell)
-        if ticket.answered:
+        longest = runner.before_wait(waiter.shard, waiter.waker)
+        if waiter.state not in IN_QUEUE:
             return
-        moment = now()
-        if moment >= ticket.deadline:
-            driver.core.time_out(ticket)
-            if not ticket.answered:  # a returner has it in hand
-                yield ticket.bell.wait(CHECK_GRACE)
-        elif moment >= ticket.patient_until:
-            driver.core.insist(ticket)
+        if (left := min(waiter.deadline, waiter.patient_until) - (moment := now())) > 0:
+            yield waiter.waker.wait(min(left, longest))
+        elif runner.state.lock.defunct():
+            raise runner.state.refusals.closed()
+        elif moment >= waiter.deadline:
+            runner.state.time_out(waiter)
         else:
-            yield ticket.bell.wait(min(ticket.deadline, ticket.patient_until) - moment)
+            runner.state.lose_patience(waiter)
 
 
-def _check(driver: Driver, ticket: Ticket) -> Flow[None]:
-    """Make the ticket's grant fit for use. If it is not, `ticket.checking` stays set."""
-    lease, recycle = ticket.lease, None if ticket.fresh else driver.hooks.recycle
-    entry = lease._entry
-    if (recycle is None and entry.form is Form.ATTACHED) or not driver.core.gate.usable(
-        entry, now()
-    ):
+def _check(runner: Runner, waiter: Waiter, connection: Connection) -> Flow[None]:
+    """Make the waiter's grant fit for use. If it is not, the waiter is left CHECKING."""
+    recycle = runner.hooks.recycle
+    if recycle is None and connection.form is Form.ATTACHED:
         return
-    ticket.checking = True
-    if entry.form is Form.MOVED and not detach(driver, entry):
+    if not runner.state.flags.usable(connection, now()):
         return
-    deadline = max(ticket.deadline, now() + CHECK_GRACE)
+    waiter.begin_check()
+    if connection.form is Form.MOVED and not detach(runner, connection):
+        return
+    deadline = max(waiter.deadline, now() + CHECK_GRACE)
     hook = "attach"
     try:
-        if entry.form is Form.DETACHED:
-            yield driver.within(deadline, driver.step(attach(driver, entry)))
+        if connection.form is Form.DETACHED:
+            yield runner.within(deadline, runner.step(attach(runner, connection)))
         if recycle is not None:
             hook = "recycle"
-            left = None if ticket.deadline == inf else max(0.0, ticket.deadline - now())
-            yield driver.within(deadline, recycle(entry.conn, lease._meta(left)))
+            left = None if waiter.deadline == inf else max(0.0, waiter.deadline - now())
+            yield runner.within(deadline, recycle(connection.conn, waiter.lease._meta(left)))
     except Exception as error:
-        _reject(driver, ticket, hook, error)
+        _reject(runner, waiter, hook, error)
     else:
-        ticket.checking = False
+        waiter.pass_check()
 
 
-def _reject(driver: Driver, ticket: Ticket, hook: str, error: BaseException) -> None:
-    ticket.checking = True
+def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException) -> None:
+    waiter.begin_check()
     if not isinstance(error, Exception):
         raise error
     if hook == "recycle":
-        driver.core.count("recycle_failures")
-    report(driver, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
+        runner.state.count("recycle_failures")
+    report(runner, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
     if isinstance(error, Overdue):
-        driver.core.time_out(ticket)
-        if ticket.error is not None:
-            raise ticket.error
+        runner.state.time_out(waiter)
 
 
 def _stack() -> str:

@@ -1,18 +1,21 @@
-"""What a flow is, and what it needs from the driver that runs it."""
+"""What a flow is, and what it needs from the runner that runs it."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 from inspect import iscoroutinefunction
 from traceback import walk_tb
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from .._config import Config
 from .._engine import now
+from .._engine.waker import Waker
 from .._manager import PLAIN_HOOKS, AsyncManager, Manager, override
 from .._runtime.tls import recover_from_tls
-from .._state.idle import Mobility
-from .._state.pool_state import Core
-from .._state.records import Bell, Outcome, Shard
+from .._state.connection import Mobility
+from .._state.pool_state import PoolState
+from .._state.shard import Shard
+from .._state.waiter import Completion
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ Flow = Generator[Any, Any, T]
 """A procedure written once for threads and coroutines.
 
 It yields each call that may block, as in `conn = yield manager.connect()`. With a sync manager the
-call is over by then, and the driver sends its result straight back. With an async one the driver
+call is over by then, and the runner sends its result straight back. With an async one the runner
 awaits it first. Handlers for cancellation never yield, so a second cancellation cannot hurt.
 """
 
@@ -37,33 +40,44 @@ class Hooks:
         self.reset = override(manager, "reset")
 
 
-class Driver(Protocol):
+class Runner(ABC):
+    """Runs one pool's flows in one process, by blocking or by awaiting."""
+
     config: Config
-    core: Core
+    state: PoolState
     hooks: Hooks
     mobility: Mobility
 
-    def bell(self) -> Bell:
-        """A bell for the calling thread or task."""
+    @abstractmethod
+    def waker(self) -> Waker:
+        """A waker for the calling thread or task."""
 
+    @abstractmethod
     def step(self, flow: Flow[None]) -> Any:
         """A step that runs a whole flow."""
 
+    @abstractmethod
     def within(self, deadline: float, step: Any) -> Any:
         """The same step, cut short with `Overdue` at the deadline if it can be."""
 
-    def shut(self, own: Shard | None, prompt: Outcome | None, whole: Outcome | None) -> None:
-        """Close the core, with these arguments, and stop the timers."""
+    @abstractmethod
+    def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
+        """Close the pool's state, with these arguments, and stop the timers."""
 
-    def do_chores(self, shard: Any, bell: Bell | None = None) -> None:
-        """If the caller owns `shard`, do the work that only it may do. More work rings `bell`."""
+    @abstractmethod
+    def before_wait(self, shard: Shard | None, waker: Waker) -> float:
+        """Help along what a caller is about to wait for. Gives the longest that it may sleep."""
+
+    @abstractmethod
+    def run_owner_jobs(self, shard: Shard) -> None:
+        """If the caller owns `shard`, do the work that only it may do."""
 
 
 class Overdue(Exception):
     """A check was cut short by its acquire's deadline."""
 
 
-def report(driver: Driver, what: str, error: BaseException, level: int = logging.WARNING) -> None:
+def report(runner: Runner, what: str, error: BaseException, level: int = logging.WARNING) -> None:
     """Deal with an error that no caller will see, on the thread that met it, and log it.
 
     Its text may hold a password, so only its type and place are shown. Handlers find it in
@@ -75,21 +89,22 @@ def report(driver: Driver, what: str, error: BaseException, level: int = logging
         detail += f" at {frame.f_code.co_filename}:{line}"
     if isinstance(error, TypeError | AttributeError | NameError):  # a bug, not a bad connection
         level = logging.WARNING
-        hook = getattr(driver.hooks.manager, what, None) if driver.mobility.on_loops else None
+        hook = getattr(runner.hooks.manager, what, None) if runner.mobility.on_loops else None
         if hook and what not in PLAIN_HOOKS and not iscoroutinefunction(hook):
             detail += "; should it be `async def`?"
     log.log(
-        level, "pool %r: %s raised %s", driver.config.name, what, detail, extra={"error": error}
+        level, "pool %r: %s raised %s", runner.config.name, what, detail, extra={"error": error}
     )
 
 
-def wait_for(driver: Driver, shard: Shard | None, outcome: Outcome, deadline: float) -> Flow[bool]:
+def wait_for(
+    runner: Runner, shard: Shard | None, completion: Completion, deadline: float
+) -> Flow[bool]:
     """Wait for background work, and say whether it finished in time."""
     while True:
-        if shard is not None:
-            driver.do_chores(shard, outcome.bell)
-        if not outcome.pending:
+        longest = runner.before_wait(shard, completion.waker)
+        if not completion.pending:
             return True
         if (left := deadline - now()) <= 0:
             return False
-        yield outcome.bell.wait(left)
+        yield completion.waker.wait(min(left, longest))

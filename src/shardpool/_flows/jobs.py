@@ -6,47 +6,53 @@ manager, which is how a job ends when its thread or loop is gone.
 
 from .._errors import PoolError
 from .._runtime.tls import recover_from_tls
-from .._state.records import Entry, Errand, Form, Outcome, Shard
-from .flow import Driver, Flow, log, report
+from .._state.connection import Connection, Form
+from .._state.shard import Dial, Shard, Transfer
+from .._state.waiter import Completion
+from .flow import Flow, Runner, log, report
 
 
-def detach(driver: Driver, entry: Entry) -> bool:
+def detach(runner: Runner, connection: Connection) -> bool:
     """Call the manager's `detach`, and say whether the connection survived."""
     try:
-        parked = driver.hooks.manager.detach(entry.conn)
+        parked = runner.hooks.manager.detach(connection.conn)
     except Exception as error:
-        entry.form = Form.ATTACHED
-        report(driver, "detach", error)
+        connection.form = Form.ATTACHED
+        report(runner, "detach", error)
         return False
-    entry.wrapped = parked is not entry.conn
-    entry.conn, entry.form = parked, Form.DETACHED
+    connection.wrapped = parked is not connection.conn
+    connection.conn, connection.form = parked, Form.DETACHED
+    connection.pin()
     return True
 
 
-def attach(driver: Driver, entry: Entry) -> Flow[None]:
-    entry.form = Form.LOST if entry.wrapped else Form.ATTACHED  # in case this fails
-    conn = driver.hooks.manager.attach(entry.conn)
-    if driver.mobility.on_loops:  # a thread must not pause here, where a signal would lose `conn`
+def attach(runner: Runner, connection: Connection) -> Flow[None]:
+    connection.form = Form.LOST if connection.wrapped else Form.ATTACHED  # in case this fails
+    conn = runner.hooks.manager.attach(connection.conn)
+    if runner.mobility.on_loops:  # a thread must not pause here, where a signal would lose `conn`
         conn = yield conn
-    entry.conn, entry.form = conn, Form.ATTACHED
+        connection.unpin()
+    connection.conn, connection.form = conn, Form.ATTACHED
 
 
-def dial(driver: Driver, errand: Errand, aborts: tuple[type[BaseException], ...]) -> Flow[None]:
+def open_connection(
+    runner: Runner, dial: Dial, aborts: tuple[type[BaseException], ...]
+) -> Flow[None]:
     """Open a connection. `aborts` are the exceptions that mean that the job was called off."""
-    core, config = driver.core, driver.config
+    state, config = runner.state, runner.config
     try:
         try:
             yield
-            conn = yield driver.hooks.manager.connect()
+            conn = yield runner.hooks.manager.connect()
         except aborts:
             raise
         except BaseException as error:
-            if core.dial_failed(errand, error, True) is False:
-                report(driver, "a dial whose caller had gone", error)
+            if state.dial_failed(dial, error, True) is False:
+                report(runner, "a dial whose caller had gone", error)
             else:
                 recover_from_tls(error)
         else:
-            if core.dialled(errand, conn):
+            if state.dialled(dial, conn):
                 log.warning(
                     "pool %r has more than max_size=%d connections, as that is a limit per "
                     "thread; set max_total to limit the process",
@@ -54,38 +60,40 @@ def dial(driver: Driver, errand: Errand, aborts: tuple[type[BaseException], ...]
                     config.max_size,
                 )
     except BaseException:  # called off; or, on a bound main thread, cut short by a signal
-        core.dial_failed(errand, PoolError(f"pool {config.name!r}: the dial was cancelled"), False)
+        state.dial_failed(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"), False)
         raise
 
 
-def fetch(driver: Driver, shard: Shard, entry: Entry, errand: Errand | None) -> Flow[None]:
+def detach_idle(
+    runner: Runner, shard: Shard, connection: Connection, transfer: Transfer | None
+) -> Flow[None]:
     """Detach an idle connection on its own loop, so that others can take it."""
     intact = False
     try:
         yield
-        intact = detach(driver, entry)
+        intact = detach(runner, connection)
     finally:
-        driver.core.detached(shard, entry, errand, intact)
+        runner.state.detached(shard, connection, transfer, intact)
 
 
 def close(
-    driver: Driver, entry: Entry, errand: Errand | None, outcome: Outcome | None
+    runner: Runner, connection: Connection, transfer: Transfer | None, completion: Completion | None
 ) -> Flow[None]:
     """The one path that destroys a connection."""
     try:
         yield
-        if entry.form is Form.DETACHED:
+        if connection.form is Form.DETACHED:
             try:
-                yield from attach(driver, entry)
+                yield from attach(runner, connection)
             except Exception as error:
-                report(driver, "attach", error)
-        if entry.form is not Form.LOST:
-            yield driver.hooks.manager.disconnect(entry.conn)
+                report(runner, "attach", error)
+        if connection.form is not Form.LOST:
+            yield runner.hooks.manager.disconnect(connection.conn)
     except Exception as error:
-        report(driver, "disconnect", error)
+        report(runner, "disconnect", error)
     finally:
         try:
-            driver.core.disconnected(entry, errand, outcome)
+            runner.state.disconnected(connection, transfer, completion)
         except BaseException:  # a signal, on a bound main thread
-            driver.core.disconnected(entry, errand, outcome)
+            runner.state.disconnected(connection, transfer, completion)
             raise

@@ -4,33 +4,31 @@ from math import inf
 
 from .._config import seconds
 from .._engine import now
-from .._state.records import Outcome, Shard, Ticket
+from .._state.shard import Shard
+from .._state.waiter import Completion
 from .checkout import CHECK_GRACE, require_open
-from .flow import Driver, Flow, wait_for
+from .flow import Flow, Runner, wait_for
 from .returns import CLOSE_WAIT
 
 
-def warm(driver: Driver, shard: Shard) -> Flow[None]:
-    timeout = driver.config.acquire_timeout or inf
-    outcome = Outcome(driver.bell())
-    for _ in range(2 * driver.config.min_idle):  # a step can be undone, by `invalidate` or a thief
-        require_open(driver)
-        if not driver.core.warm(shard, outcome):
+def warm(runner: Runner, shard: Shard) -> Flow[None]:
+    timeout = runner.config.acquire_timeout or inf
+    completion = Completion(runner.waker())
+    for _ in range(2 * runner.config.min_idle):  # a step can be undone, by `invalidate` or a thief
+        require_open(runner)
+        if not runner.state.warm(shard, completion):
             break
-        deadline = now() + timeout
-        if not (yield from wait_for(driver, shard, outcome, deadline)):
-            ticket = Ticket(shard, shard.lease_type(shard), outcome.bell, deadline)
-            driver.core.warm_timed_out(ticket)
-            outcome.error = ticket.error
-        if outcome.error is not None:
-            raise outcome.error
-    require_open(driver)
+        if not (yield from wait_for(runner, shard, completion, now() + timeout)):
+            completion.error = runner.state.warm_timed_out(shard)
+        if completion.error is not None:
+            raise completion.error
+    require_open(runner)
 
 
-def drain(driver: Driver, own: Shard | None) -> Flow[None]:
-    prompt = Outcome(driver.bell())
-    driver.core.drain(own, prompt)
-    yield from wait_for(driver, own, prompt, now() + CLOSE_WAIT)
+def drain(runner: Runner, own: Shard | None) -> Flow[None]:
+    prompt = Completion(runner.waker())
+    runner.state.drain(own, prompt)
+    yield from wait_for(runner, own, prompt, now() + CLOSE_WAIT)
 
 
 def resolve_wait(wait: object) -> float | None:
@@ -40,11 +38,11 @@ def resolve_wait(wait: object) -> float | None:
     return inf if checked is None else checked
 
 
-def close(driver: Driver, own: Shard | None, wait: float | None) -> Flow[bool]:
+def close(runner: Runner, own: Shard | None, wait: float | None) -> Flow[bool]:
     """Close the pool. Says whether all its connections are closed by the time this returns."""
     started = now()
-    prompt, whole = Outcome(driver.bell()), Outcome(driver.bell())
-    driver.shut(own, prompt, whole)
+    prompt, whole = Completion(runner.waker()), Completion(runner.waker())
+    runner.shut(own, prompt, whole)
     patience = CLOSE_WAIT if wait is None else max(wait, CHECK_GRACE)
-    yield from wait_for(driver, own, prompt, started + min(patience, CLOSE_WAIT))
-    return (yield from wait_for(driver, own, whole, started + (wait or 0)))
+    yield from wait_for(runner, own, prompt, started + min(patience, CLOSE_WAIT))
+    return (yield from wait_for(runner, own, whole, started + (wait or 0)))

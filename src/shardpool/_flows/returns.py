@@ -1,39 +1,38 @@
 """The flows that end a lease. Each starts with the lease in custody, and leaves it empty."""
 
-from typing import Any
-
-from .._engine import LeaseBase, now
+from .._engine import now
 from .._errors import PoolError
 from .._runtime.tls import recover_from_tls
-from .._state.records import Outcome
-from .flow import Driver, Flow, log, report, wait_for
+from .._state.shard import AnyLease
+from .._state.waiter import Completion
+from .flow import Flow, Runner, log, report, wait_for
 from .jobs import detach
 
 CLOSE_WAIT = 1.0
 """Seconds that a caller waits for a close. One that takes longer goes on in the background."""
 
 
-def give_back(driver: Driver, lease: LeaseBase[Any], commit: bool, error: object) -> Flow[None]:
+def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> Flow[None]:
     """The whole return. `error` is what left the `with` block, if anything did."""
-    core, hooks, conn = driver.core, driver.hooks, lease._entry.conn
+    state, hooks, conn = runner.state, runner.hooks, lease._connection.conn
     try:
         if error is not None:
             recover_from_tls(error)
         if commit and hooks.commit is not None:
             if lease._ops:
-                log.warning("pool %r: not committed, as an operation is open", driver.config.name)
+                log.warning("pool %r: not committed, as an operation is open", runner.config.name)
             else:
                 try:
                     yield hooks.commit(conn)
                 except Exception as failure:
-                    yield from give_back(driver, lease, False, failure)
+                    yield from give_back(runner, lease, False, failure)
                     raise
         if error is not None and not isinstance(error, Exception):
-            core.discard(lease, True, None)  # let an interruption go on at once
-        elif lease._ops or (error is not None and not _survives(driver, conn, error)):
-            yield from discard(driver, lease, poisoned=True)
-        elif not core.gate.usable(lease._entry, now()):
-            yield from discard(driver, lease)
+            state.discard(lease, True, None)  # let an interruption go on at once
+        elif lease._ops or (error is not None and not _survives(runner, conn, error)):
+            yield from discard(runner, lease, poisoned=True)
+        elif not state.flags.usable(lease._connection, now()):
+            yield from discard(runner, lease)
         else:
             fault = None
             try:
@@ -41,92 +40,92 @@ def give_back(driver: Driver, lease: LeaseBase[Any], commit: bool, error: object
                     yield hooks.reset(conn)
             except Exception as failure:
                 fault = failure
-            yield from after_reset(driver, lease, fault)
+            yield from after_reset(runner, lease, fault)
     except BaseException:
-        core.discard(lease, True, None)
+        state.discard(lease, True, None)
         raise
 
 
-def after_reset(driver: Driver, lease: LeaseBase[Any], fault: BaseException | None) -> Flow[None]:
+def after_reset(runner: Runner, lease: AnyLease, fault: BaseException | None) -> Flow[None]:
     """The rest of a return. `fault` is what `reset` raised, if anything."""
-    core = driver.core
+    state = runner.state
     try:
         if fault is not None:
             if not isinstance(fault, Exception):
                 raise fault
-            core.count("reset_failures")
-            report(driver, "reset", fault)
-            yield from discard(driver, lease)
-        elif core.put_back(lease):
-            if detach(driver, lease._entry):
-                core.put_back(lease)
+            state.count("reset_failures")
+            report(runner, "reset", fault)
+            yield from discard(runner, lease)
+        elif state.put_back(lease):
+            if detach(runner, lease._connection):
+                state.put_back(lease)
             else:
-                yield from discard(driver, lease)
-        driver.do_chores(lease._shard)
+                yield from discard(runner, lease)
+        runner.run_owner_jobs(lease._shard)
     except BaseException:
-        core.discard(lease, True, None)
+        state.discard(lease, True, None)
         raise
 
 
-def discard(driver: Driver, lease: LeaseBase[Any], *, poisoned: bool = False) -> Flow[None]:
-    outcome = Outcome(driver.bell())
-    driver.core.discard(lease, poisoned, outcome)
-    yield from wait_for(driver, lease._shard, outcome, now() + CLOSE_WAIT)
+def discard(runner: Runner, lease: AnyLease, *, poisoned: bool = False) -> Flow[None]:
+    completion = Completion(runner.waker())
+    runner.state.discard(lease, poisoned, completion)
+    yield from wait_for(runner, lease._shard, completion, now() + CLOSE_WAIT)
 
 
 def return_for_another(
-    driver: Driver, lease: LeaseBase[Any], commit: bool, error: object, outcome: Outcome
+    runner: Runner, lease: AnyLease, commit: bool, error: object, completion: Completion
 ) -> Flow[None]:
     """A background job: the return, on the owner's thread or loop, of a lease released elsewhere.
 
-    `outcome.pending` is set while the releaser is there to be told of a failed commit.
+    `completion.pending` is set while the releaser is there to be told of a failed commit.
     """
     failure: BaseException | None = None
     try:
         yield
-        yield from give_back(driver, lease, commit, error)
+        yield from give_back(runner, lease, commit, error)
     except Exception as raised:
         failure = raised
     except BaseException:
-        driver.core.discard(lease, False, None)
-        if commit and driver.hooks.commit is not None:
+        runner.state.discard(lease, False, None)
+        if commit and runner.hooks.commit is not None:
             failure = PoolError("not committed: the connection's thread or loop has ended")
         raise
     finally:
-        if failure is not None and not outcome.pending:
-            report(driver, "the commit of a lease that was released elsewhere", failure)
-        outcome.error, outcome.pending = failure, 0
-        outcome.bell.ring()
+        if failure is not None and not completion.pending:
+            report(runner, "the commit of a lease that was released elsewhere", failure)
+        completion.error, completion.pending = failure, 0
+        completion.waker.wake()
 
 
-def give_away(driver: Driver, lease: LeaseBase[Any], *, leaked: bool) -> bool:
+def give_away(runner: Runner, lease: AnyLease, *, leaked: bool) -> bool:
     """Leave the connection to its holder for good. Says whether the lease still had one."""
-    entry = lease._entry
-    if entry is None or driver.core.forget(lease, leaked) is False:
+    connection = lease._connection
+    if connection is None or runner.state.give_away(lease, leaked) is False:
         return False
     try:
-        driver.hooks.manager.disown(entry.conn)
+        runner.hooks.manager.disown(connection.conn)
     except Exception as failure:
-        report(driver, "disown", failure)
+        report(runner, "disown", failure)
     return True
 
 
-def collected(driver: Driver, lease: LeaseBase[Any]) -> None:
+def collected(runner: Runner, lease: AnyLease) -> None:
     """Account for a lease that was dropped with its connection in it."""
     if not lease._claim():  # a return or a checkout was cut short
-        driver.core.discard(lease, True, None)
-    elif give_away(driver, lease, leaked=True):  # the connection may still be in use
+        runner.state.discard(lease, True, None)
+    elif give_away(runner, lease, leaked=True):  # the connection may still be in use
         log.warning(
             "pool %r: a lease was collected without being released, so its connection has leaked; "
             "use `%s pool.acquire() as conn:`, or keep the lease and release it",
-            driver.config.name,
-            "async with" if driver.mobility.on_loops else "with",
+            runner.config.name,
+            "async with" if runner.mobility.on_loops else "with",
         )
 
 
-def _survives(driver: Driver, conn: object, error: object) -> bool:
+def _survives(runner: Runner, conn: object, error: object) -> bool:
     try:
-        return bool(driver.hooks.manager.survives(conn, error))
+        return bool(runner.hooks.manager.survives(conn, error))
     except Exception as failure:
-        report(driver, "survives", failure)
+        report(runner, "survives", failure)
         return False

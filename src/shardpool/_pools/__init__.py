@@ -1,1 +1,1 @@
-"""The two pools: thin drivers that do the blocking or the awaiting for the core."""
+"""The two pools: thin drivers that do the blocking or the awaiting for the state."""

@@ -12,15 +12,16 @@ from .._flows import lifecycle, returns
 from .._flows.checkout import CHECK_GRACE, checkout, resolve_timeout
 from .._flows.flow import wait_for
 from .._manager import AsyncManager
-from .._state.records import Outcome
-from .awaiting import AwaitingDriver, LoopShard, drive, failure_of
+from .._state.waiter import Completion
+from .awaiting import drive, failure_of
 from .base import BasePool
 from .lease import BaseLease
+from .loop_runner import LoopRunner, LoopShard
 
 C = TypeVar("C")
 
 
-class AsyncLease(BaseLease[C]):
+class AsyncLease(BaseLease[C, LoopShard]):
     """The right to use one connection, from `AsyncPool.acquire()`.
 
     In `async with` it gives the connection, commits on a clean exit, and returns it. A lease is
@@ -37,7 +38,7 @@ class AsyncLease(BaseLease[C]):
     async def discard(self) -> None:
         """End the lease and close the connection."""
         if self._claim():
-            await drive(returns.discard(self._shard.driver, self))
+            await drive(returns.discard(self._shard.runner, self))
 
     async def __aenter__(self) -> C:
         return self._enter()
@@ -52,22 +53,22 @@ class AsyncLease(BaseLease[C]):
             await rest
 
     async def _return(self, commit: bool, error: object) -> None:
-        shard: LoopShard = self._shard
-        driver = shard.driver
-        if driver.core.guard.defunct():
+        shard = self._shard
+        runner = shard.runner
+        if runner.state.lock.defunct():
             return None
         # An interruption calls no hook, and may come from a finalizer, with no loop running.
         interrupted = error is not None and not isinstance(error, Exception)
         if interrupted or shard.loop is _get_running_loop():
-            return await drive(returns.give_back(driver, self, commit, error))
-        outcome = Outcome(driver.bell())
-        outcome.pending = shard.loop.is_running()
-        driver.start(
-            "return", shard, returns.return_for_another(driver, self, commit, error, outcome)
+            return await drive(returns.give_back(runner, self, commit, error))
+        completion = Completion(runner.waker())
+        completion.pending = shard.loop.is_running()
+        runner.start(
+            "return", shard, returns.return_for_another(runner, self, commit, error, completion)
         )
-        await drive(wait_for(driver, None, outcome, inf))
-        if outcome.error is not None:
-            raise outcome.error
+        await drive(wait_for(runner, None, completion, inf))
+        if completion.error is not None:
+            raise completion.error
         return None
 
     async def _after_commit(self, trouble: object) -> None:
@@ -80,7 +81,7 @@ class AsyncLease(BaseLease[C]):
             del trouble, failure  # or it, its traceback and this frame make a cycle
 
     async def _after_reset(self, trouble: object) -> None:
-        await drive(returns.after_reset(self._shard.driver, self, await failure_of(trouble)))
+        await drive(returns.after_reset(self._shard.runner, self, await failure_of(trouble)))
 
 
 class Acquiring(AcquiringBase[C], Coroutine[Any, Any, AsyncLease[C]]):
@@ -114,7 +115,7 @@ class Acquiring(AcquiringBase[C], Coroutine[Any, Any, AsyncLease[C]]):
         return self._hold(await checkout)
 
 
-class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
+class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C], LoopRunner]):
     """A connection pool for coroutines: one pool, and one cap, for any number of loops and threads.
 
     Each loop has its own shard. Connections stay on their loop unless the manager defines `detach`
@@ -123,8 +124,7 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
     """
 
     _manager_type = AsyncManager
-    _driver_type = AwaitingDriver
-    _driver: AwaitingDriver
+    _runner_type = LoopRunner
 
     def acquire(self, timeout: Duration | EllipsisType | None = ...) -> Acquiring[C]:
         """Get a connection with `async with pool.acquire() as conn`, or a lease with `await`.
@@ -135,12 +135,12 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
 
     async def warm(self) -> None:
         """Fill the running loop's shard to `min_idle`, as `Pool.warm` does a thread's."""
-        await drive(lifecycle.warm(self._driver, self._shard()))
+        await drive(lifecycle.warm(self._runner, self._shard()))
 
     async def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, as `Pool.close` does. Each loop closes its own connections."""
-        driver, patience = self._driver, lifecycle.resolve_wait(wait)
-        return await drive(lifecycle.close(driver, driver.current_shard(), patience))
+        runner, patience = self._runner, lifecycle.resolve_wait(wait)
+        return await drive(lifecycle.close(runner, runner.current_shard(), patience))
 
     async def __aenter__(self) -> Self:
         return self
@@ -154,21 +154,21 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C]]):
         await self.close()
 
     def _shard(self) -> LoopShard:
-        driver, loop = self._driver, get_running_loop()
-        return driver.shards.get(loop) or driver.new_shard(AsyncLease, loop)
+        runner, loop = self._runner, get_running_loop()
+        return runner.shard_of(loop) or runner.new_shard(AsyncLease, loop)
 
     async def _checkout(
-        self, timeout: object, lease: AsyncLease[C] | None, trouble: object, started: float | None
+        self, timeout: object, started: float, lease: AsyncLease[C] | None, trouble: object, _: None
     ) -> AsyncLease[C]:
-        driver, failure = self._driver, None
-        seconds = resolve_timeout(driver, timeout)
-        if lease is not None and started is not None and trouble is not None:
+        runner, failure = self._runner, None
+        seconds = resolve_timeout(runner, timeout)
+        if lease is not None and trouble is not None:
             deadline = inf if seconds is None else max(started + seconds, now() + CHECK_GRACE)
             failure = await failure_of(trouble, deadline)
             if failure is None and lease._hand_out():
                 return lease
             if not isinstance(failure, Exception | None):  # there may be no loop to go on with
-                driver.core.discard(lease, False, None)
+                runner.state.discard(lease, False, None)
                 raise failure
-        flow = checkout(driver, self._shard(), seconds, lease, failure, started)
+        flow = checkout(runner, self._shard(), seconds, started, lease, failure, None)
         return await drive(flow)  # type: ignore[no-any-return]

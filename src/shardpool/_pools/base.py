@@ -6,25 +6,25 @@ from itertools import count as counter
 from typing import Any, ClassVar, Generic, TypeVar
 
 from .._config import Config, Duration, Reservoir, count, limit, seconds
-from .._engine import Ring
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, diagnose
 from .._runtime.process import in_forked_child, keep_forever, this_process
-from .._state.idle import Mobility
+from .._state.connection import Mobility
 from .._state.lock import put_off
-from .runner import BaseDriver
+from .runner import BaseRunner
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
+R = TypeVar("R", bound=BaseRunner)
 
 _numbers = counter(1)  # `next` is atomic
-_pools: set[weakref.ref["BasePool[Any]"]] = set()  # changed one atomic call at a time
+_pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
 
 
-class BasePool(Generic[M]):
+class BasePool(Generic[M, R]):
     _manager_type: ClassVar[type[Any]]
-    _driver_type: ClassVar[type[BaseDriver]]
+    _runner_type: type[R]
 
     def __init__(
         self,
@@ -74,58 +74,54 @@ class BasePool(Generic[M]):
             name=name or f"pool-{next(_numbers)}",
         )
         mobility = _mobility(manager, config)
-        ring = Ring(reservoir.capacity) if reservoir else None
-        if reservoir:
-            reservoir._claim()
         # Replaced only by the fork hook.
-        self._latest: Any = self._driver_type(config, Hooks(manager), mobility, ring)
+        self._latest = self._runner_type(config, Hooks(manager), mobility)
+        if reservoir is not None:
+            reservoir._claim()
         _pools.add(weakref.ref(self, _pools.discard))
 
     @property
-    def _driver(self) -> Any:
+    def _runner(self) -> R:
         this_process()
         return self._latest
 
     @property
     def config(self) -> Config:
         """The settled options."""
-        config: Config = self._driver.config
-        return config
+        return self._runner.config
 
     @property
     def closed(self) -> bool:
         """Whether `close()` has been called."""
-        return bool(self._driver.core.closed)
+        return self._runner.state.closed
 
     def invalidate(self) -> None:
         """Retire every connection that has been opened, or has begun opening, so far.
 
         None of them is handed out again. Leases keep working, and close on return.
         """
-        self._driver.core.invalidate()
+        self._runner.state.invalidate()
 
     def metrics(self) -> Metrics:
         """The figures of the whole process."""
-        core = self._driver.core
-        metrics: Metrics = core.metrics() or core.read_metrics()
-        return metrics
+        return self._runner.state.metrics()
 
     def diagnose(self, since: Metrics | None = None) -> list[Finding]:
         """Say what is wrong and which setting to change, worst first. A healthy pool gives `[]`.
 
         It judges the time since an earlier `metrics()` reading, or else the pool's whole life.
         """
-        return diagnose(self.config, self.metrics(), since, movable=self._driver.mobility.movable)
+        return diagnose(self.config, self.metrics(), since, movable=self._runner.mobility.movable)
 
     def local_size(self) -> int:
         """The connections of the calling thread's shard: idle, leased or being opened."""
-        shard = self._driver.current_shard()
-        return 0 if shard is None else int(shard.size)
+        shard = self._runner.current_shard()
+        return 0 if shard is None else shard.size
 
     def local_idle(self) -> int:
         """The idle connections of the calling thread's shard."""
-        shard = self._driver.current_shard()
-        return 0 if shard is None else int(shard.idle_count)
+        shard = self._runner.current_shard()
+        return 0 if shard is None else shard.idle_count
 
     def __repr__(self) -> str:
         if not hasattr(self, "_latest"):
@@ -133,26 +129,25 @@ class BasePool(Generic[M]):
         return f"<{type(self).__name__} {self.config.name!r}{', closed' if self.closed else ''}>"
 
     def __del__(self) -> None:
-        driver = getattr(self, "_latest", None)
-        if driver is None or driver.core.closed or driver.core.guard.defunct():
+        runner = getattr(self, "_latest", None)
+        if runner is None or runner.state.closed or runner.state.lock.defunct():
             return
-        if not put_off(_close_dropped, driver):
-            _close_dropped(driver)
+        if not put_off(_close_dropped, runner):
+            _close_dropped(runner)
 
     def _after_fork(self) -> None:
         old = self._latest
-        keep_forever(old)
-        ring = Ring(old.config.reservoir.capacity) if old.config.reservoir else None
-        self._latest = self._driver_type(old.config, old.hooks, old.mobility, ring)
-        if old.core.closed:
-            self._latest.core.start_closed()
+        keep_forever((old, old.state.registry.everything()))
+        self._latest = self._runner_type(old.config, old.hooks, old.mobility)
+        if old.state.closed:
+            self._latest.state.start_closed()
 
 
-def _close_dropped(driver: BaseDriver) -> None:
-    own = driver.current_shard()
-    driver.shut(own, None, None)
+def _close_dropped(runner: BaseRunner) -> None:
+    own = runner.current_shard()
+    runner.shut(own, None, None)
     if own is not None:
-        driver.do_chores(own)
+        runner.run_owner_jobs(own)
 
 
 def _mobility(manager: Manager[Any] | AsyncManager[Any], config: Config) -> Mobility:
@@ -174,7 +169,7 @@ def _mobility(manager: Manager[Any] | AsyncManager[Any], config: Config) -> Mobi
     return Mobility(movable=not obstacle, hooked=not obstacle and any(hooks), on_loops=on_loops)
 
 
-def _living() -> list[BasePool[Any]]:
+def _living() -> list[BasePool[Any, Any]]:
     return [pool for reference in _pools.copy() if (pool := reference()) is not None]
 
 
@@ -186,7 +181,8 @@ def _reset_in_child() -> None:
 @atexit.register
 def _leave_unfinished_jobs() -> None:
     """Their finalizers would run when the modules that they need are gone."""
-    keep_forever([pool._latest for pool in _living()])
+    runners = [pool._latest for pool in _living()]
+    keep_forever([(runner, runner.state.registry.everything()) for runner in runners])
 
 
 in_forked_child(_reset_in_child)

@@ -1,23 +1,35 @@
-"""The driver of `Pool`: it runs flows by blocking, and jobs on helper threads."""
+"""The runner of `Pool`: it runs flows by blocking, and jobs on helper threads."""
 
 import threading
 from collections import deque
 from functools import partial
-from queue import Empty, SimpleQueue
+from math import inf
 from threading import get_ident
 from typing import Any, TypeVar
 
-from .._engine import forget_shards
+from .._engine import ThreadWaker, forget_shards
+from .._engine.waker import Waker
 from .._flows.flow import Flow
-from .._runtime.background import on_helper, shielded
-from .._runtime.loops import companion_loop
+from .._runtime.helpers import BoundedCalls, Reservation, on_helper, retry_helpers
+from .._runtime.imports import sharing_imports
+from .._runtime.loops import companion_claim
 from .._runtime.process import OnCollect
 from .._runtime.quiesce import quiesce
+from .._runtime.shield import shielded
+from .._runtime.threads import unless_short
 from .._runtime.ticker import Ticker
 from .._state import lock
-from .runner import BaseDriver, DrivenShard
+from .._state.shard import AnyLease, Shard
+from .._state.waiter import Completion
+from .runner import BaseRunner, PoolShard
 
 T = TypeVar("T")
+
+MOST_CLOSES = 32
+"""The threads that one pool's closes may hold. Further closes wait for one of them."""
+
+RETRY = 0.02
+"""Seconds between a waiter's attempts to start a thread, while none can be started."""
 
 
 def drive(flow: Flow[T]) -> T:
@@ -34,62 +46,49 @@ def drive(flow: Flow[T]) -> T:
 
 
 def drive_for_caller(flow: Flow[T]) -> T:
-    """Run the flow of a public call."""
+    """Run the flow of a public call, which may wait for our threads."""
     try:
-        return drive(flow)
+        return sharing_imports(partial(drive, flow))
     finally:
         quiesce()
 
 
-class ThreadBell(SimpleQueue[None]):
-    __slots__ = ()
+class ThreadShard(PoolShard):
+    """With a `thread_bound` manager, its jobs wait for the owner's next call."""
 
-    def ring(self) -> None:
-        self.put(None)
+    runner: "ThreadRunner"
 
-    def wait(self, seconds: float) -> None:
-        try:
-            self.get(True, min(seconds, threading.TIMEOUT_MAX))
-        except Empty:
-            pass
-
-
-class ThreadShard(DrivenShard):
-    """With a `thread_bound` manager, jobs become chores, which wait for the owner's next touch."""
-
-    driver: "BlockingDriver"
-
-    def __init__(self, driver: "BlockingDriver", lease_type: type[Any]) -> None:
-        super().__init__(driver, lease_type)
-        config, mobility = driver.config, driver.mobility
-        self.relays = (
-            mobility.movable
-            and not mobility.hooked
-            and config.max_waiters is None
-            and self.owner != threading.main_thread().ident  # whose signals could cut a hand-over
-        )
-        self.chores: deque[Flow[None]] = deque()  # anyone appends; whoever pops one runs it
+    def __init__(self, runner: "ThreadRunner", lease_type: type[AnyLease]) -> None:
+        super().__init__(runner, lease_type, None)
+        self.owner_jobs: deque[Flow[None]] = deque()  # anyone appends; whoever pops one runs it
         self.reap_due = False  # set by the ticker, cleared by the owner
-        self.bell: ThreadBell | None = None  # of the owner's latest wait; written by the owner
+        self.waker: Waker | None = None  # of the owner's latest wait; written by the owner
+
+    def start_ticker(self) -> None:
+        """A shard works without one, so if no loop is to be had, its next miss tries again."""
+        if (claim := unless_short(companion_claim)) is not None:
+            self.ticker = Ticker(claim, self.runner.config.reap_interval, self.tick)
+        self.runner.add_shard(self)
 
     def tick(self) -> None:
-        if self.driver.bound:
-            self.reap_due = self.summoned = True
+        retry_helpers()
+        if self.runner.bound:
+            self.reap_due = self.has_owner_jobs = True
         else:
-            self.driver.core.reap(self)
+            self.runner.state.reap(self)
 
-    def add_chore(self, job: Flow[None]) -> None:
-        self.chores.append(job)
-        self.summoned = True
+    def add_owner_job(self, job: Flow[None]) -> None:
+        self.owner_jobs.append(job)
+        self.has_owner_jobs = True
         if not self.owner:  # read after the append; the owner zeroes it before its last look
-            self.drain_chores(run=False)
-        elif self.bell is not None and self.bell.empty():
-            self.bell.ring()
+            self.drain_owner_jobs(run=False)
+        elif self.waker is not None:
+            self.waker.wake()
 
-    def drain_chores(self, *, run: bool) -> None:
+    def drain_owner_jobs(self, *, run: bool) -> None:
         while True:
             try:
-                job = self.chores.popleft()
+                job = self.owner_jobs.popleft()
             except IndexError:
                 return
             if run:
@@ -101,10 +100,10 @@ class ThreadShard(DrivenShard):
         """Retire the shard: on its thread as that ends, or on any thread if the pool is dropped."""
         forget_shards()
         self.stop_ticker()
-        self.driver.retire(self, dead=False)
-        self.driver.do_chores(self)
+        self.runner.end_shard(self, dead=False)
+        self.runner.run_owner_jobs(self)
         self.owner = 0  # thread ids are reused
-        self.drain_chores(run=False)
+        self.drain_owner_jobs(run=False)
 
 
 class _Local(threading.local):
@@ -112,7 +111,7 @@ class _Local(threading.local):
     lifetime: OnCollect
 
 
-class BlockingDriver(BaseDriver):
+class ThreadRunner(BaseRunner):
     shield = shielded
 
     def __init__(self, *args: Any) -> None:
@@ -121,23 +120,26 @@ class BlockingDriver(BaseDriver):
         if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
             self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
         self.local = _Local()
+        self._closes = BoundedCalls(MOST_CLOSES)
+        self._reservation = None if self.bound else Reservation()  # dropped by `shut`
 
     def current_shard(self) -> ThreadShard | None:
         return self.local.shard
 
-    def new_shard(self, lease_type: type[Any]) -> ThreadShard:
+    def new_shard(self, lease_type: type[AnyLease]) -> ThreadShard:
         """Give the calling thread its shard. If a signal cuts in, the next try cleans up."""
-        if self.core.closed or self.core.guard.defunct():
-            raise self.core.closed_error()
         shard = ThreadShard(self, lease_type)
         self.local.lifetime = OnCollect(shard.leave)
-        shard.ticker = Ticker(companion_loop(), self.config.reap_interval, shard.tick)
-        self.enrol(shard)
+        shard.start_ticker()
         self.local.shard = shard
         return shard
 
-    def bell(self) -> ThreadBell:
-        return ThreadBell()
+    def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
+        super().shut(own, prompt, whole)
+        self._reservation = None
+
+    def waker(self) -> Waker:
+        return ThreadWaker()
 
     def step(self, flow: Flow[None]) -> None:
         drive(flow)
@@ -147,23 +149,31 @@ class BlockingDriver(BaseDriver):
 
     def launch(self, kind: str, shard: ThreadShard | None, job: Flow[None]) -> None:
         if self.bound and shard is not None:
-            shard.add_chore(job)
+            shard.add_owner_job(job)
         else:
-            on_helper(f"shardpool-{self.config.name}-{kind}", partial(drive, job))
+            submit = self._closes.submit if kind == "close" else on_helper
+            submit(f"shardpool-{self.config.name}-{kind}", partial(drive, job))
 
-    def do_chores(self, shard: ThreadShard, bell: Any = None) -> None:
+    def before_wait(self, shard: Shard | None, waker: Waker) -> float:
+        if shard is not None:
+            self.run_owner_jobs(shard, waker)
+        return RETRY if retry_helpers() else inf
+
+    def run_owner_jobs(self, shard: Shard, waker: Waker | None = None) -> None:
+        """Jobs that come later wake `waker`."""
         if not self.bound or shard.owner != get_ident() or get_ident() in lock.locking:
             return
+        assert isinstance(shard, ThreadShard)
         while True:
-            shard.bell = bell  # each time round, as a chore may have waited with its own
-            if not shard.summoned:
+            shard.waker = waker  # each time round, as a job may have waited with its own
+            if not shard.has_owner_jobs:
                 return
-            shard.summoned = False
+            shard.has_owner_jobs = False
             if shard.reap_due:
                 shard.reap_due = False
-                self.core.reap(shard)
+                self.state.reap(shard)
             try:
-                shard.drain_chores(run=True)
+                shard.drain_owner_jobs(run=True)
             except BaseException:
-                shard.summoned = True
+                shard.has_owner_jobs = True
                 raise

@@ -1,14 +1,17 @@
 """What `Lease` and `AsyncLease` share."""
 
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from .._engine import LeaseBase
 from .._errors import PoolError
 from .._flows import returns
 from .._state.lock import put_off
+from .._state.shard import AnyLease
+from .runner import PoolShard
 
 C = TypeVar("C")
+S = TypeVar("S", bound=PoolShard, covariant=True)
 
 
 class Operation:
@@ -16,7 +19,7 @@ class Operation:
 
     __slots__ = ("_open",)
 
-    def __init__(self, lease: LeaseBase[Any]) -> None:
+    def __init__(self, lease: AnyLease) -> None:
         lease._count_op(1)
         self._open = [lease]  # popping it is the completion
 
@@ -41,7 +44,7 @@ class Operation:
             self.complete_op()
 
 
-class BaseLease(LeaseBase[C]):
+class BaseLease(LeaseBase[C, S]):
     __slots__ = ()
 
     def take(self) -> C:
@@ -49,7 +52,7 @@ class BaseLease(LeaseBase[C]):
         conn = self.conn
         if not self._claim():
             raise PoolError("this lease has ended: acquire another")
-        returns.give_away(self._shard.driver, self, leaked=False)
+        returns.give_away(self._shard.runner, self, leaked=False)
         return conn
 
     def begin_op(self) -> Operation:
@@ -62,6 +65,6 @@ class BaseLease(LeaseBase[C]):
         return Operation(self)
 
     def _collected(self) -> None:
-        driver = self._shard.driver
-        if not driver.core.guard.defunct() and not put_off(returns.collected, driver, self):
-            returns.collected(driver, self)
+        runner = self._shard.runner
+        if not runner.state.lock.defunct() and not put_off(returns.collected, runner, self):
+            returns.collected(runner, self)

@@ -1,6 +1,7 @@
 """`Pool` and `Lease`: the pool for threads."""
 
 import sys
+from functools import partial
 from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -10,18 +11,20 @@ from .._engine import BlockingLeaseBase, BlockingPoolBase
 from .._flows import lifecycle, returns
 from .._flows.checkout import checkout, resolve_timeout
 from .._manager import Manager
+from .._runtime.imports import sharing_imports
 from .._runtime.quiesce import quiesce
+from .._runtime.threads import require_real_threads
 from .._runtime.tls import recover_from_tls
 from .._state.lock import put_off
-from .._state.records import Outcome
+from .._state.waiter import Completion, Waiter
 from .base import BasePool
-from .blocking import BlockingDriver, ThreadShard, drive, drive_for_caller
+from .blocking import ThreadRunner, ThreadShard, drive, drive_for_caller
 from .lease import BaseLease
 
 C = TypeVar("C")
 
 
-class Lease(BlockingLeaseBase[C], BaseLease[C]):
+class Lease(BlockingLeaseBase[C, ThreadShard], BaseLease[C, ThreadShard]):
     """The right to use one connection, from `Pool.acquire()`.
 
     As a context manager it gives the connection, commits on a clean exit, and returns it. If the
@@ -40,26 +43,26 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
         shard = self._shard
         if self._must_wait(self._discard):
             return
-        if shard.driver.bound and shard.owner != get_ident():
-            shard.driver.core.discard(self, False, None)
+        if shard.runner.bound and shard.owner != get_ident():
+            shard.runner.state.discard(self, False, None)
         else:
-            drive_for_caller(returns.discard(shard.driver, self))
+            drive_for_caller(returns.discard(shard.runner, self))
         recover_from_tls(sys.exception())
 
     def _return(self, commit: bool, error: object) -> None:
         shard = self._shard
-        driver = shard.driver
+        runner = shard.runner
         if self._must_wait(self._return, commit, error):
             return None
-        if not driver.bound or shard.owner == get_ident():
-            return drive_for_caller(returns.give_back(driver, self, commit, error))
-        outcome = Outcome(driver.bell())
-        driver.start(
-            "return", shard, returns.return_for_another(driver, self, commit, error, outcome)
+        if not runner.bound or shard.owner == get_ident():
+            return drive_for_caller(returns.give_back(runner, self, commit, error))
+        completion = Completion(runner.waker())
+        runner.start(
+            "return", shard, returns.return_for_another(runner, self, commit, error, completion)
         )
         recover_from_tls(error)
-        if outcome.error is not None:
-            raise outcome.error
+        if completion.error is not None:
+            raise completion.error
         return None
 
     def _after_commit(self, trouble: BaseException) -> None:
@@ -70,21 +73,15 @@ class Lease(BlockingLeaseBase[C], BaseLease[C]):
             del trouble  # or it, its traceback and this frame make a cycle
 
     def _after_reset(self, trouble: BaseException | None) -> None:
-        shard = self._shard
-        core = shard.driver.core
-        may_hand = core.relay.handing and trouble is None and shard.relays and not shard.busy
-        if may_hand and (ticket := core.relay.hand(self)) is not None:
-            if ticket.abandoned:
-                core.give_up(ticket)
-        elif not self._must_wait(self._after_reset, trouble):
-            drive_for_caller(returns.after_reset(shard.driver, self, trouble))
+        if not self._must_wait(self._after_reset, trouble):
+            drive_for_caller(returns.after_reset(self._shard.runner, self, trouble))
 
     def _must_wait(self, *call: Any) -> bool:
         """Whether a call cannot be made now: it has been put off, or the lease is inherited."""
-        return bool(self._shard.driver.core.guard.defunct() or put_off(*call))
+        return bool(self._shard.runner.state.lock.defunct() or put_off(*call))
 
 
-class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
+class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
     """A connection pool for threads.
 
     Each thread has its own shard, and a checkout that finds a connection there shares nothing with
@@ -92,15 +89,14 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
     """
 
     _manager_type = Manager
-    _driver_type = BlockingDriver
-    _driver: BlockingDriver
+    _runner_type = ThreadRunner
 
     def warm(self) -> None:
         """Fill the calling thread's shard to `min_idle`, or as far as the limits allow.
 
         Raises what a dial raises, and `PoolTimeout` if one outlasts `acquire_timeout`.
         """
-        drive_for_caller(lifecycle.warm(self._driver, self._shard()))
+        drive_for_caller(lifecycle.warm(self._runner, self._shard()))
 
     def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, and say whether all its connections are closed yet.
@@ -108,10 +104,10 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
         Waiters and later acquires get `PoolClosed`. Idle connections close now, and leased ones on
         return. `wait` gives all of that so long to finish. Closing again is harmless.
         """
-        driver, patience = self._driver, lifecycle.resolve_wait(wait)
+        runner, patience = self._runner, lifecycle.resolve_wait(wait)
         if put_off(self.close):
             return False
-        return drive_for_caller(lifecycle.close(driver, driver.current_shard(), patience))
+        return drive_for_caller(lifecycle.close(runner, runner.current_shard(), patience))
 
     def __enter__(self) -> Self:
         return self
@@ -125,19 +121,24 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C]]):
         self.close()
 
     def _shard(self) -> ThreadShard:
-        driver = self._driver
-        return driver.local.shard or driver.new_shard(Lease)
+        runner = self._runner
+        return runner.local.shard or runner.new_shard(Lease)
 
     def _checkout(
         self,
         timeout: object,
+        started: float,
         lease: Lease[C] | None,
         trouble: BaseException | None,
-        started: float | None,
+        waiter: Waiter | None,
     ) -> Lease[C]:
-        driver, shard = self._driver, self._shard()
-        flow = checkout(driver, shard, resolve_timeout(driver, timeout), lease, trouble, started)
-        granted: Lease[C] = drive(flow)
+        runner, shard = self._runner, self._shard()
+        require_real_threads()
+        if shard.ticker is None:
+            shard.start_ticker()
+        seconds = resolve_timeout(runner, timeout)
+        flow = checkout(runner, shard, seconds, started, lease, trouble, waiter)
+        granted: Lease[C] = sharing_imports(partial(drive, flow))
         try:
             quiesce()
         except BaseException:

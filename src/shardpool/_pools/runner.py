@@ -1,7 +1,9 @@
-"""What the sync and async drivers share: starting the core's jobs, and the timers."""
+"""What the two runners share: their shards, the starting of jobs, and the timers."""
 
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from asyncio import AbstractEventLoop
+from functools import partial
 from itertools import count
 from math import inf
 from threading import get_ident
@@ -10,32 +12,40 @@ from typing import Any, ClassVar
 from .._config import Config
 from .._engine import Ring, now
 from .._flows import jobs
-from .._flows.flow import Flow, Hooks, log
+from .._flows.flow import Flow, Hooks, Runner, log
 from .._manager import Meta
-from .._runtime.loops import shared_loop
+from .._runtime.loops import shared_claim
+from .._runtime.threads import require_real_threads, unless_short
 from .._runtime.ticker import Ticker
 from .._state import lock
-from .._state.idle import Mobility
-from .._state.pool_state import Core
-from .._state.records import Bell, Entry, Errand, Outcome, Shard
+from .._state.connection import Connection, Mobility
+from .._state.pool_state import PoolState
+from .._state.shard import AnyLease, Dial, Shard, Transfer
+from .._state.waiter import Completion, Waiter
 
 COARSE_ENOUGH = 10.0
 """Seconds from which an expiry may come a few milliseconds early, for a cheaper clock."""
 
 
-class DrivenShard(Shard):
-    """A shard that knows its driver."""
+class PoolShard(Shard):
+    """A shard that knows its runner."""
 
-    def __init__(self, driver: "BaseDriver", lease_type: type[Any], loop: Any = None) -> None:
-        config, hooks = driver.config, driver.hooks
+    def __init__(
+        self, runner: "BaseRunner", lease_type: type[AnyLease], loop: AbstractEventLoop | None
+    ) -> None:
+        config, hooks, state = runner.config, runner.hooks, runner.state
+        require_real_threads()
+        if state.closed or state.lock.defunct():
+            raise state.refusals.closed()
         shortest_limit = min(config.max_lifetime or inf, config.idle_timeout or inf)
         super().__init__(
-            id=next(driver.shard_ids),
+            id=next(runner.shard_ids),
             owner=get_ident(),
             loop=loop,
-            gate=driver.core.gate,
-            ring=driver.ring,
-            parks=not driver.mobility.hooked,
+            flags=state.flags,
+            ring=runner.ring,
+            queue=state.queue,
+            moves_freely=runner.mobility.movable and not runner.mobility.hooked,
             direct=config.leak_timeout is None,
             coarse=hooks.recycle is None and shortest_limit >= COARSE_ENOUGH,
             max_size=min(config.max_size or sys.maxsize, sys.maxsize),
@@ -43,17 +53,21 @@ class DrivenShard(Shard):
             timeout=config.acquire_timeout and config.acquire_timeout * 1.0,  # a copy of its own
             lease_type=lease_type,
             meta_type=Meta,
+            waiter_type=Waiter,
             recycle=_own_copy(hooks.recycle),
             commit=_own_copy(hooks.commit),
             reset=_own_copy(hooks.reset),
             locking=lock.locking,
-            mark=driver.core.guard.mark,
+            mark=state.lock.mark,
         )
-        self.driver = driver
+        self.runner, self.lock = runner, state.lock
         self.ticker: Ticker | None = None  # set once, by the owner
 
     def settle(self) -> None:
-        self.driver.core.settle(self)
+        self.runner.state.settle(self)
+
+    def give_up(self, waiter: Waiter) -> None:
+        self.runner.state.give_up(waiter)
 
     def stop_ticker(self) -> None:
         if self.ticker is not None:
@@ -65,37 +79,23 @@ def _own_copy(hook: Any) -> Any:
     return hook.__func__.__get__(hook.__self__) if hasattr(hook, "__func__") else hook
 
 
-class BaseDriver(ABC):
-    """One pool in one process. A forked child gets a new one."""
+class BaseRunner(Runner):
+    """A forked child gets a new one."""
 
     aborts: tuple[type[BaseException], ...] = (GeneratorExit,)
     shield: ClassVar[Any] = None
 
-    def __init__(self, config: Config, hooks: Hooks, mobility: Mobility, ring: Ring | None) -> None:
-        self.config = config
-        self.hooks = hooks
-        self.mobility = mobility
-        self.ring = ring
-        self.core = Core(config, mobility, ring, self, type(self).shield)
+    def __init__(self, config: Config, hooks: Hooks, mobility: Mobility) -> None:
+        self.config, self.hooks, self.mobility = config, hooks, mobility
+        self.ring = Ring(config.reservoir.capacity) if config.reservoir else None
+        self.state = PoolState(config, mobility, self.ring, self, type(self).shield)
         self.shard_ids = count(1)  # `next` is atomic
         self._unstarted = [True]  # whoever pops it starts the pool-wide timers
         self._tickers: list[Ticker] = []
 
     @abstractmethod
-    def current_shard(self) -> DrivenShard | None:
+    def current_shard(self) -> PoolShard | None:
         """The caller's shard, if it has one."""
-
-    @abstractmethod
-    def bell(self) -> Bell: ...
-
-    @abstractmethod
-    def step(self, flow: Flow[None]) -> Any: ...
-
-    @abstractmethod
-    def within(self, deadline: float, step: Any) -> Any: ...
-
-    @abstractmethod
-    def do_chores(self, shard: Any, bell: Any = None) -> None: ...
 
     @abstractmethod
     def launch(self, kind: str, shard: Any, job: Flow[None]) -> None:
@@ -103,53 +103,69 @@ class BaseDriver(ABC):
 
     def start(self, kind: str, shard: Shard | None, job: Flow[None]) -> None:
         next(job)
-        self.launch(kind, shard, job)
+        try:
+            self.launch(kind, shard, job)
+        except Exception:
+            job.close()
+            raise
 
-    def start_dial(self, errand: Errand) -> None:
-        self.start("dial", errand.shard, jobs.dial(self, errand, self.aborts))
+    def start_later(self, kind: str, shard: Any, job: Flow[None]) -> None:
+        self.state.lock.later(partial(self.start, kind, shard, job))
 
-    def start_detach(self, shard: Shard, entry: Entry, errand: Errand | None) -> None:
-        self.start("detach", shard, jobs.fetch(self, shard, entry, errand))
+    def start_dial(self, dial: Dial) -> None:
+        self.start_later("dial", dial.shard, jobs.open_connection(self, dial, self.aborts))
+
+    def start_detach(self, shard: Shard, connection: Connection, transfer: Transfer | None) -> None:
+        self.start_later("detach", shard, jobs.detach_idle(self, shard, connection, transfer))
 
     def start_close(
-        self, shard: Shard | None, entry: Entry, errand: Errand | None, outcome: Outcome | None
+        self,
+        shard: Shard | None,
+        connection: Connection,
+        transfer: Transfer | None,
+        completion: Completion | None,
     ) -> None:
-        home = None if self.mobility.portable(entry) else shard
-        self.start("close", home, jobs.close(self, entry, errand, outcome))
+        home = None if self.mobility.portable(connection) else shard
+        self.start_later("close", home, jobs.close(self, connection, transfer, completion))
 
-    def enrol(self, shard: DrivenShard) -> None:
-        """Register a new shard, whose ticker is already running."""
-        self.core.enrol(shard)
-        if self.core.closed:  # too late for `shut` to have seen it
+    def add_shard(self, shard: PoolShard) -> None:
+        """Register a shard, once its ticker is running."""
+        self.state.add_shard(shard)
+        if self.state.closed:  # too late for `shut` to have seen it
             shard.stop_ticker()
         elif self.ring is not None or self.config.leak_timeout is not None:
-            self._keep_house()
+            self._start_tickers()
 
-    def retire(self, shard: DrivenShard, *, dead: bool) -> None:
+    def end_shard(self, shard: PoolShard, *, dead: bool) -> None:
         """End a shard, and see that whatever it leaves is still reaped."""
-        if self.core.end(shard, dead) is not False and self.mobility.movable:
-            self._keep_house()
+        if self.state.end_shard(shard, dead) is not False and self.mobility.movable:
+            self._start_tickers()
 
-    def shut(self, own: Shard | None, prompt: Outcome | None, whole: Outcome | None) -> None:
-        shards: Any = self.core.close(own, prompt, whole)
-        for shard in shards or ():
+    def shards(self) -> list[Any]:
+        return self.state.registry.shards()
+
+    def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
+        self.state.close(own, prompt, whole)
+        for shard in self.shards():
             shard.stop_ticker()
         self._stop_tickers()
 
-    def _keep_house(self) -> None:
-        """Start the timers for what no shard's own reaper covers."""
+    def _start_tickers(self) -> None:
+        """For what no shard's own reaper covers. If no loop is to be had, the next call tries."""
+        if not self._unstarted or self.state.closed:
+            return
+        if (claim := unless_short(shared_claim)) is None:
+            return
         try:
             self._unstarted.pop()
         except IndexError:
             return
-        if self.core.closed:
-            return
-        config, loop = self.config, shared_loop()
-        self._tickers.append(Ticker(loop, config.reap_interval, self.core.reap_common))
+        config = self.config
+        self._tickers.append(Ticker(claim, config.reap_interval, self.state.reap_common))
         if config.leak_timeout is not None:
             period = min(config.leak_timeout / 4, config.reap_interval)
-            self._tickers.append(Ticker(loop, period, self._report_overdue))
-        if self.core.closed:
+            self._tickers.append(Ticker(claim, period, self._report_overdue))
+        if self.state.closed:
             self._stop_tickers()
 
     def _stop_tickers(self) -> None:
@@ -158,10 +174,10 @@ class BaseDriver(ABC):
 
     def _report_overdue(self) -> None:
         assert self.config.leak_timeout is not None
-        for loan in self.core.overdue_loans(self.config.leak_timeout) or ():
+        for checkout in self.state.overdue(self.config.leak_timeout) or ():
             log.warning(
                 "pool %r: a lease has been held for %.3g s, past leak_timeout. Taken at:\n%s",
                 self.config.name,
-                now() - loan.since,
-                loan.stack,
+                now() - checkout.since,
+                checkout.stack,
             )

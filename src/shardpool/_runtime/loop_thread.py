@@ -7,13 +7,15 @@ re-entered, is simply finished by the next caller. A forked child never finalize
 
 import asyncio
 import contextvars
+import selectors
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from . import threads
 from .locked import locked
-from .lost_threads import safe_to_lose
 from .process import in_forked_child, keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
@@ -31,7 +33,12 @@ in_forked_child(_renew_open_loops)
 
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        super().__init__()
+        selector = selectors.DefaultSelector()
+        try:
+            super().__init__(selector)
+        except OSError:  # there were no descriptors for its waker
+            selector.close()
+            raise
         self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
         _open_loops.add(self)
 
@@ -102,6 +109,14 @@ class LoopThread:
             self.start().call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
+    def stop_soon(self) -> None:
+        """The same, without waiting. Any thread may call it, the loop's own too."""
+        if self.loop is not None:
+            with suppress(RuntimeError):  # it is closed already
+                self.loop.call_soon_threadsafe(self._request_stop)
+        elif self._made and self._running.acquire(blocking=False):  # it never got a thread
+            self._made[0].close()
+
     @locked
     def _make(self) -> _Loop:
         if not self._made:
@@ -117,7 +132,7 @@ class LoopThread:
         self.loop = loop
         return loop
 
-    @safe_to_lose()
+    @threads.one_of_ours()
     def _run(self, loop: _Loop) -> None:
         if not self._running.acquire(blocking=False):
             return

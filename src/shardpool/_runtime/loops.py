@@ -1,47 +1,102 @@
 """Which event loop serves which thread.
 
-A thread keeps one companion loop for as long as it lives. Shared companions start on first need and
-never stop; a thread pool's worker has a private one instead. A forked child starts with none.
+A thread keeps one companion loop for as long as it lives. A shared companion starts on first need,
+and stops once it has had no claim and no task for a while. A thread pool's worker has a private one
+instead. A forked child starts with none.
 
 A finalizer or a signal handler may enter or abandon these calls at any point: the lock is
 re-entrant, nothing waits while holding it, and each step under it leaves a usable state.
 """
 
 import asyncio
+import sys
 import threading
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from time import monotonic
 
 from .._config import count
-from .background import shielded
+from . import threads
 from .locked import locked
 from .loop_thread import LoopThread
-from .process import in_forked_child, this_process
+from .process import OnCollect, in_forked_child, this_process
+from .shield import shielded
+
+LINGER = 3.0
+"""Seconds for which a companion that nobody uses waits for a new thread."""
+
+_DESCRIPTORS_FOR_EACH = 12  # a loop takes three, so loops leave three quarters of the limit alone
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
 
 
-class _Claim:
-    """A thread's hold on its loop. Only its `threading.local` keeps it, so it ends with it."""
+class Claim:
+    """A hold on a loop, which runs for as long as this is kept."""
 
-    __slots__ = ("loop_thread", "__weakref__")
+    __slots__ = ("loop_thread", "end")
+
+    end: OnCollect  # unless the loop is private
 
     def __init__(self, loop_thread: LoopThread) -> None:
         self.loop_thread = loop_thread
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The loop, started if need be."""
+        loop_thread = self.loop_thread
+        if loop_thread.loop is None and threading.get_ident() == threading.main_thread().ident:
+            # Making a loop takes logging's lock, which a signal could leave held on 3.14.
+            shielded(loop_thread.start)
+        return loop_thread.start()
+
 
 class _Companion:
-    __slots__ = ("loop_thread", "claims")
-
-    def __init__(self, number: int) -> None:
+    def __init__(self, registry: "_Registry", number: int) -> None:
+        self.number = number
         self.loop_thread = new_loop_thread(f"shardpool-loop-{number}")
-        # Added to under the registry's lock. A dying claim discards itself in one atomic call.
-        self.claims: set[weakref.ref[_Claim]] = set()
+        # Those of threads, which would rather not share, and all the rest. Each is added to under
+        # the registry's lock, and a claim that ends removes itself in one atomic call.
+        self.threads: set[object] = set()
+        self.others: set[object] = set()
+        self._registry = registry
+        self._used_at = 0.0  # written by whoever ends a claim
+        self._timer: asyncio.TimerHandle | None = None  # used only on the loop
+
+    @property
+    def claimed(self) -> bool:
+        return bool(self.threads or self.others)
+
+    def claim(self, claims: set[object]) -> Claim:
+        claim, token = Claim(self.loop_thread), object()
+        claim.end = OnCollect(lambda: self._unclaim(claims, token))
+        claims.add(token)
+        return claim
+
+    def _unclaim(self, claims: set[object], token: object) -> None:
+        self._used_at = monotonic()
+        claims.discard(token)
+        if not self.claimed and (loop := self.loop_thread.loop) is not None:
+            with suppress(RuntimeError):  # it has stopped
+                loop.call_soon_threadsafe(self._look_later, LINGER, context=Context())
+
+    def _look_later(self, seconds: float) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._stop_if_unused)
+
+    def _stop_if_unused(self) -> None:
+        self._timer = None
+        if self.claimed:
+            return
+        left = LINGER if asyncio.all_tasks() else self._used_at + LINGER - monotonic()
+        if left > 0:
+            self._look_later(left)
+        else:
+            self._registry.retire(self)
 
 
 class _Local(threading.local):
-    claim: _Claim | None = None
+    claim: Claim | None = None
 
 
 class _Registry:
@@ -50,21 +105,53 @@ class _Registry:
     def __init__(self) -> None:
         self.local = _Local()
         self._lock = threading.RLock()
-        # Only grows, under `_lock`. The first is there from the start, so it is read without.
-        self.companions = [_Companion(0)]
+        self.companions: tuple[_Companion, ...] = ()  # replaced whole, under the lock
 
     @locked
-    def claim(self) -> _Claim:
-        """Give the calling thread a free companion, else a new one, else the least used."""
-        companion = min(self.companions[:_max_loops], key=lambda each: len(each.claims))
-        if companion.claims and len(self.companions) < _max_loops:
-            companion = _Companion(len(self.companions))
-            self.companions.append(companion)
-        claim = _Claim(companion.loop_thread)
-        companion.claims.add(weakref.ref(claim, companion.claims.discard))
-        # A finalizer may have claimed one for this thread in the meantime.
-        settled: _Claim = vars(self.local).setdefault("claim", claim)
-        return settled
+    def claim(self, alone: bool) -> Claim:
+        """`alone`: a free companion, else a new one, else the least used. Otherwise any at all."""
+        limit = min(_max_loops, _loops_within_descriptor_limit())
+        running = [each for each in self.companions if each.loop_thread.loop is not None]
+        if running and not alone:
+            return running[0].claim(running[0].others)
+        companion = min(self.companions[:limit], key=lambda each: len(each.threads), default=None)
+        if companion is None or (companion.threads and alone and len(self.companions) < limit):
+            taken = {each.number for each in self.companions}
+            companion = _Companion(self, min(set(range(len(taken) + 1)) - taken))
+            self.companions += (companion,)
+        return companion.claim(companion.threads if alone else companion.others)
+
+    @locked
+    def retire(self, companion: _Companion) -> None:
+        if not companion.claimed and companion in self.companions:
+            self.companions = tuple(each for each in self.companions if each is not companion)
+            companion.loop_thread.stop_soon()
+
+    def started_claim(self, alone: bool) -> Claim:
+        """A claim on a loop that runs. In a shortage of threads or descriptors, it is shared."""
+        if threads.exiting:
+            raise RuntimeError("no thread can start: the interpreter is ending")
+        claim = self.claim(alone)
+        try:
+            _ = claim.loop
+        except (OSError, RuntimeError) as error:
+            del claim
+            for companion in self.companions:
+                if companion.loop_thread.loop is None:
+                    self.retire(companion)
+            if not (alone and threads.is_shortage(error)):
+                raise
+            return self.started_claim(False)
+        return claim
+
+
+def _loops_within_descriptor_limit() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if soft < 0 else max(1, soft // _DESCRIPTORS_FOR_EACH)
 
 
 def new_loop_thread(name: str) -> LoopThread:
@@ -73,7 +160,7 @@ def new_loop_thread(name: str) -> LoopThread:
 
 
 def _bind(loop_thread: LoopThread) -> None:
-    _own_registry().local.claim = _Claim(loop_thread)
+    _own_registry().local.claim = Claim(loop_thread)
 
 
 _registry = _Registry()  # replaced only by the fork hook
@@ -95,25 +182,26 @@ def _own_registry() -> _Registry:
 def set_max_loops(limit: int) -> None:
     """Set how many companion loops may be started before threads share them. The default is 64.
 
-    Each loop costs a thread and three descriptors. Threads that already have a loop keep it, and
-    the loops of `ThreadPool` workers do not count.
+    Each loop costs a thread and three descriptors, and loops never take more than a quarter of the
+    process's limit on descriptors. Threads that already have a loop keep it, and the loops of
+    `ThreadPool` workers do not count.
     """
     global _max_loops
     _max_loops = count("the limit of set_max_loops()", limit, least=1)
 
 
-def _start(loop_thread: LoopThread) -> asyncio.AbstractEventLoop:
-    if loop_thread.loop is None and threading.get_ident() == threading.main_thread().ident:
-        # Making a loop takes logging's lock, which a signal could leave held on 3.14.
-        shielded(loop_thread.start)
-    return loop_thread.start()
+def companion_claim() -> Claim:
+    """The calling thread's claim, on a loop that runs. On a loop's own thread, on that loop."""
+    registry = _own_registry()
+    if (claim := registry.local.claim) is None:
+        # A finalizer may claim one for this thread in the meantime.
+        claim = vars(registry.local).setdefault("claim", registry.started_claim(True))
+    _ = claim.loop
+    return claim
 
 
 def companion_loop() -> asyncio.AbstractEventLoop:
-    """The calling thread's loop, started if need be. On a loop's own thread, that loop."""
-    registry = _own_registry()
-    claim = registry.local.claim or registry.claim()
-    return _start(claim.loop_thread)
+    return companion_claim().loop
 
 
 def current_companion_loop() -> asyncio.AbstractEventLoop | None:
@@ -128,9 +216,14 @@ def current_loop_thread() -> LoopThread | None:
     return claim.loop_thread if claim else None
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """A loop that never stops. It claims nothing, so a thread may ask even as it ends."""
-    return _start(_own_registry().companions[0].loop_thread)
+def shared_claim() -> Claim:
+    """A claim on some companion that is not the thread's own, so it may ask even as it ends."""
+    return _own_registry().started_claim(False)
+
+
+def stop_companions() -> None:
+    for companion in _own_registry().companions:
+        companion.loop_thread.stop_soon()
 
 
 @contextmanager

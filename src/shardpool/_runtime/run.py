@@ -7,9 +7,11 @@ its cancellation, leaves it behind.
 import asyncio
 import threading
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from .._config import Duration, seconds
+from .imports import sharing_imports
 from .loops import companion_loop
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
         coro.close()
         raise
     try:
-        return call.run(limit)
+        return sharing_imports(partial(call.run, limit))
     finally:
         del call  # or an error's traceback would lead back to the task that holds the error
 

@@ -1,4 +1,4 @@
-"""A periodic call on an event loop, which keeps nothing of a pool alive."""
+"""A periodic call on an event loop."""
 
 import asyncio
 import threading
@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import Context
 
+from .loops import Claim
 from .process import OnCollect
 from .quiesce import note_woken
 
@@ -19,35 +20,26 @@ def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: ob
     return True
 
 
-def _weakly(method: Callable[[], object]) -> Callable[[], None]:
-    reference = weakref.WeakMethod(method)
-
-    def call() -> None:
-        if (alive := reference()) is not None:
-            alive()
-
-    return call
-
-
 class Ticker:
-    """Calls the method `tick` every `period`, and `dropped` when the loop lets go of the timer.
+    """Calls the method `tick` every `period`, on a loop or on that of a claim, which it keeps.
 
-    A loop does that when it is closed, and it gives no other sign of that.
+    `dropped` is called if the loop lets go of the timer, as it does when it is closed or collected,
+    of which it gives no other sign. Until then the loop keeps `dropped` alive.
     """
 
     def __init__(
         self,
-        loop: asyncio.AbstractEventLoop,
+        where: asyncio.AbstractEventLoop | Claim,
         period: float,
         tick: Callable[[], object],
         dropped: Callable[[], object] | None = None,
     ) -> None:
-        self._loop = loop
+        self._loop = where.loop if isinstance(where, Claim) else where
         self._period = period
         self._tick = weakref.WeakMethod(tick)
         self._stopped = False  # set by any thread
         self._timer: weakref.ref[asyncio.TimerHandle] | None = None  # used only on the loop
-        self._post(self._arm, dropped and OnCollect(_weakly(dropped)))
+        self._post(self._arm, (where, dropped and OnCollect(lambda: self._stopped or dropped())))
 
     def stop(self) -> None:
         self._stopped = True
@@ -59,13 +51,13 @@ class Ticker:
             post(self._loop, lambda: ids.append(threading.get_native_id()))
             note_woken(ids)
 
-    def _arm(self, watch: OnCollect | None) -> None:
+    def _arm(self, kept: object) -> None:
         if not self._stopped:
-            self._timer = weakref.ref(self._loop.call_later(self._period, self._fire, watch))
+            self._timer = weakref.ref(self._loop.call_later(self._period, self._fire, kept))
 
-    def _fire(self, watch: OnCollect | None) -> None:
+    def _fire(self, kept: object) -> None:
         if (tick := self._tick()) is not None:
-            self._arm(watch)
+            self._arm(kept)
             tick()
 
     def _cancel(self) -> None:

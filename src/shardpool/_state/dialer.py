@@ -1,15 +1,14 @@
-"""New connections: what becomes of a dial's result, and the dials that keep up `min_idle`."""
+"""The dials in flight: whether another may start, and what the end of one means."""
 
 import random
 from math import inf
 
 from .._config import Config
-from .._engine import Gate, now
-from .dispatch import Dispatcher
-from .idle import Stock
-from .records import Entry, Errand, Outcome, Shard
-from .stats import Ledger
-from .waiters import Waiters
+from .._engine import SharedFlags, now
+from .connection import Connection
+from .limiter import Limiter
+from .registry import Registry
+from .shard import Dial, Jobs, Purpose, Shard
 
 LIFETIME_JITTER = 0.05
 MAX_BACKOFF = 60.0
@@ -17,120 +16,69 @@ MAX_BACKOFF = 60.0
 _random = random.SystemRandom()  # unaffected by the program's seeds, and by forks
 
 
-class Supply:
+class Dialer:
     """Guarded by the pool's lock."""
 
     def __init__(
-        self,
-        *,
-        config: Config,
-        gate: Gate,
-        ledger: Ledger,
-        waiters: Waiters,
-        stock: Stock,
-        dispatcher: Dispatcher,
+        self, config: Config, flags: SharedFlags, limiter: Limiter, registry: Registry, jobs: Jobs
     ) -> None:
+        self.in_flight = 0
+        self.last_error: BaseException | None = None  # until a dial succeeds
         self._config = config
-        self._gate = gate
-        self._ledger = ledger
-        self._waiters = waiters
-        self._stock = stock
-        self._dispatcher = dispatcher
-        self._warming: set[Errand] = set()  # dials that callers of `warm` wait for
+        self._flags = flags
+        self._limiter = limiter
+        self._registry = registry
+        self._jobs = jobs
 
-    def admit(self, errand: Errand, conn: object) -> None:
-        """Give a dial's connection to the waiter that it covers, or else to the pool."""
-        shard, ticket, heir = errand.shard, errand.ticket, errand.heir
+    @property
+    def held_back(self) -> bool:
+        """Whether no shard may dial. Without the lock, it is a hint."""
+        return self._limiter.full or self._at_bound()
+
+    def obstacle(self, shard: Shard) -> str | None:
+        """The option that keeps `shard` from dialling, if one does."""
+        if shard.size >= shard.max_size:
+            return "max_size"
+        if self._limiter.full:
+            return "max_total"
+        return "max_connecting" if self._at_bound() else None
+
+    def try_dial(self, shard: Shard, purpose: Purpose) -> Dial | None:
+        """Start a dial, if the limits allow. The caller sees to the room in `shard`."""
+        if self._at_bound() or (permit := self._limiter.try_acquire()) is None:
+            return None
+        self.in_flight += 1
+        dial = Dial(shard, permit, self._flags.generation, purpose)
+        self._jobs.start_dial(dial)
+        return dial
+
+    def succeeded(self, dial: Dial, conn: object) -> Connection:
+        """Give the new connection, which takes over the dial's permit and room."""
+        self._end(dial)
+        self.last_error, dial.shard.refill_failures = None, 0
+        connection = Connection(conn, dial.permit, dial.shard.id, dial.generation, now())
         lifetime = (self._config.max_lifetime or inf) * (1 - LIFETIME_JITTER * _random.random())
-        entry = Entry(conn, shard.id, errand.generation, now(), lifetime)
-        self._ledger.admit(entry)
-        self._ledger.dial_error = None
-        self._end(errand, None)
-        shard.refill_failures = 0
-        usable = self._gate.usable(entry, now())
-        target = ticket.shard if ticket else heir
-        if usable and target and target is not shard and not target.ended and target.try_grow():
-            # An heir is not waiting, so it may be unparking into its last room without the lock.
-            self._stock.move(entry, shard, target)
-            shard = target
-        if usable and ticket is not None and ticket.shard is shard:
-            # A dial that began before this caller came may predate a restart, so it is checked.
-            self._waiters.grant(ticket, entry, shard, fresh=errand.caller)
-        else:
-            if ticket is not None:
-                self._waiters.uncover(ticket)
-            self._dispatcher.place(shard, entry)
-        if errand.refills and usable:
-            self.refill(errand.shard)
+        connection.expires = connection.born + lifetime
+        self._registry.add(connection)
+        return connection
 
-    def refund(self, errand: Errand, error: BaseException) -> bool:
-        """Free the place of a dial that failed. Says whether some caller will see the error."""
-        shard, ticket, warming = errand.shard, errand.ticket, bool(errand.warmers)
-        self._end(errand, error)
-        self._stock.shrink(shard)
-        if errand.refills:
+    def failed(self, dial: Dial) -> bool:
+        """Free the dial's permit and room. Says whether the failure is its waiter's to see."""
+        shard = dial.shard
+        self._end(dial)
+        dial.permit.release()
+        self._registry.shrink(shard)
+        if dial.purpose is Purpose.REFILL:
             shard.refill_failures = min(shard.refill_failures + 1, 30)
             pause = min(self._config.reap_interval * 2**shard.refill_failures, MAX_BACKOFF)
             shard.refill_after = now() + pause * _random.uniform(0.5, 1)
-        if ticket is not None and errand.caller:
-            self._waiters.answer(ticket, error)
-            return True
-        if ticket is not None:
-            self._waiters.uncover(ticket)
-        return warming
+        return dial.purpose is Purpose.CALLER
 
-    def warm(self, shard: Shard, outcome: Outcome) -> bool:
-        """Take one step towards `min_idle`, and say whether there was one to take."""
-        if shard.idle_count >= self._config.min_idle or self._dispatcher.closed:
-            return False
-        step = shard.top_up or self._top_up(shard)
-        if isinstance(step, Errand):
-            self._warming.add(step)
-            step.warmers.append(outcome)
-            outcome.pending += 1
-        return step is not None
+    def _at_bound(self) -> bool:
+        return self.in_flight >= (self._config.max_connecting or inf)
 
-    def refuse_warmers(self) -> None:
-        """Tell the callers of `warm` that the pool has closed."""
-        for errand in list(self._warming):
-            self._tell_warmers(errand, self._dispatcher.closed_error())
-
-    def refill(self, shard: Shard) -> None:
-        # A dial in flight for any purpose may yet end up idle, so it counts.
-        while shard.idle_count + shard.reserved < self._config.min_idle:
-            if (step := self._top_up(shard)) is None:
-                return
-            if isinstance(step, Errand):
-                step.refills = True  # its end takes the next step; or, if it hangs, the next tick
-                return
-
-    def _top_up(self, shard: Shard) -> Entry | Errand | None:
-        """Find one more idle connection for a shard that lacks some, if nobody else needs it."""
-        unwanted = shard.ended or self._dispatcher.closed
-        if unwanted or self._waiters.anyone_queued or not shard.try_grow():
-            return None
-        self._ledger.shards[shard.id] = shard
-        # The room is claimed first, because the owner may be unparking into it without the lock.
-        if (entry := self._stock.pop_common(shard)) is not None:
-            self._stock.push(shard, entry)
-            return entry
-        if self._ledger.may_dial:
-            shard.top_up = self._dispatcher.dial(shard)
-            return shard.top_up
-        shard.shrink()
-        return None
-
-    def _end(self, errand: Errand, error: BaseException | None) -> None:
-        errand.over = True
-        self._ledger.connecting -= 1
-        errand.shard.reserved -= 1
-        if errand.heir is not None:
-            errand.heir.spare.remove(errand)
-        if errand.shard.top_up is errand:
-            errand.shard.top_up = None
-        self._tell_warmers(errand, error)
-
-    def _tell_warmers(self, errand: Errand, error: BaseException | None) -> None:
-        self._warming.discard(errand)
-        while errand.warmers:
-            self._waiters.complete(errand.warmers.pop(), error)
+    def _end(self, dial: Dial) -> None:
+        self.in_flight -= 1
+        dial.shard.dials.remove(dial)
+        if dial.shard.top_up is dial:
+            dial.shard.top_up = None

@@ -4,193 +4,165 @@ After `run`, nobody waits while something that they could use is free. Every tra
 it, so whatever frees a place also wakes a waiter.
 """
 
-from collections.abc import Callable
-from functools import partial
-from math import inf
+from dataclasses import dataclass, field
 
-from .._engine import Gate, now
-from .idle import Jobs, Mobility, Stock
-from .line import oldest
-from .lock import Guard
-from .records import PATIENCE, Entry, Errand, Form, Shard, Ticket
-from .stats import Ledger
-from .waiters import Waiters
+from .._engine import SharedFlags, WaitQueue, now
+from .._engine.states import ConnectionState
+from .connection import Connection, Form, Mobility
+from .dialer import Dialer
+from .idle import IdleSet
+from .limiter import Limiter
+from .registry import Registry
+from .shard import Dial, Jobs, Purpose, Shard, Transfer
+from .stats import Stats
+from .waiter import PATIENCE, Waiter
 
 
+def _oldest(first: Waiter | None, second: Waiter | None) -> Waiter | None:
+    return second if first is None or (second is not None and second.turn < first.turn) else first
+
+
+@dataclass(eq=False)
 class Dispatcher:
     """Guarded by the pool's lock."""
 
-    def __init__(
-        self,
-        *,
-        mobility: Mobility,
-        gate: Gate,
-        ledger: Ledger,
-        waiters: Waiters,
-        stock: Stock,
-        guard: Guard,
-        jobs: Jobs,
-        closed_error: Callable[[], Exception],
-    ) -> None:
-        self.closed_error = closed_error
-        self.closed = False
-        self._mobility = mobility
-        self._gate = gate
-        self._ledger = ledger
-        self._waiters = waiters
-        self._stock = stock
-        self._guard = guard
-        self._jobs = jobs
-        self._swept = False  # every cache has been collected since the gate last became busy
+    _mobility: Mobility
+    _flags: SharedFlags
+    _queue: WaitQueue[Waiter]
+    _idle: IdleSet
+    _limiter: Limiter
+    _dialer: Dialer
+    _registry: Registry
+    _stats: Stats
+    _jobs: Jobs
+    closed: bool = False
+    _newly_queued: list[Waiter] = field(default_factory=list)  # in this transition
 
     def run(self) -> None:
         """Provide for every waiter that can be provided for."""
-        waiters, gate, relay = self._waiters, self._gate, self._waiters.relay
-        while True:
-            first = queued = waiters.queued.first_with_room()
-            if waiters.covered.count:
-                first = oldest(queued, waiters.covered.first_with_room())
-            if first is not None and self._provide(first, queued):
-                continue
-            wanted = (first if self._mobility.movable else queued) is not None
-            if wanted and not gate.busy:
-                # We set the flag and then look again; a return publishes and then reads the flag.
-                gate.busy = True
-            elif queued is not None and not self._swept and self._may_steal():
-                # From here on, every return comes to the line, so one sweep lasts.
-                self._swept = True
-                self._stock.sweep()
-            elif self._swept and (wanted or relay.tickets) and self._saturated():
-                relay.open, relay.handing = True, queued is None
-                return
-            else:
-                # We clear the flag and then look; a newcomer joins and then reads the flag.
-                relay.open = relay.handing = False
-                if not relay.tickets:
-                    break
-                self.absorb()
-        if gate.busy and not wanted and not self.closed:
-            gate.busy = self._swept = False
+        queue, flags = self._queue, self._flags
+        if wanted := self._anyone_wants_a_return():
+            # We set the flag and then look; a return publishes and then reads the flag.
+            flags.busy = True
+            while self._provide():
+                pass
+            wanted = self._anyone_wants_a_return()
+        flags.busy = wanted or self.closed
+        # If anyone is left queued, the last step looked in every cache, and no return enters one.
+        queue.saturated = self._limiter.full and self._idle.empty and bool(queue.first_queued())
 
-    def absorb(self) -> None:
-        """Take over the relay's waiters; and if the pool is closed, refuse them and all others."""
-        self._waiters.absorb()
-        if self.closed:
-            for ticket in [*self._waiters.queued, *self._waiters.covered]:
-                self._waiters.answer(ticket, self.closed_error())
+    def enqueue(self, waiter: Waiter) -> None:
+        waiter.enqueue()
+        self._newly_queued.append(waiter)
 
-    def place(self, shard: Shard, entry: Entry) -> None:
+    def start_clocks(self) -> None:
+        """Count as waits those that this transition queued and could not provide for."""
+        while self._newly_queued:
+            if (waiter := self._newly_queued.pop()).start_clock():
+                limit = self._dialer.obstacle(waiter.shard) or "max_size"
+                self._stats.count("waits")
+                self._stats.count(f"waits_at_{limit}")
+                if limit != "max_total":  # at the cap, an idle connection would be stolen
+                    self._stats.count_skew(waiter.shard, self._registry.connections())
+
+    def place(self, shard: Shard, connection: Connection) -> None:
         """Deal with a connection in hand: close it, hand it to a waiter, or put it away."""
-        relay, queued = self._waiters.relay, self._waiters.queued
-        if relay.handing or (relay.tickets and relay.is_ahead_of(queued.first_with_room())):
-            self.absorb()  # the next in line is in the relay
-        if entry.slot is not None:
-            self._stock.unseat(entry)
+        self._idle.cancel_slot(connection)
         moment = now()
-        if entry.idle_since == inf:
-            entry.idle_since = moment
-        if not self._gate.usable(entry, moment):
-            self._stock.doom(shard, entry)
-        elif (ticket := self._taker(shard, entry, dialling=True)) is not None:
-            self._give(ticket, shard, entry)
+        if connection.state == ConnectionState.LEASED:
+            connection.check_in(moment)
+        if not self._flags.usable(connection, moment):
+            self._idle.schedule_close(shard, connection)
+        elif (waiter := self._taker(shard, connection, dialling=True)) is not None:
+            self._give(waiter, shard, connection)
         else:
-            self._stock.keep(shard, entry)
+            self._idle.keep(shard, connection)
 
-    def must_detach(self, shard: Shard, entry: Entry) -> bool:
+    def must_detach(self, shard: Shard, connection: Connection) -> bool:
         """Whether a return is about to leave its shard, and so needs the manager's `detach`."""
-        mobility = self._mobility
-        if entry.form is Form.DETACHED or not self._gate.usable(entry, now()):
+        on_loops = self._mobility.on_loops
+        if connection.form is Form.DETACHED or not self._flags.usable(connection, now()):
             return False
-        ticket = oldest(self._waiters.first_in(shard), self._waiters.first_with_room())
-        if ticket is None:
-            return self._stock.admit(shard, entry) or (mobility.on_loops and shard.ended)
-        return mobility.on_loops and ticket.shard is not shard
+        waiter = _oldest(self._queue.first_in(shard), self._queue.first())
+        if waiter is None:
+            return self._idle.reserve_slot(shard, connection) or bool(on_loops and shard.ended)
+        return on_loops and waiter.shard is not shard
 
-    def serve(self, shard: Shard, *, dialling: bool) -> None:
+    def offer_idle(self, shard: Shard, *, dialling: bool) -> None:
         """Offer a shard's idle connections to waiters, others' `dialling` ones too if asked."""
-        self._stock.collect(shard)
+        self._idle.collect(shard)
         while shard.idle and self._taker(shard, shard.idle[-1], dialling=dialling):
-            if (entry := self._stock.pop(shard)) is None:
+            if (connection := self._idle.pop(shard)) is None:
                 break
-            if (ticket := self._taker(shard, entry, dialling=dialling)) is None:
-                self._stock.push(shard, entry)
+            if (waiter := self._taker(shard, connection, dialling=dialling)) is None:
+                self._idle.push(shard, connection)
                 break
-            self._give(ticket, shard, entry)
+            self._give(waiter, shard, connection)
 
-    def dial(self, shard: Shard) -> Errand:
-        """Start a dial into room that `shard` has already grown by."""
-        errand = Errand(shard, self._gate.generation)
-        shard.reserved += 1
-        self._ledger.connecting += 1
-        self._stock.order(shard, partial(self._jobs.start_dial, errand))
-        return errand
-
-    def _saturated(self) -> bool:
-        """Whether only a return or a transition can bring a waiter anything. Needs a sweep."""
-        stock = self._stock
-        at_hand = stock.stocked or stock.orphaned or stock.parked
-        return self._ledger.full and not (at_hand or self._waiters.covered.count or self.closed)
+    def _anyone_wants_a_return(self) -> bool:
+        """Whether some waiter could use another shard's: the connection, or else its place."""
+        return bool(self._queue.first() if self._mobility.movable else self._queue.first_queued())
 
     def _may_steal(self) -> bool:
         """An unmovable connection can only be closed for its place, which helps only at the cap."""
-        return self._mobility.movable or (self._mobility.on_loops and self._ledger.full)
+        return self._mobility.movable or (self._mobility.on_loops and self._limiter.full)
 
-    def _provide(self, first: Ticket, ticket: Ticket | None) -> bool:
-        """Take one step, if there is one, for the first waiter with room or the first queued."""
-        waiters, stock = self._waiters, self._stock
-        common = stock.ring is not None or stock.orphaned
-        if common and (entry := stock.pop_common(first.shard)) is not None:
-            first.shard.grow()
-            waiters.grant(first, entry, first.shard)
+    def _provide(self) -> bool:
+        """Take one step for one waiter: the cheapest that there is. False if there is none."""
+        queue, idle = self._queue, self._idle
+        if (waiter := queue.first()) and (connection := idle.pop_common(waiter.shard)):
+            waiter.shard.grow()
+            waiter.grant(connection)
             return True
-        if ticket is None:
+        if (waiter := queue.first_queued()) is None:
             return False
-        shard = ticket.shard
-        if shard.spare and not ticket.insists:
-            errand = shard.spare.pop()
-            errand.heir = None
-            waiters.cover(ticket, errand, caller=False)
-        elif self._ledger.may_dial:
-            if not ticket.waited:
-                self._ledger.count_skew(shard)
+        shard = waiter.shard
+        if waiter.takes_spare and (dial := self._spare_dial(shard)):
+            waiter.rely_on(dial)
+        elif dial := self._dialer.try_dial(shard, Purpose.CALLER):
             shard.grow()
-            waiters.cover(ticket, self.dial(shard), caller=True)
-        elif stock.stocked and self._may_steal():
-            victim = next(iter(stock.stocked))
-            if (entry := stock.pop(victim, 0)) is not None:
-                self._ledger.count("stolen", self._mobility.movable and victim is not shard)
-                self._give(ticket, victim, entry)
+            waiter.rely_on(dial)
+            if not waiter.waits:
+                self._stats.count_skew(shard, self._registry.connections())
+        elif self._may_steal() and (stolen := idle.steal(from_caches=not queue.saturated)):
+            self._stats.count("stolen", self._mobility.movable and stolen[0] is not shard)
+            self._give(waiter, *stolen)
         else:
             return False
         return True
 
-    def _taker(self, shard: Shard, entry: Entry, *, dialling: bool) -> Ticket | None:
+    @staticmethod
+    def _spare_dial(shard: Shard) -> Dial | None:
+        spare = [d for d in shard.dials if d.purpose is Purpose.SPARE and d.waiter is None]
+        return spare[-1] if spare else None
+
+    def _taker(self, shard: Shard, connection: Connection, *, dialling: bool) -> Waiter | None:
         """The waiter that a connection of `shard` should go to."""
-        waiters = self._waiters
-        own = waiters.first_in(shard) if shard.busy else None
-        if self._mobility.portable(entry):
-            line = waiters if dialling and waiters.covered.count else waiters.queued
-            return line.first_with_room() if own is None else oldest(own, line.first_with_room())
+        queue, mobility = self._queue, self._mobility
+        own = queue.first_in(shard)
+        if mobility.portable(connection):
+            return _oldest(own, queue.first() if dialling else queue.first_queued())
         # Serving another loop may cost a close and a dial. So a connection stays with its own
         # loop's waiters while it is new, and after that the order of arrival decides.
-        if self._may_steal() and (self._mobility.movable or now() - entry.born > PATIENCE):
-            return oldest(own, waiters.queued.first_with_room())
+        if self._may_steal() and (mobility.movable or now() - connection.born > PATIENCE):
+            return _oldest(own, queue.first_queued())
         return own
 
-    def _give(self, ticket: Ticket, shard: Shard, entry: Entry) -> None:
-        """Get a connection of `shard`, or at least its place, to `ticket`."""
-        if ticket.shard is shard or self._mobility.portable(entry):
-            if ticket.shard is not shard:
-                ticket.shard.grow()
-                self._stock.move(entry, shard, ticket.shard)
-            heir = ticket.shard if self._mobility.on_loops or shard.ended else shard
-            return self._waiters.grant(ticket, entry, heir)
-        errand = Errand(ticket.shard, self._gate.generation, fetches=True)
-        ticket.shard.grow()
-        ticket.shard.reserved += 1
-        self._waiters.cover(ticket, errand, caller=False)
-        if self._mobility.movable:
-            self._stock.order(shard, partial(self._jobs.start_detach, shard, entry, errand))
+    def _give(self, waiter: Waiter, shard: Shard, connection: Connection) -> None:
+        """Get a connection of `shard`, or at least its place, to `waiter`."""
+        if waiter.shard is shard:
+            waiter.grant(connection)
+        elif self._mobility.portable(connection):
+            if isinstance(waiter.source, Dial) and not (self._mobility.on_loops or shard.ended):
+                waiter.source.move_to(shard)  # a swap, or that shard would soon dial as well
+            else:
+                waiter.shard.grow()
+                self._registry.shrink(shard)
+            self._idle.move(connection, waiter.shard)
+            waiter.grant(connection)
         else:
-            self._stock.doom(shard, entry, errand)
-        return None
+            waiter.rely_on(transfer := Transfer())
+            if self._mobility.movable:
+                self._jobs.start_detach(shard, connection, transfer)
+            else:
+                self._idle.schedule_close(shard, connection, transfer)

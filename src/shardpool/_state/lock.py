@@ -1,21 +1,26 @@
 """The pool's lock, made safe against the three things that strike in the middle of a call.
 
 Finalizers: one that re-enters any pool from inside a lock is put off until that lock is released.
-Signals: a handler may raise at any point in the main thread, so a `shield` runs its transitions
-on another. Forks and interpreter exit: the lock's holder may be gone, so transitions do nothing.
+Signals: a handler may raise at any point in the main thread, so a `shield` runs its steps on
+another. Forks and interpreter exit: the lock's holder may be gone, so steps do nothing.
 """
 
 import logging
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 from .._runtime.process import in_forked_child, keep_forever, this_process
 
-locking: dict[int, list[Callable[[], object]]] = {}
+T = TypeVar("T")
+_Calls = deque[Callable[[], object]]
+
+locking: dict[int, _Calls] = {}
 """The threads that are inside a pool's lock, and what each must do on leaving. Each writes its own.
 
 It is one table for all pools, so that no thread ever holds two of their locks. A forked child
@@ -34,67 +39,63 @@ in_forked_child(_renew_locking)
 
 def put_off(call: Callable[..., object], *args: object) -> bool:
     """If this thread is inside a pool's lock, queue the call for when it leaves, and say so."""
-    queue = locking.get(get_ident())
-    if queue is not None:
-        queue.append(partial(call, *args))
-    return queue is not None
+    calls = locking.get(get_ident())
+    if calls is not None:
+        calls.append(partial(call, *args))
+    return calls is not None
 
 
-def _finish_intruder(call: Callable[[], object]) -> None:
-    """Make a call that was put off. Its error is no concern of the call that it interrupted."""
-    try:
-        call()
-    except Exception as error:
-        logging.getLogger("shardpool").warning(
-            "a finalizer's call to a pool raised %s", type(error).__name__, extra={"error": error}
-        )
+def _make_all(calls: _Calls, what: str) -> None:
+    """The error of one is no concern of the others, nor of the caller who happens to make them."""
+    while calls:
+        try:
+            calls.popleft()()
+        except Exception as error:
+            logging.getLogger("shardpool").warning(
+                "%s raised %s", what, type(error).__name__, extra={"error": error}
+            )
+        except BaseException:
+            _make_all(calls, what)
+            raise
 
 
-class Guard:
-    def __init__(self, finish: Callable[[], None], shield: Callable[..., Any] | None) -> None:
-        self._finish = finish  # ends every transition, still under the lock
+class PoolLock:
+    def __init__(
+        self, lock: AbstractContextManager[object], shield: Callable[..., Any] | None
+    ) -> None:
+        self.mark = this_process()
+        self._lock = lock
         self._shield = shield
         self._main = threading.main_thread().ident if shield else None
-        self.mark = this_process()
         self._is_finalizing = sys.is_finalizing  # module globals may be gone at exit
-        self._lock = threading.Lock()
-        self._effects: list[Callable[[], object]] = []  # of the transition that holds the lock
+        self._effects: _Calls = deque()  # of the step that holds the lock
 
     def defunct(self) -> bool:
         """Whether this is a forked child's copy, or the interpreter is exiting."""
         return self._is_finalizing() or not self.mark[0]
 
     def later(self, effect: Callable[[], object]) -> None:
-        """From a transition: do this once the lock is released. It must not block."""
+        """From a step: do this once the lock is released. It must not block."""
         self._effects.append(effect)
 
-    def run(self, transition: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Run a transition and its effects. Gives None if it is put off or skipped."""
-        if self.defunct():
+    def run(self, step: Callable[..., T], /, *args: object) -> T | None:
+        """Run a step under the lock, and then its effects. None if it is put off or skipped."""
+        if self.defunct() or put_off(self.run, step, *args):
             return None
-        thread = get_ident()
-        if thread in locking:
-            put_off(self.run, transition, args)
-            return None
-        if thread == self._main and self._shield is not None:
-            return self._shield(self._run, transition, args)
-        return self._run(transition, args)
+        if get_ident() == self._main and self._shield is not None:
+            return self._shield(self._run, step, args)  # type: ignore[no-any-return]
+        return self._run(step, args)
 
-    def _run(self, transition: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _run(self, step: Callable[..., T], args: tuple[object, ...]) -> T:
         thread = get_ident()
-        effects: list[Callable[[], object]] = []
-        intruders: list[Callable[[], object]] = []
+        effects: _Calls = deque()
+        intruders: _Calls = deque()
         try:
             locking[thread] = intruders
             with self._lock:
                 self._effects = effects
-                result = transition(*args)
-                self._finish()
-                return result
+                return step(*args)
         finally:
             locking.pop(thread, None)
-            effects.reverse()
-            while effects:
-                effects.pop()()
-            while intruders:  # last, since these may call a manager
-                _finish_intruder(intruders.pop(0))
+            _make_all(effects, "waking a caller, or starting a pool's job,")
+            _make_all(intruders, "a finalizer's call to a pool")  # last: these may call a manager

@@ -1,46 +1,58 @@
-"""A pool's state transitions. Each runs whole under the pool's lock, and does no I/O."""
+"""A pool's transitions. Each runs whole under the pool's lock, and does no I/O."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
+from itertools import count
 from math import inf
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from .._config import Config
-from .._engine import Gate, LeaseBase, Ring, now
+from .._engine import Ring, SharedFlags, WaitQueue, now
+from .._engine.states import IN_QUEUE, ConnectionState, WaiterState
 from .._metrics import Metrics
-from .dialer import Supply
+from .connection import Checkout, Connection, Mobility
+from .dialer import Dialer
 from .dispatch import Dispatcher
-from .idle import Jobs, Mobility, Stock
-from .lock import Guard
-from .records import CLOSING, Entry, Errand, Loan, Outcome, Shard, Ticket
+from .idle import IdleSet
+from .limiter import Limiter
+from .lock import PoolLock
+from .refill import Refiller
 from .refusals import Refusals
-from .stats import Ledger
-from .waiters import Waiters
+from .registry import Registry
+from .shard import AnyLease, Dial, Jobs, Purpose, Shard, Transfer
+from .stats import Stats
+from .waiter import Completion, Waiter
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def transition(
-    method: Callable[Concatenate["Core", P], R],
-) -> Callable[Concatenate["Core", P], R | None]:
-    """Make a method run under the guard, which gives None if it puts it off or skips it."""
+    method: Callable[Concatenate["PoolState", P], R],
+) -> Callable[Concatenate["PoolState", P], R | None]:
+    """Run a method under the lock, and then serve the waiters. None if it is put off or skipped."""
+
+    def step(state: "PoolState", *args: Any) -> R:
+        result = method(state, *args)  # type: ignore[call-arg]
+        state._finish()
+        return result
 
     @wraps(method)
-    def guarded(*args: Any) -> Any:
-        return args[0].guard.run(method, args)
+    def run(state: "PoolState", *args: Any) -> R | None:
+        return state.lock.run(step, state, *args)
 
-    return cast("Callable[Concatenate[Core, P], R | None]", guarded)
+    return cast("Callable[Concatenate[PoolState, P], R | None]", run)
 
 
-def _empty(lease: LeaseBase[Any]) -> Entry | None:
+def _empty(lease: AnyLease) -> Connection | None:
     """Take a lease's connection in hand. Only the first of several attempts gets it."""
-    entry: Entry | None = lease._entry
-    lease._entry = None
-    return entry
+    connection: Connection | None = lease._connection
+    lease._connection = None
+    return connection
 
 
-class Core:
+class PoolState:
     def __init__(
         self,
         config: Config,
@@ -49,36 +61,26 @@ class Core:
         jobs: Jobs,
         shield: Callable[..., Any] | None,
     ) -> None:
-        self.config = config
-        self.guard = Guard(self._finish, shield)
-        self.gate = Gate()
-        self.gate.idle_timeout = config.idle_timeout or inf
-        self.gate.max_uses = min(config.max_uses or inf, 2**63)
-        self._mobility = mobility
-        self._ledger = Ledger(config)
-        self._waiters = Waiters(self._ledger, self.guard)
-        self._refusals = Refusals(config, self._ledger)
-        self.closed_error = self._refusals.closed
-        shared: dict[str, Any] = {
-            "mobility": mobility,
-            "gate": self.gate,
-            "ledger": self._ledger,
-            "waiters": self._waiters,
-            "guard": self.guard,
-            "jobs": jobs,
-        }
-        self._stock = Stock(min_idle=config.min_idle, ring=ring, **shared)
-        self._dispatcher = Dispatcher(stock=self._stock, closed_error=self.closed_error, **shared)
-        self._supply = Supply(
-            config=config,
-            gate=self.gate,
-            ledger=self._ledger,
-            waiters=self._waiters,
-            stock=self._stock,
-            dispatcher=self._dispatcher,
+        most = sys.maxsize if config.max_waiters is None else min(config.max_waiters, sys.maxsize)
+        self.queue = queue = WaitQueue[Waiter](most, Metrics.WAIT_BOUNDS)
+        self.lock = PoolLock(queue.lock, shield)
+        self.flags = flags = SharedFlags()
+        flags.idle_timeout = config.idle_timeout or inf
+        flags.max_uses = min(config.max_uses or inf, 2**63)
+        self._config, self._mobility, self._stats = config, mobility, Stats()
+        self.registry = registry = Registry(self._stats)
+        self._limiter = Limiter(config)
+        self.dialer = dialer = Dialer(config, flags, self._limiter, registry, jobs)
+        self._idle = idle = IdleSet(
+            config.min_idle, mobility, ring, flags, registry, self._stats, jobs
         )
-        self.relay = self._waiters.relay
-        self._draining: list[Outcome] = []  # callers of `close(wait=...)`
+        self._dispatcher = Dispatcher(
+            mobility, flags, queue, idle, self._limiter, dialer, registry, self._stats, jobs
+        )
+        self._refiller = Refiller(config.min_idle, queue, idle, dialer)
+        self.refusals = Refusals(config, dialer, registry)
+        self._early_turns = count(-(2**62))
+        self._closers: list[Completion] = []  # callers of `close(wait=...)`
         self._size_noted = config.max_total is not None or config.max_size is None
 
     @property
@@ -87,296 +89,300 @@ class Core:
 
     def _finish(self) -> None:
         self._dispatcher.run()
-        self._waiters.start_clocks()
-        if self._draining:
-            self._report_drained()
+        self._dispatcher.start_clocks()
+        self._tell_closers()
 
-    def _report_drained(self) -> None:
-        while self._draining and not self._ledger.total:
-            self._waiters.complete(self._draining.pop())
+    def _tell_closers(self) -> None:
+        while self._closers and not self._limiter.in_use:
+            self._closers.pop().finish_one(self.lock)
 
     # Acquiring
 
     @transition
-    def request(self, ticket: Ticket) -> None:
-        """Join the line. A connection in the ticket's lease was rejected, or has expired."""
-        shard, waiters = ticket.shard, self._waiters
-        ticket.relayed = False
-        if self.relay.tickets:
-            self._dispatcher.absorb()
-        if ticket.lease._entry is not None:
-            waiters.keep_turn(ticket)
-            self._drop_grant(ticket)
-        newcomer = not ticket.turn
-        ticket.answered = False
-        if self._dispatcher.closed:
-            return waiters.answer(ticket, self.closed_error())
-        self._ledger.shards[shard.id] = shard
-        waiters.enqueue(ticket)
+    def request(self, waiter: Waiter) -> None:
+        """Join the queue. A connection in the waiter's lease was rejected, or has expired."""
+        shard = waiter.shard
+        if self._drop_grant(waiter):  # it came before all who could have had that connection
+            waiter.turn = waiter.turn or next(self._early_turns)
+        if self.closed:
+            return waiter.refuse(self.refusals.closed())
+        newcomer = not waiter.turn
+        self.registry.add_shard(shard)
+        self._dispatcher.enqueue(waiter)
         if shard.idle_count:  # read after `enqueue` has flagged the shard
             newcomer = False  # at worst it waits for its own expired connections to close
-            self._dispatcher.serve(shard, dialling=False)
-        most, late = self.config.max_waiters, ticket.deadline <= now()
-        if most is None and not late and ticket.queues:
-            return None
+            self._dispatcher.offer_idle(shard, dialling=False)
         self._dispatcher.run()
-        if ticket.line is not waiters.queued:
+        if waiter.state != WaiterState.QUEUED:
             return None
-        if late or (newcomer and not ticket.queues and waiters.queued.count > self._closing()):
-            self._time_out(ticket)
-        elif newcomer and most is not None and waiters.queued.count > most:
-            waiters.answer(ticket, self._refusals.too_many(ticket))
+        queued, most = self.queue.queued, self._config.max_waiters
+        unwilling = newcomer and not waiter.queues and queued > self.registry.closing
+        if unwilling or waiter.deadline <= now():
+            self._time_out(waiter)
+        elif newcomer and most is not None and queued > most:
+            waiter.refuse(self.refusals.too_many(shard))
         return None
 
     @transition
-    def insist(self, ticket: Ticket) -> None:
-        """Stop relying on an errand that is taking too long."""
-        if ticket.patient_until <= now():
-            ticket.insists = True
-            self._waiters.uncover(ticket)
+    def lose_patience(self, waiter: Waiter) -> None:
+        """Stop relying on a dial or a transfer that is taking too long."""
+        if waiter.patient_until <= now():
+            waiter.takes_spare = False
+            self._dispatcher.enqueue(waiter)
 
     @transition
-    def time_out(self, ticket: Ticket) -> None:
-        """Answer with `PoolTimeout`, unless a grant has come first, or is on its way."""
-        self._dispatcher.absorb()
-        if ticket.checking or not (ticket.relayed or ticket.answered):
-            self._time_out(ticket)
+    def time_out(self, waiter: Waiter) -> None:
+        """Refuse with `PoolTimeout`, unless an answer has come first."""
+        if waiter.state in (*IN_QUEUE, WaiterState.CHECKING):
+            self._time_out(waiter)
 
     @transition
-    def give_up(self, ticket: Ticket) -> None:
-        """Leave, passing on any grant that no hook has touched."""
-        self._dispatcher.absorb()
-        # We set this and then read `answered`; a returner who has the ticket does the reverse.
-        ticket.abandoned = True
-        if ticket.relayed and not ticket.answered:
+    def give_up(self, waiter: Waiter) -> None:
+        """Leave, passing on any grant that the manager has not touched."""
+        if waiter.state == WaiterState.DONE:
             return
-        self._waiters.withdraw(ticket)
-        ticket.lease._claim()
-        if ticket.checking:
-            self._drop_grant(ticket)
-        elif (entry := _empty(ticket.lease)) is not None:
-            self._dispatcher.place(ticket.shard, entry)
-
-    @transition
-    def check_relay(self) -> None:
-        """Count the relay's waits. Like any transition, it finds a ticket stranded there."""
-        self._waiters.tally()
+        waiter.lease._claim()
+        if waiter.state == WaiterState.CHECKING:
+            self._drop_grant(waiter)
+        connection = _empty(waiter.lease)
+        waiter.leave()
+        if connection is not None:
+            self._dispatcher.place(waiter.shard, connection)
 
     @transition
     def count(self, counter: str) -> None:
-        self._ledger.count(counter)
+        self._stats.count(counter)
 
-    def _closing(self) -> int:
-        return sum(entry.home == CLOSING for entry in self._ledger.entries)
+    def _drop_grant(self, waiter: Waiter) -> bool:
+        if (connection := _empty(waiter.lease)) is not None:
+            self._idle.schedule_close(waiter.shard, connection)
+        return connection is not None
 
-    def _drop_grant(self, ticket: Ticket) -> None:
-        ticket.checking = False
-        if (entry := _empty(ticket.lease)) is not None:
-            self._stock.doom(ticket.shard, entry)
-
-    def _time_out(self, ticket: Ticket) -> None:
-        waiters, phase = self._waiters, self._refusals.phase(ticket)
-        self._ledger.count("timeouts")
-        self._ledger.count("timeouts_at_limit", not ticket.checking and ticket.errand is None)
-        self._drop_grant(ticket)
-        waiters.withdraw(ticket)
-        parked, waiting = self._stock.parked, waiters.queued.count
-        waiters.answer(ticket, self._refusals.timeout(phase, parked=parked, waiting=waiting))
+    def _time_out(self, waiter: Waiter) -> None:
+        at_limit = waiter.state == WaiterState.QUEUED
+        self._stats.count("timeouts")
+        self._stats.count("timeouts_at_limit", at_limit)
+        phase, others = self.refusals.phase(waiter), self.queue.queued - at_limit
+        self._drop_grant(waiter)
+        waiter.refuse(self.refusals.timeout(phase, parked=self._idle.parked, waiting=others))
 
     # Returning
 
     @transition
-    def put_back(self, lease: LeaseBase[Any]) -> bool:
+    def put_back(self, lease: AnyLease) -> bool:
         """Take back a clean connection; or say True, if it must be detached and offered again."""
-        shard, entry = lease._shard, lease._entry
-        if entry is None:
+        shard, connection = lease._shard, lease._connection
+        if connection is None:
             return False
-        if self._mobility.hooked and self._dispatcher.must_detach(shard, entry):
+        if self._mobility.hooked and self._dispatcher.must_detach(shard, connection):
             return True
-        lease._entry = None
-        self._dispatcher.place(shard, entry)
+        lease._connection = None
+        self._dispatcher.place(shard, connection)
         return False
 
     @transition
     def settle(self, shard: Shard) -> None:
         """Follow up a lock-free return that raced with a waiter or a close."""
-        self._waiters.reconsider(shard)
         if self.closed:
-            self._stock.reap(shard)
-            self._stock.reap_ring()
-        self._dispatcher.serve(shard, dialling=True)
+            self._idle.reap(shard)
+            self._idle.reap_ring()
+        self._dispatcher.offer_idle(shard, dialling=True)
 
     @transition
-    def discard(self, lease: LeaseBase[Any], poisoned: bool, outcome: Outcome | None) -> None:
-        if (entry := _empty(lease)) is not None:
-            self._ledger.count("poisoned", poisoned)
-            self._stock.doom(lease._shard, entry, None, outcome)
+    def discard(self, lease: AnyLease, poisoned: bool, completion: Completion | None) -> None:
+        if (connection := _empty(lease)) is not None:
+            self._stats.count("poisoned", poisoned)
+            self._idle.schedule_close(lease._shard, connection, None, completion)
 
     @transition
-    def forget(self, lease: LeaseBase[Any], leaked: bool) -> bool:
+    def give_away(self, lease: AnyLease, leaked: bool) -> bool:
         """Stop answering for a connection, without closing it."""
-        if (entry := _empty(lease)) is None:
+        if (connection := _empty(lease)) is None:
             return False
-        self._ledger.count("leaked", leaked)
-        self._ledger.strike(entry, "taken")
-        self._stock.shrink(lease._shard)
+        self._stats.count("leaked", leaked)
+        self.registry.remove(connection)
+        self.registry.shrink(lease._shard)
         return True
 
     # The ends of background jobs
 
     @transition
-    def dialled(self, errand: Errand, conn: object) -> bool:
+    def dialled(self, dial: Dial, conn: object) -> bool:
         """Admit a new connection. Says True, once, if the pool has outgrown `max_size`."""
-        self._supply.admit(errand, conn)
+        connection, waiter = self.dialer.succeeded(dial, conn), dial.waiter
+        if not self._mobility.on_loops:
+            connection.pin()
+        self._tell_warmers(dial, None)
+        usable = self.flags.usable(connection, now())
+        if usable and waiter is not None:
+            # A dial that began before this caller came may predate a restart, so it is checked.
+            own = dial.purpose is Purpose.CALLER
+            waiter.grant(connection, WaiterState.DIALLED if own else WaiterState.GRANTED)
+        else:
+            self._requeue(dial)
+            self._dispatcher.place(dial.shard, connection)
+        if usable and dial.purpose is Purpose.REFILL:
+            self._refiller.refill(dial.shard)
         return self._outgrew_max_size()
 
     @transition
-    def dial_failed(self, errand: Errand, error: BaseException, counts: bool) -> bool:
+    def dial_failed(self, dial: Dial, error: BaseException, counts: bool) -> bool:
         """Refund a dial. Says whether some caller will see the error."""
-        if errand.over:
+        if dial not in dial.shard.dials:
             return False
         if counts:
-            self._ledger.count("connect_failures")
-            self._ledger.dial_error = error
-        return self._supply.refund(errand, error)
+            self._stats.count("connect_failures")
+            self.dialer.last_error = error
+        seen = bool(dial.warmers)
+        self._tell_warmers(dial, error)
+        if self.dialer.failed(dial) and dial.waiter is not None:
+            dial.waiter.refuse(error)
+            return True
+        self._requeue(dial)
+        return seen
 
     @transition
-    def detached(self, shard: Shard, entry: Entry, errand: Errand | None, intact: bool) -> None:
-        if not intact:
-            return self._stock.doom(shard, entry, errand)
-        self._end_fetch(errand)
-        return self._dispatcher.place(shard, entry)
+    def detached(
+        self, shard: Shard, connection: Connection, transfer: Transfer | None, intact: bool
+    ) -> None:
+        if intact:
+            self._requeue(transfer)
+            self._dispatcher.place(shard, connection)
+        else:
+            self._idle.schedule_close(shard, connection, transfer)
 
     @transition
-    def disconnected(self, entry: Entry, errand: Errand | None, outcome: Outcome | None) -> None:
-        if entry not in self._ledger.entries:
+    def disconnected(
+        self, connection: Connection, transfer: Transfer | None, completion: Completion | None
+    ) -> None:
+        if connection.state == ConnectionState.GONE:
             return
-        self._ledger.strike(entry, "closed")
-        self._end_fetch(errand)
-        self._report_drained()  # first, as a `close()` that sees `outcome` done asks at once
-        if outcome is not None:
-            self._waiters.complete(outcome)
+        self.registry.remove(connection)
+        self._requeue(transfer)
+        self._tell_closers()  # first, as a `close()` that sees `completion` done asks at once
+        if completion is not None:
+            completion.finish_one(self.lock)
 
-    def _end_fetch(self, errand: Errand | None) -> None:
-        if errand is not None and errand.ticket is not None:
-            self._waiters.uncover(errand.ticket)
+    def _requeue(self, source: Dial | Transfer | None) -> None:
+        if source is not None and source.waiter is not None:
+            self._dispatcher.enqueue(source.waiter)
+
+    def _tell_warmers(self, dial: Dial, error: BaseException | None) -> None:
+        while dial.warmers:
+            dial.warmers.pop().finish_one(self.lock, error)
 
     def _outgrew_max_size(self) -> bool:
-        most, entries = self.config.max_size, self._ledger.entries
-        if self._size_noted or most is None or len(entries) <= most:
+        most = self._config.max_size
+        if self._size_noted or most is None or self.registry.open <= most:
             return False
-        self._size_noted = sum(entry.home > 0 for entry in entries) > most
+        states = ConnectionState.IDLE, ConnectionState.LEASED
+        self._size_noted = sum(each.state in states for each in self.registry.connections()) > most
         return self._size_noted
 
     # Upkeep
 
     @transition
-    def warm(self, shard: Shard, outcome: Outcome) -> bool:
+    def warm(self, shard: Shard, completion: Completion) -> bool:
         """Take one step towards `min_idle`, and say whether there was one to take."""
-        self._ledger.shards[shard.id] = shard
-        self._stock.reap(shard)
-        return self._supply.warm(shard, outcome)
+        self._idle.reap(shard)
+        return not self.closed and self._refiller.warm(shard, completion)
 
     @transition
-    def warm_timed_out(self, ticket: Ticket) -> None:
-        """Answer `ticket`, which stands in for a `warm` whose dial is overdue."""
-        ticket.shard.top_up = None  # the next call dials afresh
-        ticket.errand = Errand(ticket.shard, 0)
-        self._time_out(ticket)
+    def warm_timed_out(self, shard: Shard) -> Exception:
+        shard.top_up = None  # the next call dials afresh
+        self._stats.count("timeouts")
+        return self.refusals.timeout(
+            "dialling", parked=self._idle.parked, waiting=self.queue.queued
+        )
 
     @transition
     def reap(self, shard: Shard) -> None:
         """Close what has expired in a shard, and refill it."""
-        self._stock.reap(shard)
-        self._dispatcher.serve(shard, dialling=False)
-        if now() >= shard.refill_after:
-            self._supply.refill(shard)
+        self._idle.reap(shard)
+        self._dispatcher.offer_idle(shard, dialling=False)
+        if now() >= shard.refill_after and not self.closed:
+            self._refiller.refill(shard)
 
     @transition
     def reap_common(self) -> None:
         """Close what has expired among the connections that no running shard owns."""
-        for shard in list(self._stock.orphaned):
-            self._stock.reap(shard)
-        self._stock.reap_ring()
+        for shard in list(self._idle.orphaned):
+            self._idle.reap(shard)
+        self._idle.reap_ring()
 
     @transition
-    def overdue_loans(self, longer_than: float) -> list[Loan]:
+    def overdue(self, longer_than: float) -> list[Checkout]:
         """The leases held for too long, each reported once."""
         overdue, cutoff = [], now() - longer_than
-        for entry in self._ledger.entries:
-            loan = entry.loan
-            held = entry.leased and entry.home != CLOSING
-            if held and loan is not None and loan.uses == entry.uses and loan.since <= cutoff:
-                entry.loan = None
-                overdue.append(loan)
+        for connection in self.registry.connections():
+            checkout, held = connection.checkout, connection.state == ConnectionState.LEASED
+            if held and checkout and checkout.uses == connection.uses and checkout.since <= cutoff:
+                connection.checkout = None
+                overdue.append(checkout)
         return overdue
 
     # Lifecycle
 
     @transition
-    def enrol(self, shard: Shard) -> None:
-        self._ledger.shards[shard.id] = shard
+    def add_shard(self, shard: Shard) -> None:
+        self.registry.add_shard(shard)
 
     @transition
-    def end(self, shard: Shard, dead: bool) -> bool:
+    def end_shard(self, shard: Shard, dead: bool) -> bool:
         """Retire a shard; `dead` if its waiters can never wake. Says if it still owns anything."""
-        entries = self._stock.pop_all(shard)
-        shard.ended = shard.busy = True
-        while dead and (ticket := self._waiters.first_in(shard)) is not None:
-            self._waiters.answer(ticket, self.closed_error())
-        for entry in entries:
-            self._stock.push(shard, entry)
-        self._dispatcher.serve(shard, dialling=True)
-        if not shard.size:
-            self._ledger.drop_shard(shard)
+        connections = self._idle.pop_all(shard)
+        shard.ended = True
+        self.registry.add_shard(shard)  # as its loop no longer keeps it
+        if dead:
+            self._refuse_waiters(shard)
+        for connection in connections:
+            self._idle.push(shard, connection)
+        self._dispatcher.offer_idle(shard, dialling=True)
+        self.registry.forget_if_spent(shard)
         return bool(shard.size)
 
     @transition
     def invalidate(self) -> None:
-        self.gate.generation += 1
+        self.flags.generation += 1
 
     @transition
-    def close(
-        self, own: Shard | None, prompt: Outcome | None, whole: Outcome | None
-    ) -> list[Shard]:
-        """Close the pool, and give its shards.
+    def drain(self, own: Shard | None, prompt: Completion | None) -> None:
+        """Invalidate, and close what is idle. `prompt` follows what needs no other loop."""
+        self._drain(own, prompt)
 
-        `prompt` follows the closes that depend on no other thread or loop, and `whole` follows all.
-        """
-        self._dispatcher.closed = self.gate.busy = True
-        self.gate.generation += 1
-        self._dispatcher.absorb()
-        self._supply.refuse_warmers()
-        self._close_idle(own, prompt)
+    @transition
+    def close(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
+        """Drain for good. `whole` follows every close."""
+        self.start_closed()
+        for shard in self.registry.shards():
+            self._refuse_waiters(shard)
+            for dial in shard.dials:
+                self._tell_warmers(dial, self.refusals.closed())
+        self._drain(own, prompt)
         if whole is not None:
             whole.pending += 1
-            self._draining.append(whole)
-        return list(self._ledger.shards.values())
-
-    @transition
-    def drain(self, own: Shard | None, prompt: Outcome) -> None:
-        self.gate.generation += 1
-        self._close_idle(own, prompt)
-
-    def _close_idle(self, own: Shard | None, prompt: Outcome | None) -> None:
-        for shard in list(self._ledger.shards.values()):
-            for entry in self._stock.pop_all(shard):
-                at_hand = shard is own or self._mobility.portable(entry)
-                self._stock.doom(shard, entry, None, prompt if at_hand else None)
-        self._stock.reap_ring(prompt)
+            self._closers.append(whole)
 
     def start_closed(self) -> None:
-        """Close a core that no other thread has seen yet."""
-        self._dispatcher.closed = self.gate.busy = True
+        """Needs the lock, unless no other thread has seen this pool yet."""
+        self._dispatcher.closed = self.flags.busy = True
 
-    @transition
+    def _refuse_waiters(self, shard: Shard) -> None:
+        while (waiter := self.queue.first_in(shard)) is not None:
+            waiter.refuse(self.refusals.closed())
+
+    def _drain(self, own: Shard | None, prompt: Completion | None) -> None:
+        self.flags.generation += 1
+        for shard in self.registry.shards():
+            for connection in self._idle.pop_all(shard):
+                at_hand = shard is own or self._mobility.portable(connection)
+                self._idle.schedule_close(shard, connection, None, prompt if at_hand else None)
+        self._idle.reap_ring(prompt)
+
     def metrics(self) -> Metrics:
-        self._dispatcher.absorb()
-        self._waiters.tally()
-        return self.read_metrics()
+        """No transition: it changes nothing. Where the lock cannot be taken, it does without."""
 
-    def read_metrics(self) -> Metrics:
-        """The figures, for a caller who cannot or need not take the lock."""
-        waiting = self._waiters.queued.count
-        pending = waiting + self._waiters.covered.count
-        return self._ledger.metrics(parked=self._stock.parked, waiting=waiting, pending=pending)
+        def read() -> Metrics:
+            return self._stats.metrics(self.registry.shards(), self.queue, self._idle.parked)
+
+        return self.lock.run(read) or read()

@@ -1,12 +1,11 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
-from .._runtime.process import keep_forever
+from .._runtime.process import PerProcess, keep_forever
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully
 from ._borrowing import acquire, drain, require_commit
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
 from ._options import Duration, callback, flag, seconds, time_limit
-from ._per_process import PerProcess
 from ._settings import TUNING, all_from_text, from_text, unwrap
 from ._urls import clean_url
 

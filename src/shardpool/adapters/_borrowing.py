@@ -8,6 +8,7 @@ from .._flows import lifecycle
 from .._flows.checkout import NO_QUEUE
 from .._pools.blocking import drive_for_caller
 from .._pools.pool import Lease, Pool
+from .._state.lock import put_off
 
 C = TypeVar("C")
 
@@ -22,7 +23,8 @@ def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
 
 def drain(pool: Pool[Any]) -> None:
     """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
-    drive_for_caller(lifecycle.drain(pool._driver, pool._driver.current_shard()))
+    if not put_off(drain, pool):  # Some libraries call it from a finalizer.
+        drive_for_caller(lifecycle.drain(pool._runner, pool._runner.current_shard()))
 
 
 def require_commit(lease: Lease[Any]) -> None:
@@ -31,11 +33,11 @@ def require_commit(lease: Lease[Any]) -> None:
     Call it before ending a lease whose success will be reported to someone.
     """
     conn, shard = lease.conn, lease._shard
-    if shard.driver.bound and shard.owner != get_ident():
+    if shard.runner.bound and shard.owner != get_ident():
         cause = "the connection is thread_bound, and this is another thread"
     elif lease._ops:
         cause = "an operation from begin_op() is still open"
-    elif not shard.driver.hooks.manager.can_commit(conn):
+    elif not shard.runner.hooks.manager.can_commit(conn):
         cause = "the transaction has failed, or the connection is closed"
     else:
         return

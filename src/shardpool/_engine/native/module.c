@@ -1,18 +1,36 @@
-/* The native engine. Its parts are headers of one translation unit, so that a whole checkout
- * inlines into one function. No part takes a lock or needs the GIL. */
+/* The native engine. engine.h lists its parts. None of them needs the GIL.
+ *
+ * Its types are static, and every interpreter that shares the main one's GIL shares them. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <structmember.h>
+#include "engine.h"
 
-#include "ring.h"
+struct names names;
+struct epoch epoch;
+_Atomic double skew;
+double coarse_tick;
 
-#include "base.h"
-#include "ring_type.h"
-#include "shard.h"
-#include "lease.h"
-#include "pool.h"
-#include "awaiting.h"
+static PyObject *
+module_now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyFloat_FromDouble(now());
+}
+
+static PyObject *
+module_advance_clock(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    double seconds = PyFloat_AsDouble(argument);
+    if (seconds == -1.0 && PyErr_Occurred())
+        return NULL;
+    atomic_store(&skew, atomic_load(&skew) + seconds);
+    Py_RETURN_NONE;
+}
+
+static PyObject *
+module_forget_shards(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    atomic_fetch_add(&epoch.value, 1);
+    Py_RETURN_NONE;
+}
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
@@ -26,36 +44,26 @@ static struct PyModuleDef definition = {
     },
 };
 
-static PyObject *
-import_from(const char *module_name, const char *name)
-{
-    PyObject *module = PyImport_ImportModule(module_name);
-    PyObject *found = module != NULL ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return found;
-}
-
 #define INTERN(field, text) (names.field = PyUnicode_InternFromString(text))
 
 static bool
 load_globals(void)
 {
     coarse_tick = COARSE_TICK();
-    return (PoolError = import_from("shardpool._errors", "PoolError"))
-           && (get_running_loop = import_from("asyncio", "_get_running_loop"))
-           && (wait_for = import_from("asyncio", "wait_for"))
-           && INTERN(after_commit, "_after_commit") && INTERN(after_reset, "_after_reset")
+    return INTERN(after_commit, "_after_commit") && INTERN(after_reset, "_after_reset")
            && INTERN(await, "__await__") && INTERN(checkout, "_checkout")
            && INTERN(collected, "_collected") && INTERN(enter, "_enter")
-           && INTERN(return_, "_return") && INTERN(settle, "settle") && INTERN(shard, "_shard");
+           && INTERN(give_up, "give_up") && INTERN(return_, "_return") && INTERN(settle, "settle")
+           && INTERN(shard, "_shard") && INTERN(wake, "wake");
 }
 
 PyMODINIT_FUNC
 PyInit__native(void)
 {
     PyTypeObject *types[] = {
-        &EntryType, &GateType, &RingType, &ShardType, &LeaseType, &BlockingLeaseType, &PoolType,
-        &BlockingPoolType, &DoneType, &CallType, &AcquiringType,
+        &ConnectionType, &FlagsType, &RingType, &WaitQueueType, &WaiterType, &WakerType, &ShardType,
+        &LeaseType, &BlockingLeaseType, &PoolType, &BlockingPoolType, &DoneType, &CallType,
+        &AcquiringType,
     };
     PyObject *module = load_globals() ? PyModule_Create(&definition) : NULL;
     if (module == NULL)

@@ -5,22 +5,28 @@ writes are sequentially consistent, both of which free-threaded CPython provides
 """
 
 from .awaiting import AcquiringBase
-from .base import EntryBase, Gate, advance_clock, now
+from .clock import advance_clock, now
+from .connection import ConnectionBase, SharedFlags
 from .lease import BlockingLeaseBase, LeaseBase
 from .pool import BlockingPoolBase, PoolBase, forget_shards
 from .ring import Ring
 from .shard import ShardBase
+from .wait_queue import WaitQueue
+from .waiter import ThreadWaker, WaiterBase
 
 __all__ = [
     "AcquiringBase",
     "BlockingLeaseBase",
     "BlockingPoolBase",
-    "EntryBase",
-    "Gate",
+    "ConnectionBase",
     "LeaseBase",
     "PoolBase",
     "Ring",
     "ShardBase",
+    "SharedFlags",
+    "ThreadWaker",
+    "WaitQueue",
+    "WaiterBase",
     "advance_clock",
     "forget_shards",
     "now",

@@ -39,10 +39,10 @@ class AcquiringBase(Generic[C]):
             raise PoolError("this acquire() has been used: call it once for each use") from None
         return checkout(self._pool, timeout)
 
-    def _hold(self, lease: LeaseBase[C]) -> C:
+    def _hold(self, lease: LeaseBase[C, Any]) -> C:
         self._lease = lease
         return lease.conn
 
-    async def _enter(self, checkout: Coroutine[Any, Any, LeaseBase[C]]) -> C:
+    async def _enter(self, checkout: Coroutine[Any, Any, LeaseBase[C, Any]]) -> C:
         """Finish `__aenter__` on the slow path."""
         raise NotImplementedError

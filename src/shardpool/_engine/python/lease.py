@@ -1,28 +1,33 @@
 """A lease's one-shot state, and the clean return."""
 
-from math import inf
 from types import TracebackType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..._errors import PoolError
-from .base import now
+from .clock import now
+
+if TYPE_CHECKING:
+    from .shard import ShardBase
 
 C = TypeVar("C")
+S = TypeVar("S", bound="ShardBase[Any]", covariant=True)
 
 
-class LeaseBase(Generic[C]):
+class LeaseBase(Generic[C, S]):
     """Carries a connection from the moment that it leaves the pool until it is back.
 
-    A lease with an entry is either *held*, by the user, or in the pool's *custody*: being checked,
-    or being returned. Whoever wins `_claim` has the custody. As the connection is never out of both
-    the pool and a lease, an interrupted call cannot lose it: the lease's finalizer is the backstop.
+    A lease with a connection is either *held*, by the user, or in the pool's *custody*: being
+    checked, or being returned. Whoever wins `_claim` has the custody. As the connection is never
+    out of both the pool and a lease, an interrupted call cannot lose it: the lease's finalizer is
+    the backstop.
     """
 
-    __slots__ = ("_shard", "_entry", "_held", "_unentered", "_ops", "__weakref__")
+    __slots__ = ("_shard", "_connection", "_held", "_unentered", "_ops", "__weakref__")
 
-    def __init__(self, shard: Any) -> None:
+    def __init__(self, shard: S) -> None:
         self._shard = shard
-        self._entry: Any = None  # written by the custodian, or for it under the pool's lock
+        # Written by the custodian, or for it under the pool's lock.
+        self._connection: Any = None
         self._held: list[C] = []  # the connection while held; popping it is the claim
         self._unentered = [None]  # popping it is the claim on the one `with` block
         self._ops = 0  # operations begun and not completed; written by the holder
@@ -49,13 +54,12 @@ class LeaseBase(Generic[C]):
 
     def _hand_out(self, moment: float | None = None) -> bool:
         """Pass from custody to the user, unless the connection has expired."""
-        shard, entry = self._shard, self._entry
-        if not shard.gate.usable(entry, now() if moment is None else moment):
+        shard, connection = self._shard, self._connection
+        if not shard.flags.usable(connection, now() if moment is None else moment):
             return False
-        entry.uses += 1
-        entry.idle_since = inf
+        connection.lease()
         shard.acquires += 1
-        self._held.append(entry.conn)
+        self._held.append(connection.conn)
         return True
 
     def _claim(self) -> bool:
@@ -70,10 +74,14 @@ class LeaseBase(Generic[C]):
         self._ops += change
 
     def _meta(self, time_left: float | None, moment: float | None = None) -> Any:
-        entry = self._entry
+        connection = self._connection
         moment = now() if moment is None else moment
         return self._shard.meta_type(
-            moment - entry.born, moment - entry.idle_since, entry.uses, entry.generation, time_left
+            moment - connection.born,
+            moment - connection.idle_since,
+            connection.uses,
+            connection.generation,
+            time_left,
         )
 
     def _end(self, error: object, commit: bool = True) -> Any:
@@ -84,25 +92,27 @@ class LeaseBase(Generic[C]):
             return None
         if error is not None:
             return self._return(False, error)
-        shard, entry = self._shard, self._entry
+        shard, connection = self._shard, self._connection
         if self._ops or not shard.at_home():
             return self._return(commit, None)
         hook = shard.commit if commit else None
-        if hook is not None and (trouble := shard.call(hook, entry.conn)) is not None:
+        if hook is not None and (trouble := shard.call(hook, connection.conn)) is not None:
             return self._after_commit(trouble)
         moment = now()
-        if not shard.gate.usable(entry, moment):
+        if not shard.flags.usable(connection, moment):
             return self._return(False, None)
-        trouble = None if shard.reset is None else shard.call(shard.reset, entry.conn)
-        if trouble is None and shard._stow(self, moment):
-            return None
+        trouble = None if shard.reset is None else shard.call(shard.reset, connection.conn)
+        if trouble is None:
+            connection.check_in(moment)
+            if shard.stow(self, connection):
+                return None
         return self._after_reset(trouble)
 
     def _release(self) -> Any:
         return self._end(None, False)
 
     def __del__(self) -> None:
-        if getattr(self, "_entry", None) is not None:
+        if getattr(self, "_connection", None) is not None:
             self._collected()
 
     # The slow paths. Those of an async lease are coroutines, but for the last.
@@ -124,7 +134,7 @@ class LeaseBase(Generic[C]):
         raise NotImplementedError
 
 
-class BlockingLeaseBase(LeaseBase[C]):
+class BlockingLeaseBase(LeaseBase[C, S]):
     __slots__ = ()
 
     def __enter__(self) -> C:

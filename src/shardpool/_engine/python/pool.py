@@ -5,7 +5,8 @@ from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
-from .base import now
+from .clock import now
+from .shard import ShardBase
 
 L = TypeVar("L")
 
@@ -23,12 +24,15 @@ def _plain(timeout: Any) -> bool:
 
 
 class PoolBase(Generic[L]):
-    def _shard(self) -> Any:
+    def _shard(self) -> ShardBase[Any]:
         """The shard of the calling thread or the running loop, made on first need."""
         raise NotImplementedError
 
-    def _checkout(self, timeout: Any, lease: L | None, trouble: Any, started: float | None) -> Any:
-        """Do the rest. `lease` has expired, or else its `recycle` met `trouble`."""
+    def _checkout(self, timeout: Any, started: float, lease: Any, trouble: Any, waiter: Any) -> Any:
+        """Do the rest. A `lease` has expired, or its `recycle` met `trouble`.
+
+        The native engine may also have begun the wait, and then passes the `waiter`.
+        """
         raise NotImplementedError
 
 
@@ -43,15 +47,16 @@ class BlockingPoolBase(PoolBase[L]):
         recycle, direct = shard.recycle, shard.direct and (timeout is ... or _plain(timeout))
         lease = shard.lend() if direct and (recycle is None or shard.at_home()) else None
         if lease is None:
-            return self._checkout(timeout, None, None, None)  # type: ignore[no-any-return]
+            return self._checkout(timeout, now(), None, None, None)  # type: ignore[no-any-return]
         moment, trouble = now(), None
-        if recycle is not None and shard.gate.usable(lease._entry, moment):
-            meta = lease._meta(shard.timeout if timeout is ... else timeout, moment)
-            trouble = shard.call(recycle, lease._entry.conn, meta)
+        if recycle is not None and shard.flags.usable(lease._connection, moment):
+            time_left: Any = shard.timeout if timeout is ... else timeout  # a plain number
+            meta = lease._meta(time_left, moment)
+            trouble = shard.call(recycle, lease._connection.conn, meta)
         if trouble is None and lease._hand_out(moment):
-            return lease  # type: ignore[no-any-return]
+            return lease  # type: ignore[return-value]
         try:
-            return self._checkout(timeout, lease, trouble, moment)  # type: ignore[no-any-return]
+            return self._checkout(timeout, moment, lease, trouble, None)  # type: ignore[no-any-return]
         finally:
             del lease, trouble  # the error's traceback keeps this frame, and must not hide a leak
 

@@ -1,17 +1,37 @@
 """The part of a shard that its owner uses without the pool's lock."""
 
 from asyncio import AbstractEventLoop, _get_running_loop
-from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Generator
 from threading import get_ident, main_thread
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from ..._runtime.process import Mark
-from .base import PARKED, EntryBase, Gate, Trouble
+from ..states import WaiterState
+from .cache import Cache
+from .connection import ConnectionBase, SharedFlags
 from .ring import Ring
+from .wait_queue import WaitQueue
+
+if TYPE_CHECKING:
+    from .lease import LeaseBase
+    from .waiter import WaiterBase
+
+R = TypeVar("R", bound=ConnectionBase)
+
+Trouble = BaseException | tuple[Generator[Any, Any, Any], object] | None
+"""Why a hook is not simply done: what it raised; or its steps, and the first that it awaits."""
 
 
-class ShardBase:
+class _Mark(Protocol):
+    def __getitem__(self, index: int, /) -> int: ...
+
+
+class _Lock(Protocol):
+    def run(self, step: Callable[..., Any], /, *args: Any) -> Any: ...
+
+    def later(self, effect: Callable[[], object]) -> None: ...
+
+
+class ShardBase(Generic[R]):
     """A cache of recent returns in front of the idle stack, and copies of the hot settings.
 
     Only the owner pushes to the cache and pops its newest. Any holder of the pool's lock may
@@ -19,11 +39,14 @@ class ShardBase:
     """
 
     __slots__ = (
-        "id", "loop", "gate", "ring", "parks", "direct", "max_size", "min_idle", "timeout",
-        "lease_type", "meta_type", "recycle", "commit", "reset", "locking", "owner", "busy",
-        "summoned", "idle", "acquires", "unparked", "mark", "_cache", "_newest", "_places",
-        "_claims",
+        "id", "loop", "flags", "ring", "queue", "moves_freely", "parks", "direct", "max_size",
+        "min_idle", "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking",
+        "mark", "owner", "ended", "has_owner_jobs", "idle", "waiters", "waiting", "acquires",
+        "unparked", "_cache", "_places", "_claims",
     )  # fmt: skip
+
+    # Set by a subclass. It takes the queue's lock safely, which Python code cannot do by itself.
+    lock: _Lock
 
     def __init__(
         self,
@@ -31,29 +54,33 @@ class ShardBase:
         id: int,
         owner: int,
         loop: AbstractEventLoop | None,
-        gate: Gate,
+        flags: SharedFlags,
         ring: Ring | None,
-        parks: bool,
+        queue: WaitQueue[Any],
+        moves_freely: bool,
         direct: bool,
         coarse: bool,  # whether hits may read a coarser clock; this engine has none
         max_size: int,
         min_idle: int,
         timeout: float | None,
-        lease_type: type[Any],
+        lease_type: "type[LeaseBase[Any, Any]]",
         meta_type: type[Any],
+        waiter_type: "type[WaiterBase[Any]]",  # this engine leaves every wait to the slow path
         recycle: Callable[..., object] | None,
         commit: Callable[..., object] | None,
         reset: Callable[..., object] | None,
         locking: Container[int],
-        mark: Mark,
+        mark: _Mark,
     ) -> None:
         self.id = id
         self.loop = loop  # of an `AsyncPool`: its owner is whichever thread runs that
-        self.gate = gate
+        self.flags = flags
         self.ring = ring
+        self.queue = queue
+        self.moves_freely = moves_freely  # its connections change shards with no hook
         # Whether the hit path may use the ring. A signal could cut this engine's ring operations
         # short, so the main thread leaves them to the slow path, which is shielded.
-        self.parks = parks and owner != main_thread().ident
+        self.parks = moves_freely and owner != main_thread().ident
         self.direct = direct  # whether `checkout` may serve hits
         self.max_size = max_size
         self.min_idle = min_idle
@@ -67,13 +94,14 @@ class ShardBase:
         self.mark = mark  # of the process that made it
 
         self.owner = owner  # a thread id; zeroed by that thread as it ends
-        self.busy = False  # it has waiters, or has ended; written under the pool's lock
-        self.summoned = False  # work awaits the owner; set by anyone, cleared by the owner
-        self.idle: list[Any] = []  # older than the cache, oldest first; under the pool's lock
+        self.ended = False  # its thread or loop is over; written under the pool's lock
+        self.has_owner_jobs = False  # work awaits the owner; set by anyone, cleared by the owner
+        self.idle: list[R] = []  # older than the cache, oldest first; under the pool's lock
+        self.waiters: list[WaiterBase[Any]] = []  # in turn; under the pool's lock
+        self.waiting = 0  # their number, which the owner reads without it
         self.acquires = 0  # written by the owner
         self.unparked = 0  # written by the owner
-        self._cache: deque[EntryBase] = deque()
-        self._newest = iter(self._cache.pop, None)
+        self._cache: Cache[R] = Cache()
         self._places: list[None] = []  # an atomic counter, as its length
         self._claims: list[None] = []  # the same, and attempts to grow that may yet fail
 
@@ -84,7 +112,7 @@ class ShardBase:
 
     @property
     def idle_count(self) -> int:
-        return len(self.idle) + len(self._cache)
+        return len(self.idle) + len(self._cache.items)
 
     def grow(self) -> None:
         self._claims.append(None)
@@ -105,11 +133,7 @@ class ShardBase:
 
     def drain(self) -> None:
         """Move the cache onto `idle`. The caller holds the pool's lock."""
-        try:
-            while self._cache:
-                self.idle.append(self._cache.popleft())
-        except IndexError:
-            pass  # the owner took the last one
+        self._cache.drain_into(self.idle)
 
     def at_home(self) -> bool:
         """Whether the caller is the owner, and may run hooks."""
@@ -132,53 +156,62 @@ class ShardBase:
             return error
         return None
 
-    def lend(self) -> Any:
+    def lend(self) -> "LeaseBase[Any, Any] | None":
         """A lease, not yet handed out, on the next connection if that needs no lock; else None."""
-        if self.gate.busy or self.busy or self.summoned:
+        if self.flags.busy or self.waiting or self.ended or self.has_owner_jobs:
             return None
         lease = self.lease_type(self)
         try:
-            # Unlike a call, a `for` stores its item before a signal handler can raise and lose it.
-            for lease._entry in self._newest:
+            for lease._connection in self._cache.newest:
                 return lease
         except IndexError:
             pass
         if self.ring is None or not self.parks or self.idle or not self.try_grow():
             return None
-        entry = lease._entry = self.ring.pop()
-        if entry is None:
+        connection = lease._connection = self.ring.pop()
+        if connection is None:
             self.shrink()
             return None
-        entry.home = self.id
-        self.unparked += entry.opener != self.id
+        connection.move_to(self.id)
+        self.unparked += connection.opener != self.id
         return lease
 
-    def _stow(self, lease: Any, moment: float) -> bool:
-        """Put the connection of `lease` away, or return False if that needs the lock."""
-        gate, ring, entry = self.gate, self.ring, lease._entry
-        if gate.busy or self.busy or self.summoned:
+    def stow(self, lease: "LeaseBase[Any, Any]", connection: R) -> bool:
+        """Put a lease's connection away, or hand it on. False if that needs a transition."""
+        flags, ring, slot = self.flags, self.ring, None
+        if self.ended or self.has_owner_jobs:
             return False
-        slot = None
+        if flags.busy or self.waiting:
+            may_lock = self.queue.queued and get_ident() not in self.locking
+            return bool(may_lock and self.lock.run(self._hand_off, lease, connection))
         if ring is not None and self.idle_count >= self.min_idle:
             if not self.parks:
                 return False
             slot = ring.reserve()
-        entry.idle_since = moment
         try:
-            lease._entry = None
+            lease._connection = None
             if ring is None or slot is None:
-                self._cache.append(entry)
+                self._cache.push(connection)
             else:
-                entry.home = PARKED
-                ring.publish(slot, entry)
+                connection.park()
+                ring.publish(slot, connection)
                 self.shrink()
             # We publish and then read the flags; a waiter sets a flag and then looks. So one of
             # the two sees the other.
-            if gate.busy or self.busy:
+            if flags.busy or self.waiting or self.ended:
                 self.settle()
         except BaseException:
             self.settle()  # a signal came between publishing and looking
             raise
+        return True
+
+    def _hand_off(self, lease: "LeaseBase[Any, Any]", connection: R) -> bool:
+        if (waiter := self.queue.take_turn(self, self.moves_freely)) is None:
+            return False
+        connection.move_to(waiter.shard.id)
+        waiter.lease._connection, lease._connection = lease._connection, None
+        self.lock.later(waiter.waker.wake)
+        waiter.set_state(WaiterState.GRANTED)
         return True
 
     def settle(self) -> None:

@@ -1,5 +1,7 @@
 /* AcquiringBase: the twin of python/awaiting.py. Its coroutines are the two small types below. */
 
+#include "shard.h"
+
 /* Done: an await that is already over. Immutable. */
 
 typedef struct {
@@ -25,7 +27,7 @@ done_dealloc(Done *self)
     PyObject_Free(self);
 }
 
-static PyTypeObject DoneType = {
+PyTypeObject DoneType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.Done",
     .tp_basicsize = sizeof(Done),
@@ -80,7 +82,10 @@ pass_on(Call *self, const char *method, PyObject *args)
 {
     if (atomic_load(&self->coroutine) == NULL) {
         PyObject *twin = new_call(self->body, self->target, self->argument), *none = NULL;
-        PyObject *made = twin ? PyObject_CallFunctionObjArgs(wait_for, twin, Py_None, NULL) : NULL;
+        PyObject *wait_for = twin ? import_from("asyncio", "wait_for") : NULL, *made = NULL;
+        if (wait_for != NULL)
+            made = PyObject_CallFunctionObjArgs(wait_for, twin, Py_None, NULL);
+        Py_XDECREF(wait_for);
         Py_XDECREF(twin);
         if (made == NULL)
             return NULL;
@@ -106,7 +111,7 @@ call_dealloc(Call *self)
     PyObject_Free(self);
 }
 
-static PyTypeObject CallType = {
+PyTypeObject CallType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.Call",
     .tp_basicsize = sizeof(Call),
@@ -183,8 +188,8 @@ static PyObject *
 acquiring_start(Acquiring *self, PyObject *Py_UNUSED(ignored))
 {
     if (atomic_exchange(&self->started, true))
-        return PyErr_Format(PoolError, "this acquire() has been used: call it once for each use");
-    return checkout(self->pool, running_loop(), self->timeout);
+        return pool_error("this acquire() has been used: call it once for each use");
+    return checkout(self->pool, running_loop(self->pool->get_running_loop), self->timeout);
 }
 
 static PyObject *
@@ -236,7 +241,7 @@ acquiring_aexit(Acquiring *self, PyObject *const *args, Py_ssize_t count)
     return call;
 }
 
-static PyTypeObject AcquiringType = {
+PyTypeObject AcquiringType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.AcquiringBase",
     .tp_basicsize = sizeof(Acquiring),

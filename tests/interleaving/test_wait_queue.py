@@ -1,4 +1,4 @@
-"""A saturated pool's hand-overs, which take no lock, against all that can disturb them."""
+"""A saturated pool's joins and hand-offs, against all that can disturb them."""
 
 from contextlib import suppress
 
@@ -14,12 +14,12 @@ pytestmark = pytest.mark.timeout(0)
 
 @pytest.fixture
 def race(explore):
-    """Explore a scenario that starts with one holder, and one waiter who is in the relay."""
+    """Explore a scenario that starts with one holder, and one waiter who joined by itself."""
 
     def race(preemptions, end, wait, third=None, **options):
         def scenario(scheduler):
             world, leases = World(scheduler, max_total=1, **options), []
-            relay = world.pool._driver.core.relay
+            queue = world.pool._runner.state.queue
             world.thread(lambda: leases.append(world.acquire()), "opener")
 
             @world.thread
@@ -31,14 +31,14 @@ def race(explore):
 
             @world.thread
             def waiter():
-                scheduler.step(lambda: relay.open)
+                scheduler.step(lambda: queue.saturated)
                 wait(world)
 
             @world.thread
             def starter():
-                scheduler.step(lambda: relay.tickets)
+                scheduler.step(lambda: queue.joined)
                 world.release(leases.pop())
-                assert relay.handing
+                assert queue.saturated
 
             if third:
                 newcomer(world, lambda: third(world))
@@ -64,7 +64,7 @@ def test_a_holder_who_comes_again_goes_behind_the_waiter(race):
 
 
 @pytest.mark.parametrize("end", [World.release, World.discard])
-def test_a_newcomer_is_served_however_the_relay_closes(race, end):
+def test_a_newcomer_is_served_however_the_lease_ends(race, end):
     race(1, end, World.use, World.use)
 
 

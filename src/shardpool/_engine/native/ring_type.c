@@ -1,10 +1,6 @@
 /* Ring: ring.h as a Python type, which owns a reference to each item in it. */
 
-typedef struct {
-    PyObject_HEAD
-    _Atomic bool *lent; /* by slot: Python has reserved it. Lets us refuse any other number */
-    ring ring;
-} Ring;
+#include "engine.h"
 
 static PyObject *
 ring_type_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
@@ -101,7 +97,7 @@ ring_type_count(Ring *self, PyObject *Py_UNUSED(ignored))
     return PyLong_FromLongLong(ring_count(&self->ring));
 }
 
-static PyTypeObject RingType = {
+PyTypeObject RingType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.Ring",
     .tp_basicsize = sizeof(Ring),

@@ -1,18 +1,47 @@
 /* LeaseBase and BlockingLeaseBase: the twins of python/lease.py, which explains custody. */
 
-typedef struct {
-    PyObject_HEAD
-    Shard *shard;           /* never NULL, never changed */
-    _Atomic(Entry *) entry; /* written by the custodian, or for it under the pool's lock */
-    /* Set once, and kept until the lease dies, so that reading it can race with any release. */
-    _Atomic(PyObject *) conn;
-    _Atomic bool held; /* clearing it, by exchange, is the claim */
-    _Atomic bool entered; /* setting it, by exchange, is the claim on the one `with` block */
-    _Atomic int64_t _ops;
-    PyObject *weakrefs;
-} Lease;
+#include "shard.h"
 
-static inline Lease *
+/* As the owner, take the next connection if that needs no lock. A new reference, or NULL. */
+static inline Connection *
+take(Shard *shard)
+{
+    Connection *connection = cache_pop(&shard->cache);
+    if (connection != NULL || shard->ring == NULL || !shard->moves_freely
+        || PyList_GET_SIZE(shard->idle) || !shard_try_grow(&shard->in_queue))
+        return connection;
+    connection = ring_pop(&shard->ring->ring);
+    if (connection == NULL || !PyObject_TypeCheck(connection, &ConnectionType)) {
+        atomic_fetch_sub(&shard->in_queue.size, 1);
+        Py_XDECREF(connection);
+        return NULL;
+    }
+    int64_t id = PEEK(shard->id);
+    connection_move_to(connection, id);
+    POKE(shard->unparked, PEEK(shard->unparked) + (PEEK(connection->opener) != id));
+    return connection;
+}
+
+/* As the owner, put a connection away, or return false if that needs the lock.
+ * Steals the reference if it succeeds. */
+static inline bool
+put(Shard *shard, Connection *connection)
+{
+    if (shard->ring != NULL && idle_count(shard) >= shard->min_idle) {
+        if (!shard->moves_freely)
+            return false;
+        int64_t slot = ring_reserve(&shard->ring->ring);
+        if (slot != NO_SLOT) {
+            connection_park(connection);
+            ring_publish(&shard->ring->ring, slot, connection);
+            atomic_fetch_sub(&shard->in_queue.size, 1);
+            return true;
+        }
+    }
+    return cache_push(&shard->cache, connection);
+}
+
+Lease *
 new_lease(PyTypeObject *type, Shard *shard)
 {
     Lease *lease = (Lease *)type->tp_alloc(type, 0);
@@ -21,7 +50,7 @@ new_lease(PyTypeObject *type, Shard *shard)
     return lease;
 }
 
-static PyObject *
+PyObject *
 lend(Shard *shard)
 {
     if (diverted(shard))
@@ -30,26 +59,25 @@ lend(Shard *shard)
     Lease *lease = new_lease(shard->lease_type, shard);
     if (lease == NULL)
         return NULL;
-    Entry *entry = take(shard);
-    if (entry == NULL) {
+    Connection *connection = take(shard);
+    if (connection == NULL) {
         Py_DECREF(lease);
         Py_RETURN_NONE;
     }
-    POKE(lease->entry, entry);
+    POKE(lease->connection, connection);
     return (PyObject *)lease;
 }
 
-static inline bool
+bool
 hand_out(Lease *lease, double moment)
 {
     Shard *shard = lease->shard;
-    Entry *entry = PEEK(lease->entry);
-    if (entry == NULL || PEEK(lease->conn) != NULL || !usable(gate_of(shard), entry, moment))
+    Connection *connection = PEEK(lease->connection);
+    if (connection == NULL || PEEK(lease->conn) != NULL || !usable(flags_of(shard), connection, moment))
         return false;
-    POKE(entry->uses, PEEK(entry->uses) + 1);
-    POKE(entry->idle_since, INFINITY);
+    connection_lease(connection);
     POKE(shard->acquires, PEEK(shard->acquires) + 1);
-    POKE(lease->conn, Py_NewRef(entry_conn(entry)));
+    POKE(lease->conn, Py_NewRef(conn_of(connection)));
     atomic_store_explicit(&lease->held, true, memory_order_release);
     return true;
 }
@@ -60,15 +88,20 @@ claim(Lease *lease)
     return atomic_exchange(&lease->held, false);
 }
 
-/* 1 if the connection was put away, 0 if that needs the lock, -1 on an error. */
+/* 1 if the connection was put away or handed on, 0 if that needs a transition, -1 on an error. */
 static inline int
 stow(Lease *lease, double moment)
 {
     Shard *shard = lease->shard;
-    Entry *entry = PEEK(lease->entry);
-    if (entry == NULL || !put(shard, entry, moment))
+    Connection *connection = PEEK(lease->connection);
+    if (connection == NULL)
         return 0;
-    POKE(lease->entry, NULL);
+    connection_check_in(connection, moment);
+    if (diverted(shard))
+        return hand_off(lease);
+    if (!put(shard, connection))
+        return 0;
+    POKE(lease->connection, NULL);
     /* We publish and then read the flags; a waiter sets a flag and then looks. */
     if (!awaited(shard))
         return 1;
@@ -83,17 +116,17 @@ stow(Lease *lease, double moment)
     return 1;
 }
 
-static PyObject *
+PyObject *
 make_meta(Lease *lease, PyObject *time_left, double moment)
 {
-    Entry *entry = PEEK(lease->entry);
-    if (entry == NULL)
-        return PyErr_Format(PoolError, "this lease has no connection");
+    Connection *connection = PEEK(lease->connection);
+    if (connection == NULL)
+        return pool_error("this lease has no connection");
     PyObject *items[] = {
-        PyFloat_FromDouble(moment - PEEK(entry->born)),
-        PyFloat_FromDouble(moment - PEEK(entry->idle_since)),
-        PyLong_FromLongLong(PEEK(entry->uses)),
-        PyLong_FromLongLong(PEEK(entry->generation)),
+        PyFloat_FromDouble(moment - PEEK(connection->born)),
+        PyFloat_FromDouble(moment - PEEK(connection->idle_since)),
+        PyLong_FromLongLong(PEEK(connection->uses)),
+        PyLong_FromLongLong(PEEK(connection->generation)),
         Py_NewRef(time_left),
     };
     const Py_ssize_t count = sizeof items / sizeof *items;
@@ -138,9 +171,9 @@ return_clean(Lease *lease, bool commit)
         return slow_return(lease, commit, Py_None);
     if (commit && shard->commit && (trouble = call_hook(shard, shard->commit, conn, NULL)))
         return resume_return(lease, names.after_commit, trouble);
-    Entry *entry = PEEK(lease->entry);
+    Connection *connection = PEEK(lease->connection);
     double moment = shard->coarse ? COARSE_NOW() : now();
-    if (entry == NULL || !usable(gate_of(shard), entry, moment))
+    if (connection == NULL || !usable(flags_of(shard), connection, moment))
         return slow_return(lease, false, Py_None);
     trouble = shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;
     int stowed = trouble == NULL ? stow(lease, moment) : 0;
@@ -149,7 +182,7 @@ return_clean(Lease *lease, bool commit)
     return stowed < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static inline PyObject *
+PyObject *
 lease_end(Lease *self, PyObject *error)
 {
     if (!claim(self))
@@ -167,7 +200,7 @@ static PyObject *
 lease_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     Shard *shard;
-    if (!PyArg_ParseTuple(args, "O!", &ShardType, &shard) || !ready(shard))
+    if (!PyArg_ParseTuple(args, "O!", &ShardType, &shard) || !shard_ready(shard))
         return NULL;
     return (PyObject *)new_lease(type, shard);
 }
@@ -175,10 +208,10 @@ lease_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 static int
 lease_traverse(Lease *self, visitproc visit, void *arg)
 {
-    Entry *entry = PEEK(self->entry);
+    Connection *connection = PEEK(self->connection);
     PyObject *conn = PEEK(self->conn);
     Py_VISIT(self->shard);
-    Py_VISIT(entry);
+    Py_VISIT(connection);
     Py_VISIT(conn);
     return 0;
 }
@@ -186,7 +219,7 @@ lease_traverse(Lease *self, visitproc visit, void *arg)
 static void
 lease_finalize(Lease *self)
 {
-    if (PEEK(self->entry) == NULL)
+    if (PEEK(self->connection) == NULL)
         return;
     PyObject *error = take_error();
     PyObject *result = PyObject_CallMethodNoArgs((PyObject *)self, names.collected);
@@ -200,25 +233,24 @@ lease_finalize(Lease *self)
 static void
 lease_dealloc(Lease *self)
 {
-    Entry *entry = PEEK(self->entry);
+    Connection *connection = PEEK(self->connection);
     PyObject *conn = PEEK(self->conn);
     PyObject_GC_UnTrack(self);
     if (self->weakrefs != NULL)
         PyObject_ClearWeakRefs((PyObject *)self);
-    Py_XDECREF(entry);
+    Py_XDECREF(connection);
     Py_XDECREF(conn);
     Py_XDECREF(self->shard);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *
+PyObject *
 lease_conn(Lease *self, void *Py_UNUSED(closure))
 {
     if (!atomic_load(&self->held))
-        return PyErr_Format(PoolError, "this lease has ended: acquire another");
+        return pool_error("this lease has ended: acquire another");
     if (inherited(self->shard))
-        return PyErr_Format(
-            PoolError, "this lease was taken before a fork, by the parent: acquire another");
+        return pool_error("this lease was taken before a fork, by the parent: acquire another");
     PyObject *conn = PEEK(self->conn);
     return Py_NewRef(conn);
 }
@@ -230,24 +262,24 @@ lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
     if (conn == NULL || !atomic_exchange(&self->entered, true))
         return conn;
     Py_DECREF(conn);
-    return PyErr_Format(PoolError, "this lease is already in a `with` block: acquire another");
+    return pool_error("this lease is already in a `with` block: acquire another");
 }
 
 static PyObject *
-lease_get_entry(Lease *self, void *Py_UNUSED(closure))
+lease_get_connection(Lease *self, void *Py_UNUSED(closure))
 {
-    Entry *entry = atomic_load(&self->entry);
-    return Py_NewRef(entry != NULL ? (PyObject *)entry : Py_None);
+    Connection *connection = atomic_load(&self->connection);
+    return Py_NewRef(connection != NULL ? (PyObject *)connection : Py_None);
 }
 
 static int
-lease_set_entry(Lease *self, PyObject *value, void *Py_UNUSED(closure))
+lease_set_connection(Lease *self, PyObject *value, void *Py_UNUSED(closure))
 {
     if (value == NULL)
         return refuse_delete();
-    if (value != Py_None && !expect(value, &EntryType))
+    if (value != Py_None && !expect(value, &ConnectionType))
         return -1;
-    Entry *old = atomic_exchange(&self->entry, (Entry *)unless_none(value));
+    Connection *old = atomic_exchange(&self->connection, (Connection *)unless_none(value));
     Py_XDECREF(old);
     return 0;
 }
@@ -280,7 +312,7 @@ lease_meta(Lease *self, PyObject *time_left)
     return make_meta(self, time_left, now());
 }
 
-static PyTypeObject LeaseType = {
+PyTypeObject LeaseType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.LeaseBase",
     .tp_basicsize = sizeof(Lease),
@@ -308,20 +340,13 @@ static PyTypeObject LeaseType = {
     .tp_getset = (PyGetSetDef[]){
         {"conn", (getter)lease_conn, NULL,
          "The driver's own connection. Raises `PoolError` once the lease has ended.", NULL},
-        {"_entry", (getter)lease_get_entry, (setter)lease_set_entry, NULL, NULL},
+        {"_connection", (getter)lease_get_connection, (setter)lease_set_connection, NULL, NULL},
         INT_FIELD(Lease, _ops),
         {0},
     },
 };
 
 /* BlockingLeaseBase */
-
-/* What left a block, or None, from the three arguments of its exit. */
-static inline PyObject *
-what_left(PyObject *const *args)
-{
-    return args[1] == Py_None ? args[0] : args[1];
-}
 
 static PyObject *
 lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count)
@@ -331,7 +356,7 @@ lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count)
     return lease_end(self, what_left(args));
 }
 
-static PyTypeObject BlockingLeaseType = {
+PyTypeObject BlockingLeaseType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.BlockingLeaseBase",
     .tp_base = &LeaseType,

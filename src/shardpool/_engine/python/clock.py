@@ -1,0 +1,16 @@
+"""The clock."""
+
+from time import monotonic
+
+_skew = 0.0  # written only by tests
+
+
+def now() -> float:
+    """The one clock of every pool."""
+    return monotonic() + _skew
+
+
+def advance_clock(seconds: float) -> None:
+    """Move the clock forward, so that tests need not sleep."""
+    global _skew
+    _skew += seconds

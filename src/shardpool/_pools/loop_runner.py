@@ -1,0 +1,211 @@
+"""The runner of `AsyncPool`: it runs flows by awaiting, and jobs as tasks on their shard's loop.
+
+A loop owns its shard, through the shard's timer, and the pool refers to it weakly. So a loop that
+is dropped can be collected, although its connections refer to it.
+"""
+
+import asyncio
+from asyncio import AbstractEventLoop, _get_running_loop
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from math import inf
+from typing import Any
+from weakref import ref
+
+from .._engine import now
+from .._engine.waker import Waker
+from .._flows.flow import Flow
+from .._flows.returns import CLOSE_WAIT
+from .._runtime.loops import current_companion_loop, shared_claim
+from .._runtime.threads import unless_short
+from .._runtime.ticker import Ticker, post
+from .._state.shard import AnyLease, Shard
+from .awaiting import LoopWaker, drive, within
+from .runner import BaseRunner, PoolShard
+
+STALLED = 0.02
+"""Seconds after which a job that a stopped loop has not begun is taken over by a waiter's loop."""
+
+
+class _FinishingTask(asyncio.Task[None]):
+    """Gets a moment to finish when `asyncio.run` ends, which stops its loop and cancels all."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
+        timer = self.get_loop().call_later(CLOSE_WAIT, super().cancel, msg)
+        self.add_done_callback(lambda _: timer.cancel())
+        return True
+
+
+def _spawn(name: str, kind: str, job: Flow[None], then: Callable[[], object]) -> asyncio.Task[None]:
+    def finish(_: object) -> None:
+        job.close()  # in case the task was cancelled before it began
+        then()
+
+    task_type = asyncio.Task if kind == "dial" else _FinishingTask
+    name = f"shardpool-{name}-{kind}"
+    task = task_type(drive(job), loop=asyncio.get_running_loop(), name=name, context=Context())
+    task.add_done_callback(finish)
+    return task
+
+
+class LoopShard(PoolShard):
+    runner: "LoopRunner"
+    loop: AbstractEventLoop
+
+    def __init__(self, runner: "LoopRunner", lease_type: type[AnyLease], loop: AbstractEventLoop):
+        super().__init__(runner, lease_type, loop)
+        # A job's way to its end. Each change to these three is one atomic call, by any thread.
+        self.unposted: list[None] = []  # as its length, the jobs that a transition has decided on
+        self.posted: dict[Flow[None], tuple[str, float]] = {}  # whoever pops one answers for it
+        self.running: dict[Flow[None], tuple[str, float, asyncio.Task[None]]] = {}
+        self.dead = False  # its loop is closed, or collected; set once, by any thread
+        self.watching = False  # a look for stalled jobs is due; used only on the loop
+        self.sentinel = self._retire_at_shutdown()
+        with suppress(StopIteration):
+            self.sentinel.asend(None).send(None)  # the loop now knows of it
+
+    def post_job(self, kind: str, job: Flow[None]) -> None:
+        self.posted[job] = kind, now()
+        # A loop that closes during the post keeps the call in its queue for good, so look again.
+        if self.dead or not post(self.loop, self._begin, job) or self.loop.is_closed():
+            self.die()
+
+    def _begin(self, job: Flow[None]) -> None:
+        if (posted := self.posted.pop(job, None)) is not None:
+            task = _spawn(self.runner.config.name, posted[0], job, partial(self._end, job))
+            self.running[job] = *posted, task
+
+    def _end(self, job: Flow[None]) -> None:
+        self.running.pop(job, None)
+        self._stop_if_done()
+
+    def tick(self) -> None:
+        self.runner.state.reap(self)
+        self._stop_if_done()
+
+    def stop_ticker(self) -> None:
+        """Stop it once no work is left, as its timer is how we learn that the loop has gone."""
+        post(self.loop, self._stop_if_done)
+
+    def _stop_if_done(self) -> None:
+        busy = self.size or self.unposted or self.posted or self.running
+        if self.runner.state.closed and not busy:
+            super().stop_ticker()
+
+    def die(self) -> None:
+        """Settle the books for all that the loop will never do."""
+        if not self.dead:
+            self.dead = True
+            self.runner.forget(self)
+            self.runner.end_shard(self, dead=True)
+        for job in self.posted.copy():
+            if self.posted.pop(job, None):
+                job.close()
+        for job in self.running.copy():
+            if running := self.running.pop(job, None):
+                running[2]._log_destroy_pending = False  # type: ignore[attr-defined]
+                job.close()
+
+    def watch_stopped_loops(self) -> None:
+        """While callers wait at a limit, free the places that loops which are not running hold."""
+        self.watching = bool(self.waiting)
+        if self.watching:
+            self.loop.call_later(STALLED, self._look_at_stopped_loops, context=Context())
+
+    def _look_at_stopped_loops(self) -> None:
+        for other in self.runner.shards() if self.runner.state.dialer.held_back else ():
+            if not other.loop.is_running():
+                self._take_over(other)
+        self.watch_stopped_loops()
+
+    def _take_over(self, other: "LoopShard") -> None:
+        for job, (kind, since) in other.posted.copy().items():
+            stalled = kind in ("detach", "close") and now() - since >= STALLED
+            if stalled and other.posted.pop(job, None) is not None:
+                self.post_job(kind, job)
+        for job, (kind, since, _) in other.running.copy().items():
+            if kind == "close" and now() - since >= CLOSE_WAIT:
+                with suppress(ValueError):  # the loop has just taken it up again
+                    job.close()  # `disconnect` has begun, and goes on when its loop does
+
+    async def _retire_at_shutdown(self) -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            if not self.lock.defunct() and self.loop is _get_running_loop():
+                self.runner.end_shard(self, dead=False)
+                await self._finish_jobs()
+
+    async def _finish_jobs(self) -> None:
+        while True:
+            while self.unposted:  # another thread is about to post one
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(0)  # jobs that were posted become tasks
+            if not (tasks := [task for *_, task in self.running.values()]):
+                return
+            if finishing := [task for task in tasks if isinstance(task, _FinishingTask)]:
+                await asyncio.wait(finishing, timeout=CLOSE_WAIT)
+            for task in tasks:
+                task.cancel()
+            if (await asyncio.wait(tasks, timeout=CLOSE_WAIT))[1]:
+                return
+
+
+class LoopRunner(BaseRunner):
+    aborts = (GeneratorExit, asyncio.CancelledError)
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # By the id of a loop, which its shard keeps. Written on that loop, or once it has gone.
+        self._by_loop: dict[int, ref[LoopShard]] = {}
+
+    def shard_of(self, loop: AbstractEventLoop | None) -> LoopShard | None:
+        return shard() if (shard := self._by_loop.get(id(loop))) else None
+
+    def current_shard(self) -> LoopShard | None:
+        return self.shard_of(_get_running_loop() or current_companion_loop())
+
+    def new_shard(self, lease_type: type[AnyLease], loop: AbstractEventLoop) -> LoopShard:
+        shard = LoopShard(self, lease_type, loop)
+        self._by_loop[id(loop)] = ref(shard)
+        shard.ticker = Ticker(loop, self.config.reap_interval, shard.tick, dropped=shard.die)
+        self.add_shard(shard)
+        return shard
+
+    def forget(self, shard: LoopShard) -> None:
+        self._by_loop.pop(id(shard.loop), None)
+
+    def waker(self) -> Waker:
+        return LoopWaker(asyncio.get_running_loop())
+
+    def step(self, flow: Flow[None]) -> Awaitable[None]:
+        return drive(flow)
+
+    def within(self, deadline: float, step: Awaitable[None]) -> Awaitable[None]:
+        return within(deadline, step)
+
+    def start_later(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
+        super().start_later(kind, shard, job)
+        if shard is not None:  # a loop that is shutting down waits for this
+            shard.unposted.append(None)
+            self.state.lock.later(shard.unposted.pop)
+
+    def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
+        if shard is None and (claim := unless_short(shared_claim)) is not None:
+            post(claim.loop, _spawn, self.config.name, kind, job, lambda: claim)  # which keeps it
+        elif (shard := shard or self.current_shard()) is not None:
+            shard.post_job(kind, job)
+        else:
+            job.close()
+
+    def before_wait(self, shard: Shard | None, waker: Waker) -> float:
+        if isinstance(shard, LoopShard) and not shard.watching and len(self._by_loop) > 1:
+            shard.watch_stopped_loops()
+        return inf
+
+    def run_owner_jobs(self, shard: Shard) -> None:
+        """There are none: a loop can always be given work."""

@@ -1,0 +1,178 @@
+"""Daemon threads that make blocking calls for others.
+
+Nothing here waits for a lock, so a finalizer may enter at any point. Every change to a container is
+one atomic call. A forked child starts with no helpers.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from queue import Empty, SimpleQueue
+
+from . import threads
+from .process import OnCollect, in_forked_child
+from .quiesce import note_woken
+
+LINGER = 2.0
+"""Seconds that a helper waits for more work before it ends."""
+
+_Call = Callable[[], object]
+
+
+class _Helpers:
+    """As many threads as there are calls in flight, so that a hung one holds up no other."""
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[str, _Call]] = deque()
+        self._idle: dict[SimpleQueue[None], int] = {}  # wakers, and their threads' native ids
+        self._unstaffed: list[None] = []  # as its length, the calls that found no thread
+        self._in_reserve = threading.Lock()  # held by the one idle helper that does not end
+        self.reservations: list[None] = []
+
+    def submit(self, name: str, call: _Call) -> None:
+        self._calls.append((name, call))
+        if not self._staff():
+            if not self._unstaffed:
+                logging.getLogger("shardpool").warning("%s waits, as no thread can start", name)
+            self._unstaffed.append(None)
+
+    def retry(self) -> bool:
+        while self._unstaffed and (not self._calls or self._staff()):
+            with suppress(IndexError):
+                self._unstaffed.pop()
+        return bool(self._unstaffed)
+
+    def end_reservation(self) -> None:
+        self.reservations.pop()
+        if self._in_reserve.locked() and not self.reservations:
+            self.wake_all()
+
+    def wake_all(self) -> None:
+        for waker in self._idle.copy():
+            if self._idle.pop(waker, None) is not None:
+                waker.put(None)
+
+    def _staff(self) -> bool:
+        """See that one more helper looks for a call."""
+        try:
+            waker, native_id = self._idle.popitem()
+        except KeyError:
+            ids: list[int] = []
+            if started := threads.start_bare(self._start_named, ids):
+                note_woken(ids)
+            return started
+        note_woken([native_id])
+        waker.put(None)
+        return True
+
+    def _start_named(self, ids: list[int]) -> None:
+        """From a bare thread, start one that has a name, or else do its work."""
+        thread = threading.Thread(target=self._serve, name="shardpool-helper", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            ids.append(threading.get_native_id())
+            self._serve()
+        else:
+            ids += threading.get_native_id(), thread.native_id or 0
+
+    @threads.one_of_ours()
+    def _serve(self) -> None:
+        waker: SimpleQueue[None] = SimpleQueue()
+        while self._make_a_call() or self._rest(waker):
+            pass
+
+    def _make_a_call(self) -> bool:
+        try:
+            threading.current_thread().name, call = self._calls.popleft()
+        except IndexError:
+            return False
+        Context().run(call)
+        return True
+
+    def _rest(self, waker: SimpleQueue[None]) -> bool:
+        """Wait to be woken. False means that this helper is to end."""
+        self._idle[waker] = threading.get_native_id()
+        # We list ourselves and then look; whoever finds no helper has listed the call before.
+        if not (self._calls or threads.exiting) and self._sleep(waker):
+            return True
+        if self._idle.pop(waker, None) is None:  # someone has just chosen us
+            waker.get()
+            return True
+        return bool(self._calls)
+
+    def _sleep(self, waker: SimpleQueue[None]) -> bool:
+        with suppress(Empty):
+            return waker.get(timeout=LINGER) is None
+        if not (self.reservations and self._in_reserve.acquire(blocking=False)):
+            return False
+        waker.get()
+        self._in_reserve.release()
+        return True
+
+
+def _renew() -> None:
+    global _helpers
+    _helpers = _Helpers()
+
+
+_helpers = _Helpers()  # replaced only by the fork hook, which a caller's pool has seen to
+in_forked_child(_renew)
+
+
+def on_helper(name: str, call: _Call) -> None:
+    """Make `call` on a thread called `name`, in an empty context, as soon as there is a thread."""
+    _helpers.submit(name, call)
+
+
+def retry_helpers() -> bool:
+    """Find threads for the calls that had none, and say whether any is still without."""
+    return _helpers.retry()
+
+
+def wake_helpers() -> None:
+    _helpers.wake_all()
+
+
+class Reservation(OnCollect):
+    """While one exists, the last helper stays, so a process at its limit of threads can dial."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        _helpers.reservations.append(None)
+        super().__init__(_helpers.end_reservation)
+
+
+class BoundedCalls:
+    """Makes calls on helpers, at most so many at once. The rest wait, in order."""
+
+    def __init__(self, most: int) -> None:
+        self._calls: deque[_Call] = deque()
+        self._free = [None] * most  # popping one is the right to a helper
+
+    def submit(self, name: str, call: _Call) -> None:
+        self._calls.append(call)
+        if self._take_a_turn():
+            on_helper(name, self._drain)
+
+    def _take_a_turn(self) -> bool:
+        try:
+            return self._free.pop() is None
+        except IndexError:
+            return False
+
+    def _drain(self) -> None:
+        while True:
+            try:
+                call = self._calls.popleft()
+            except IndexError:
+                self._free.append(None)  # and then look again, as `submit` may have found no turn
+                if not (self._calls and self._take_a_turn()):
+                    return
+            else:
+                Context().run(call)
+                del call

@@ -1,0 +1,69 @@
+"""The thread that makes the main thread's calls, so that no signal handler can cut them short."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from . import threads
+from .process import in_forked_child
+from .quiesce import wait_until_asleep
+
+
+class _Shield:
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Any] = SimpleQueue()
+        self._serving = threading.Lock()  # held for good by the one thread that serves
+        self._native_id = 0  # written by that thread, before its first answer
+
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
+        if threads.exiting or not (self._serving.locked() or threads.start_bare(self._serve)):
+            return function(*args)
+        reply: SimpleQueue[Any] = SimpleQueue()
+        self._calls.put((function, args, reply))
+        result, error = reply.get()
+        wait_until_asleep([self._native_id])
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    @threads.one_of_ours()
+    def _serve(self) -> None:
+        if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
+            self._native_id = threading.get_native_id()
+            while (call := self._calls.get()) is not None:
+                self._answer(*call)
+                del call
+
+    @staticmethod
+    def _answer(
+        function: Callable[..., Any], args: tuple[Any, ...], reply: SimpleQueue[Any]
+    ) -> None:
+        try:
+            reply.put((function(*args), None))
+        except BaseException as error:
+            reply.put((None, error))
+
+
+def _renew() -> None:
+    global _shield
+    _shield = _Shield()
+
+
+_shield = _Shield()  # replaced only by the fork hook, which a caller's pool has seen to
+in_forked_child(_renew)
+
+
+def shielded(function: Callable[..., Any], *args: object) -> Any:
+    """Call `function` and wait. If a signal interrupts the wait, the call still finishes.
+
+    Where no thread can start, the caller makes the call itself.
+    """
+    return _shield.call(function, *args)
+
+
+def stop_shield() -> None:
+    _shield.stop()

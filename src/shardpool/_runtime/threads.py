@@ -1,0 +1,62 @@
+"""What all of our threads share: how they start, and what happens when they cannot."""
+
+import _thread
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import BuiltinFunctionType
+from typing import TypeVar
+
+from .._errors import PoolError
+from .lost_threads import safe_to_lose
+
+T = TypeVar("T")
+
+
+class _Local(threading.local):
+    ours = False
+
+
+_local = _Local()
+exiting = False  # set once, as a subinterpreter ends; from then on we start no thread
+
+
+@contextmanager
+def one_of_ours() -> Iterator[None]:
+    """Decorate the function that is the whole life of a thread that works for others."""
+    _local.ours = True
+    with safe_to_lose():
+        yield
+
+
+def is_ours() -> bool:
+    return _local.ours
+
+
+def start_bare(target: Callable[..., object], *args: object) -> bool:
+    """Start a thread without `threading`, whose lock an interrupted main thread may be holding."""
+    return not exiting and unless_short(lambda: _thread.start_new_thread(target, args)) is not None
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process had no thread or descriptor to spare. A signal's error is neither."""
+    if isinstance(error, OSError):
+        return error.errno is not None
+    return isinstance(error, RuntimeError) and "thread" in str(error)
+
+
+def unless_short(start: Callable[[], T]) -> T | None:
+    try:
+        return start()
+    except (OSError, RuntimeError) as error:
+        if is_shortage(error):
+            return None
+        raise
+
+
+def require_real_threads() -> None:
+    if type(threading.get_ident) is not BuiltinFunctionType:
+        raise PoolError(
+            "shardpool needs real threads, and gevent or eventlet has monkey-patched them: use a "
+            "threaded worker, such as gunicorn's gthread"
+        )

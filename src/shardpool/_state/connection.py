@@ -1,0 +1,87 @@
+"""One connection, and what its manager allows it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .._engine import ConnectionBase
+from .._engine.states import ConnectionState
+from .._runtime.process import PerProcess, keep_forever
+from .limiter import Permit
+
+
+class Form(Enum):
+    """What `detach` and `attach` still owe a connection. Without them it is always ATTACHED."""
+
+    ATTACHED = auto()
+    MOVED = auto()  # it changed shards under the lock, so its new owner calls both
+    DETACHED = auto()  # `conn` is what `detach` returned
+    LOST = auto()  # `attach` failed, and nothing is left to disconnect
+
+
+class Checkout(NamedTuple):
+    """When and where a lease was taken, kept while `leak_timeout` is set."""
+
+    since: float
+    uses: int
+    stack: str
+
+
+def _new_pins() -> set["Connection"]:
+    keep_forever(pins := set[Connection]())
+    return pins
+
+
+_pinned = PerProcess(_new_pins)
+"""Held here, a connection is not finalized as part of a cycle, in a forked child, or at exit.
+
+One that is attached to a loop is left out, as it would keep that loop alive. Each change is one
+atomic call.
+"""
+
+
+class Connection(ConnectionBase):
+    """Written by whoever has it in hand. The engine has the transitions that a hit makes."""
+
+    __slots__ = ("permit", "form", "wrapped", "slot", "checkout", "__weakref__")
+
+    def __init__(self, conn: object, permit: Permit, home: int, generation: int, born: float):
+        self.conn = conn
+        self.permit = permit
+        self.home = self.opener = home
+        self.generation = generation
+        self.born = born
+        self.uses = 0
+        self.form = Form.ATTACHED
+        self.wrapped = False  # `detach` returned something other than the connection
+        self.slot: int | None = None  # its place in the ring, reserved while it is detached
+        self.checkout: Checkout | None = None
+        self.check_in(born)
+
+    def begin_close(self) -> None:
+        self.state = ConnectionState.CLOSING
+
+    def end(self) -> None:
+        """It has been closed, or given away."""
+        self.state = ConnectionState.GONE
+        self.permit.release()
+        self.unpin()
+
+    def pin(self) -> None:
+        _pinned().add(self)
+
+    def unpin(self) -> None:
+        _pinned().discard(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Mobility:
+    """What the manager allows."""
+
+    movable: bool  # connections may change shards
+    hooked: bool  # a move calls `detach` and `attach`
+    on_loops: bool  # only a shard's own loop may touch an attached connection
+
+    def portable(self, connection: Connection) -> bool:
+        """Whether another shard can take `connection` as it is."""
+        return self.movable and (not self.on_loops or connection.form is Form.DETACHED)

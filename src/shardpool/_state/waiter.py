@@ -1,0 +1,89 @@
+"""Callers who wait: for a connection, or for the end of background work."""
+
+from math import inf
+
+from .._engine import WaiterBase, now
+from .._engine.states import WaiterState
+from .._engine.waker import Waker
+from .connection import Connection
+from .lock import PoolLock
+from .shard import Dial, Purpose, Shard, Transfer
+
+PATIENCE = 0.1
+"""Seconds that a waiter relies on another's dial, or on another loop, before it looks elsewhere."""
+
+
+class Waiter(WaiterBase[Shard]):
+    """One acquire that missed. It has no `__init__`, so that the native engine can make one."""
+
+    # Written by its caller.
+    deadline = inf
+    queues = True  # else it waits for a dial or a close, but never for a return
+    # Written under the pool's lock, once it is in the queue.
+    takes_spare = True  # it may rely on a dial that it did not start
+    source: Dial | Transfer | None = None  # what it relies on, while DIALLING
+    patient_until = inf  # when it stops relying on that
+    error: BaseException | None = None  # once REFUSED
+
+    def enqueue(self) -> None:
+        self._become(WaiterState.QUEUED)
+
+    def rely_on(self, source: Dial | Transfer) -> None:
+        """For good, if it is this waiter's own dial; else for a while."""
+        self._become(WaiterState.DIALLING)
+        self.source, source.waiter = source, self
+        if isinstance(source, Transfer):
+            self.shard.grow()
+            self.shard.transfers += 1
+        if isinstance(source, Transfer) or source.purpose is Purpose.SPARE:
+            self.patient_until = now() + min(PATIENCE, (self.deadline - now()) / 2)
+        self.shard.lock.later(self.waker.wake)  # so that it sees how long it may sleep
+
+    def grant(self, connection: Connection, state: WaiterState = WaiterState.GRANTED) -> None:
+        """Give it a connection that is already charged to its shard."""
+        if isinstance(self.source, Dial):
+            self.source.purpose = Purpose.SPARE
+        self.lease._connection = connection
+        self.shard.lock.later(self.waker.wake)
+        self._become(state)
+
+    def begin_check(self) -> None:
+        self.set_state(WaiterState.CHECKING)
+
+    def pass_check(self) -> None:
+        self.set_state(WaiterState.GRANTED)
+
+    def refuse(self, error: BaseException) -> None:
+        self.error = error
+        self.shard.lock.later(self.waker.wake)
+        self._become(WaiterState.REFUSED)
+
+    def leave(self) -> None:
+        self._become(WaiterState.DONE)
+        self.error = None  # or it, its traceback and the caller's frame make a cycle
+        self.finish()
+
+    def _become(self, state: WaiterState) -> None:
+        if (source := self.source) is not None:
+            self.source = source.waiter = None
+            self.patient_until = inf
+            if isinstance(source, Transfer):  # its room was held for this waiter alone
+                self.shard.transfers -= 1
+                self.shard.shrink()
+        self.set_state(state)
+
+
+class Completion:
+    """Lets a caller wait for background work. Written under the pool's lock."""
+
+    __slots__ = ("waker", "pending", "error")
+
+    def __init__(self, waker: Waker) -> None:
+        self.waker = waker
+        self.pending = 0
+        self.error: BaseException | None = None
+
+    def finish_one(self, lock: PoolLock, error: BaseException | None = None) -> None:
+        self.error = error
+        self.pending -= 1
+        lock.later(self.waker.wake)
