@@ -12,10 +12,7 @@ from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
 from ._runtime.loops import set_max_loops
 from ._runtime.run import run
-from ._runtime.subinterpreters import end_threads_with_interpreter as _end_threads_with_interpreter
 from ._threadpool import ThreadPool
-
-_end_threads_with_interpreter()
 
 engine: str = _engine_name
 """The engine in use, "native" or "atomics"."""

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from shardpool._engine import ThreadWaker
 from shardpool._runtime.helpers import BoundedCalls, on_helper
-from shardpool._runtime.loops import companion_claim, shared_claim
+from shardpool._runtime.loops import claim_for_timers, shared_claim
 from shardpool._runtime.ticker import Ticker
 
 PACKAGES = ("shardpool._state", "shardpool._flows", "shardpool._engine.python", "shardpool._pools")
@@ -134,7 +134,7 @@ def install(monkeypatch):
         id(Ticker): Timer,
         id(on_helper): spawn,
         id(BoundedCalls): lambda most: SimpleNamespace(submit=spawn),
-        id(companion_claim): object,
+        id(claim_for_timers): object,
         id(shared_claim): object,
         id(time.monotonic): lambda: Stand.scheduler.now,
     }

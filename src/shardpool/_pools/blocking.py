@@ -12,7 +12,7 @@ from .._engine.waker import Waker
 from .._flows.flow import Flow
 from .._runtime.helpers import BoundedCalls, Reservation, on_helper, retry_helpers
 from .._runtime.imports import sharing_imports
-from .._runtime.loops import companion_claim
+from .._runtime.loops import claim_for_timers
 from .._runtime.process import OnCollect
 from .._runtime.quiesce import quiesce
 from .._runtime.shield import shielded
@@ -66,7 +66,7 @@ class ThreadShard(PoolShard):
 
     def start_ticker(self) -> None:
         """A shard works without one, so if no loop is to be had, its next miss tries again."""
-        if (claim := unless_short(companion_claim)) is not None:
+        if (claim := unless_short(claim_for_timers)) is not None:
             self.ticker = Ticker(claim, self.runner.config.reap_interval, self.tick)
         self.runner.add_shard(self)
 

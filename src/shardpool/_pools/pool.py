@@ -13,6 +13,7 @@ from .._flows.checkout import checkout, resolve_timeout
 from .._manager import Manager
 from .._runtime.imports import sharing_imports
 from .._runtime.quiesce import quiesce
+from .._runtime.subinterpreters import wait_for_threads
 from .._runtime.threads import require_real_threads
 from .._runtime.tls import recover_from_tls
 from .._state.lock import put_off
@@ -107,7 +108,9 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         runner, patience = self._runner, lifecycle.resolve_wait(wait)
         if put_off(self.close):
             return False
-        return drive_for_caller(lifecycle.close(runner, runner.current_shard(), patience))
+        finished = drive_for_caller(lifecycle.close(runner, runner.current_shard(), patience))
+        wait_for_threads(0.1)
+        return finished
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ from . import threads
 from .process import OnCollect, in_forked_child
 from .quiesce import note_woken
 
-LINGER = 2.0
+LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""
 
 _Call = Callable[[], object]

@@ -40,6 +40,9 @@ class _Loop(asyncio.SelectorEventLoop):
             selector.close()
             raise
         self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
+        # One that has run only timers is kept clear of asyncio's list of tasks, which 3.11 shares
+        # between interpreters, and loses with the first to end.
+        self.has_had_tasks = False
         _open_loops.add(self)
 
     def __del__(self) -> None:
@@ -47,6 +50,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
+        self.has_had_tasks = True
         self._held_tasks.add(task)
         task.add_done_callback(self._held_tasks.discard)
         return task
@@ -109,6 +113,10 @@ class LoopThread:
             self.start().call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
+    def has_tasks(self) -> bool:
+        """Ask on the loop's own thread."""
+        return self._made[0].has_had_tasks and bool(asyncio.all_tasks())
+
     def stop_soon(self) -> None:
         """The same, without waiting. Any thread may call it, the loop's own too."""
         if self.loop is not None:
@@ -141,9 +149,10 @@ class LoopThread:
         self._on_thread(self)
         try:
             loop.run_until(lambda: self._stopping)
-            winding_down = loop.create_task(loop.wind_down())
-            winding_down.add_done_callback(lambda _: loop.stop())
-            loop.run_until(winding_down.done)
+            if loop.has_had_tasks:
+                winding_down = loop.create_task(loop.wind_down())
+                winding_down.add_done_callback(lambda _: loop.stop())
+                loop.run_until(winding_down.done)
         finally:
             loop.close()
 

@@ -23,9 +23,10 @@ from .loop_thread import LoopThread
 from .process import OnCollect, in_forked_child, this_process
 from .shield import shielded
 
-LINGER = 3.0
+LINGER = 0 if threads.in_subinterpreter else 3.0
 """Seconds for which a companion that nobody uses waits for a new thread."""
 
+_TASK_POLL = 1.0  # seconds between looks at an unclaimed loop that still has tasks
 _DESCRIPTORS_FOR_EACH = 12  # a loop takes three, so loops leave three quarters of the limit alone
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
@@ -88,7 +89,7 @@ class _Companion:
         self._timer = None
         if self.claimed:
             return
-        left = LINGER if asyncio.all_tasks() else self._used_at + LINGER - monotonic()
+        left = _TASK_POLL if self.loop_thread.has_tasks() else self._used_at + LINGER - monotonic()
         if left > 0:
             self._look_later(left)
         else:
@@ -219,6 +220,11 @@ def current_loop_thread() -> LoopThread | None:
 def shared_claim() -> Claim:
     """A claim on some companion that is not the thread's own, so it may ask even as it ends."""
     return _own_registry().started_claim(False)
+
+
+def claim_for_timers() -> Claim:
+    """The calling thread's; but in a subinterpreter, one that ends with the timers."""
+    return shared_claim() if threads.in_subinterpreter else companion_claim()
 
 
 def stop_companions() -> None:

@@ -17,7 +17,9 @@ class _Shield:
         self._native_id = 0  # written by that thread, before its first answer
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
-        if threads.exiting or not (self._serving.locked() or threads.start_bare(self._serve)):
+        if threads.in_subinterpreter or not (
+            self._serving.locked() or threads.start_bare(self._serve)
+        ):
             return function(*args)
         reply: SimpleQueue[Any] = SimpleQueue()
         self._calls.put((function, args, reply))
@@ -27,16 +29,12 @@ class _Shield:
             raise error
         return result
 
-    def stop(self) -> None:
-        self._calls.put(None)
-
     @threads.one_of_ours()
     def _serve(self) -> None:
         if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
             self._native_id = threading.get_native_id()
-            while (call := self._calls.get()) is not None:
-                self._answer(*call)
-                del call
+            while True:
+                self._answer(*self._calls.get())
 
     @staticmethod
     def _answer(
@@ -63,7 +61,3 @@ def shielded(function: Callable[..., Any], *args: object) -> Any:
     Where no thread can start, the caller makes the call itself.
     """
     return _shield.call(function, *args)
-
-
-def stop_shield() -> None:
-    _shield.stop()

@@ -1,6 +1,7 @@
 """What all of our threads share: how they start, and what happens when they cannot."""
 
 import _thread
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,15 @@ class _Local(threading.local):
     ours = False
 
 
+def _is_main_interpreter() -> bool:
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p)
+    ours, main = (pointer((f"PyInterpreterState_{x}", ctypes.pythonapi))() for x in ("Get", "Main"))
+    return bool(ours == main)
+
+
 _local = _Local()
+# It gets no signals, and may be destroyed whenever its pools are closed, so no thread lingers.
+in_subinterpreter = not _is_main_interpreter()
 exiting = False  # set once, as a subinterpreter ends; from then on we start no thread
 
 

@@ -95,8 +95,11 @@ pass_on(Call *self, const char *method, PyObject *args)
     return PyObject_CallMethod(atomic_load(&self->coroutine), method, "O", args);
 }
 
-#define PASSED_ON(method) \
-    static PyObject *call_##method(Call *self, PyObject *args) { return pass_on(self, #method, args); }
+#define PASSED_ON(method)                                      \
+    static PyObject *call_##method(Call *self, PyObject *args) \
+    {                                                          \
+        return pass_on(self, #method, args);                   \
+    }
 PASSED_ON(send)
 PASSED_ON(throw)
 PASSED_ON(close)

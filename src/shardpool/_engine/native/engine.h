@@ -141,7 +141,7 @@ PRIVATE PyObject *start_awaiting(PyObject *awaitable);
 typedef struct {
     PyObject_HEAD
     Shard *shard;           /* never NULL, never changed */
-    _Atomic(Connection *) connection; /* written by the custodian, or for it under the pool's lock */
+    _Atomic(Connection *) connection; /* written by the custodian, or for it under the lock */
     /* Set once, and kept until the lease dies, so that reading it can race with any release. */
     _Atomic(PyObject *) conn;
     _Atomic bool held; /* clearing it, by exchange, is the claim */

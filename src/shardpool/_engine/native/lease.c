@@ -73,7 +73,8 @@ hand_out(Lease *lease, double moment)
 {
     Shard *shard = lease->shard;
     Connection *connection = PEEK(lease->connection);
-    if (connection == NULL || PEEK(lease->conn) != NULL || !usable(flags_of(shard), connection, moment))
+    if (connection == NULL || PEEK(lease->conn) != NULL
+        || !usable(flags_of(shard), connection, moment))
         return false;
     connection_lease(connection);
     POKE(shard->acquires, PEEK(shard->acquires) + 1);

@@ -32,18 +32,6 @@ module_forget_shards(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
     Py_RETURN_NONE;
 }
 
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "shardpool._engine._native",
-    .m_size = -1,
-    .m_methods = (PyMethodDef[]){
-        {"now", module_now, METH_NOARGS, NULL},
-        {"advance_clock", module_advance_clock, METH_O, NULL},
-        {"forget_shards", module_forget_shards, METH_NOARGS, NULL},
-        {0},
-    },
-};
-
 #define INTERN(field, text) (names.field = PyUnicode_InternFromString(text))
 
 static bool
@@ -57,25 +45,50 @@ load_globals(void)
            && INTERN(shard, "_shard") && INTERN(wake, "wake");
 }
 
+static PyTypeObject *types[] = {
+    &ConnectionType, &FlagsType, &RingType, &WaitQueueType, &WaiterType, &WakerType, &ShardType,
+    &LeaseType, &BlockingLeaseType, &PoolType, &BlockingPoolType, &DoneType, &CallType,
+    &AcquiringType, NULL,
+};
+
+static int
+add_types(PyObject *module)
+{
+    for (PyTypeObject **type = types; *type != NULL; type++) {
+        if (PyModule_AddType(module, *type) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shardpool._engine._native",
+    .m_methods = (PyMethodDef[]){
+        {"now", module_now, METH_NOARGS, NULL},
+        {"advance_clock", module_advance_clock, METH_O, NULL},
+        {"forget_shards", module_forget_shards, METH_NOARGS, NULL},
+        {0},
+    },
+    .m_slots = (PyModuleDef_Slot[]){
+        {Py_mod_exec, add_types},
+#ifdef Py_GIL_DISABLED
+        {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+        {0},
+    },
+};
+
+/* From 3.13 this runs in the main interpreter, whichever one imports us, so what is made here
+ * outlives every subinterpreter. */
 PyMODINIT_FUNC
 PyInit__native(void)
 {
-    PyTypeObject *types[] = {
-        &ConnectionType, &FlagsType, &RingType, &WaitQueueType, &WaiterType, &WakerType, &ShardType,
-        &LeaseType, &BlockingLeaseType, &PoolType, &BlockingPoolType, &DoneType, &CallType,
-        &AcquiringType,
-    };
-    PyObject *module = load_globals() ? PyModule_Create(&definition) : NULL;
-    if (module == NULL)
+    if (names.wake == NULL && !load_globals())
         return NULL;
-    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        if (PyModule_AddType(module, types[i]) < 0) {
-            Py_DECREF(module);
+    for (PyTypeObject **type = types; *type != NULL; type++) {
+        if (PyType_Ready(*type) < 0)
             return NULL;
-        }
     }
-#ifdef Py_GIL_DISABLED
-    PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
-#endif
-    return module;
+    return PyModuleDef_Init(&definition);
 }

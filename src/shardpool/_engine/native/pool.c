@@ -69,8 +69,9 @@ slow_checkout(Pool *pool, PyObject *timeout, double started, Lease *lease, PyObj
 {
     PyObject *moment = PyFloat_FromDouble(started), *result = NULL;
     if (moment != NULL)
-        result = PyObject_CallMethodObjArgs((PyObject *)pool, names.checkout, timeout, moment,
-                                            or_none(lease), or_none(trouble), or_none(waiter), NULL);
+        result = PyObject_CallMethodObjArgs(
+            (PyObject *)pool, names.checkout, timeout, moment, or_none(lease), or_none(trouble),
+            or_none(waiter), NULL);
     Py_XDECREF(moment);
     return result;
 }

@@ -28,7 +28,7 @@ start_awaiting(PyObject *awaitable)
     return trouble;
 }
 
-/* As unless_none. Calls of the hook then spare the reference count that its manager's users share. */
+/* As unless_none. Calls of the hook then spare its manager's shared reference count. */
 static PyObject *
 adopt_hook(PyObject *hook)
 {

@@ -42,7 +42,7 @@ diverted(Shard *shard)
     return awaited(shard) || atomic_load(&shard->has_owner_jobs);
 }
 
-/* Whether a finalizer has brought the owner here from inside a pool's lock, where no hook may run. */
+/* Whether a finalizer has brought the owner here from inside a pool's lock, where no hook runs. */
 static inline bool
 inside_lock(Shard *shard)
 {

@@ -27,7 +27,7 @@ typedef struct node {
 
 /* What the queue knows of a shard. */
 typedef struct {
-    node node;               /* in the queue's `shards`, by its first waiter's turn, while it has one */
+    node node;               /* in the queue's `shards`, by the turn of any first waiter */
     node waiters;
     _Atomic int64_t waiting; /* their number; its owner reads this without the lock */
     _Atomic int64_t size;    /* changed by its owner too, without the lock */
