@@ -187,8 +187,15 @@ def tests(session, version, engine):
 
 
 @nox.session
+def gevent(session):
+    """Check that the pool refuses to run under gevent's monkey-patching."""
+    environment = with_shardpool(session, REGULAR, "pytest").install("gevent")
+    environment.run("-m", "pytest", "-q", "tests/gevent")
+
+
+@nox.session
 def interleaving(session):
-    """Explore the thread schedules of the Python ring and the pool's protocol."""
+    """Explore the thread schedules of the Python engine and the pool's protocol."""
     arguments = ["tests/interleaving", *(session.posargs or TWO_WORKERS)]
     environment = with_shardpool(session, REGULAR, "pytest")
     environment.run("-m", "pytest", "-q", *arguments, engine="atomics")

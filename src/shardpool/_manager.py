@@ -93,8 +93,9 @@ class Manager(_Hooks[C]):
 class AsyncManager(_Hooks[C]):
     """The `Manager` of an `AsyncPool`. The hooks that it defines here are coroutines.
 
-    Every call for a connection is made on the loop that owns it. Connections move between loops
-    only if both `detach` and `attach` are overridden.
+    Every call for a connection is made on the loop that owns it; except that, if that loop is not
+    running and callers wait at a limit, another may `detach` or `disconnect` an idle one.
+    Connections move between loops only if both `detach` and `attach` are overridden.
     """
 
     @abstractmethod

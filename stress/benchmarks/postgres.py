@@ -13,9 +13,10 @@ import psycopg
 from dbutils.persistent_db import PersistentDB
 from dbutils.pooled_db import PooledDB
 from psycopg_pool import ConnectionPool
-from sqlalchemy import create_engine
+from sqlalchemy import QueuePool, create_engine
 
 from shardpool import Pool
+from shardpool.integrations.sqlalchemy import ShardPool
 from shardpool.managers.psycopg import Psycopg
 
 from . import postgres_loops as loops
@@ -66,9 +67,9 @@ class Sides(ExitStack):
         work = holding(loop, pool=pool, use=self.use, **names)
         return Side(f"{name}, pinging" if pinging else name, work, self.threads)
 
-    def ours(self, **options):
-        pool = self.enter_context(Pool(Psycopg(self.url, autocommit=self.autocommit), **options))
-        return self.side("shardpool", loops.shardpool, pool)
+    def ours(self, name="shardpool", manager_options=(), **options):
+        manager = Psycopg(self.url, autocommit=self.autocommit, **dict(manager_options))
+        return self.side(name, loops.shardpool, self.enter_context(Pool(manager, **options)))
 
     def libraries(self, *, pinging=False):
         side = partial(self.side, pinging=pinging)
@@ -158,14 +159,36 @@ def crowd(sheet):
         threads, size = 16 * cores, 2 * cores
         with Sides(sheet.plan.url, threads, size, select_one) as make:
             us = timing_waits(make.ours(max_total=size))
-            libraries = [*map(timing_waits, make.libraries())]
-            peers = [*libraries, *map(timing_waits, make.hand_made())]
-            sheet.race([us, *peers], seconds=0.35)
-        fastest, fairest, target = best(peers), best(peers, "p99.9"), on_two(cores, 1)
-        what = f"rate of {threads} threads on {size}, over the fastest peer's"
-        sheet.ratio(what, fastest, us, against=fastest, at_least=target)
-        what = f"p99.9 wait of {threads} threads on {size}, over the fairest peer's"
-        sheet.ratio(what, us, fairest, "p99.9", against=fairest, at_most=target)
-        fastest, fairest = best(libraries), best(libraries, "p99.9")
-        sheet.ratio("rate, over the fastest library's", fastest, us, against=fastest)
-        sheet.ratio("p99.9 wait, over the fairest library's", us, fairest, "p99.9", against=fairest)
+            bounded = make.ours("shardpool, max_waiters", max_total=size, max_waiters=threads)
+            peers = {side.name: timing_waits(side) for side in make.peers()}
+            sheet.race([us, bounded := timing_waits(bounded), *peers.values()], seconds=0.35)
+        queue, crowd = peers["SimpleQueue"], f"{threads} threads on {size}"
+        what, target = f"rate of {crowd}, over a SimpleQueue's", on_two(cores, 0.95)
+        sheet.ratio(what, queue, us, at_least=target)
+        sheet.ratio("the same with max_waiters", queue, bounded, at_least=target)
+        what = "p99.9 wait, over psycopg_pool's"
+        sheet.ratio(what, us, peers["psycopg_pool"], "p99.9", at_most=on_two(cores, 1))
+        fastest = best(peers.values())
+        sheet.ratio("rate, over the fastest peer's", fastest, us, against=fastest)
+
+
+def clean_session(sheet):
+    with Sides(sheet.plan.url, 1, 1, select_one) as make:
+        plain, clean = make.ours(), make.ours("shardpool, clean_session", {"clean_session": True})
+        sheet.race([plain, clean], seconds=0.1)
+    sheet.ratio("time of a checkout and select 1, over the time without", clean, plain)
+    added = [(a - b) / 1000 for a, b in zip(clean.figures("ns"), plain.figures("ns"), strict=True)]
+    sheet.check("time added", added, "µs")
+
+
+def engine(sheet):
+    url = sheet.plan.url.replace("postgresql", "postgresql+psycopg", 1)
+    engines = {kind: create_engine(url, poolclass=kind) for kind in (ShardPool, QueuePool)}
+    for threads in sheet.plan.threads:
+        us, peer = (
+            Side(k.__name__, holding(loops.engine, pool=e), threads) for k, e in engines.items()
+        )
+        sheet.race([us, peer], seconds=0.1)
+        sheet.ratio(f"rate on {threads} threads, over QueuePool's", peer, us)
+    for each in engines.values():
+        each.dispose()

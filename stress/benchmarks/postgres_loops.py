@@ -73,3 +73,8 @@ def queue(count):
                 conn.rollback()
             pool.put(conn)
     return result
+
+
+def engine(count):
+    for _ in repeat(None, count):
+        pool.connect().close()

@@ -1,4 +1,4 @@
-"""Run the C ring under ThreadSanitizer, then the extension's tests under ASan and UBSan.
+"""Run the C data structures under ThreadSanitizer, then the extension under ASan and UBSan.
 
 Needs gcc with its sanitizer runtimes, and pytest with pytest-timeout and pytest-xdist.
 """
@@ -18,7 +18,8 @@ NATIVE = Path("_engine", "native")
 TESTS = ["tests/engine", "tests/contract"]
 
 GCC = ["gcc", "-std=c11", "-O1", "-g", "-fno-omit-frame-pointer", "-Wall", "-Wextra"]
-RING_TIMEOUT = 60  # a ring that has lost its slots spins for ever
+PARTS = ["ring", "cache", "wait_queue"]  # those that are free of Python
+HARNESS_TIMEOUT = 60  # a ring that has lost its slots spins for ever
 
 # ASan sees only what comes from malloc. A free-threaded build must take its objects from mimalloc,
 # so there the best to be had is Python's own guard bytes, and its overwriting of freed objects.
@@ -35,11 +36,11 @@ def run(what, command, *, timeout=None, **environment):
         sys.exit(f"FAILED: {what}: exit status {done.returncode}")
 
 
-def check_ring(scratch):
-    source, program = Path(__file__).with_name("ring_harness.c"), scratch / "ring_harness"
+def check_alone(scratch, part):
+    source, program = Path(__file__).with_name(f"{part}_harness.c"), scratch / part
     flags = ["-fsanitize=thread", "-pthread", f"-I{PACKAGE / NATIVE}"]
-    run("build the ring with ThreadSanitizer", [*GCC, *flags, source, "-o", program])
-    run("hammer the ring", [program], timeout=RING_TIMEOUT, TSAN_OPTIONS="halt_on_error=1")
+    run(f"build the {part} with ThreadSanitizer", [*GCC, *flags, source, "-o", program])
+    run(f"hammer the {part}", [program], timeout=HARNESS_TIMEOUT, TSAN_OPTIONS="halt_on_error=1")
 
 
 def build_extension(scratch):
@@ -54,7 +55,7 @@ def build_extension(scratch):
         "-shared",
         f"-I{sysconfig.get_path('include')}",
     ]
-    command = [*GCC, *flags, copy / NATIVE / "module.c", "-o", extension]
+    command = [*GCC, *flags, *(copy / NATIVE).glob("*.c"), "-o", extension]
     run("build the extension with AddressSanitizer and UBSan", command)
     return extension
 
@@ -89,7 +90,8 @@ def main():
     parser.add_argument("tests", nargs="*", default=TESTS, help=f"default: {' '.join(TESTS)}")
     tests = parser.parse_args().tests
     with tempfile.TemporaryDirectory(prefix="shardpool-sanitizers-") as scratch:
-        check_ring(Path(scratch))
+        for part in PARTS:
+            check_alone(Path(scratch), part)
         check_extension(Path(scratch), tests)
     print("== the sanitizers found nothing")
 

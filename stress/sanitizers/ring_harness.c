@@ -1,34 +1,14 @@
-/* Hammers ring.h from several threads, for ThreadSanitizer to watch.
+/* Hammers the ring from several threads, for ThreadSanitizer to watch.
  *
  * The threads share nothing but the ring. An item is plain memory, written before its push and
  * again after its pop, so a ring that fails to order the two, or delivers it twice, is a data race.
  * Every thread both pushes and pops, so that a busy machine cannot make it wait for a partner. */
 
-#define _POSIX_C_SOURCE 200809L
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
+#include "harness.h"
 
-enum { THREADS = 4, ITEMS = 10000 /* for each thread */, NAP_ODDS = 64 };
+#include "ring.c"
 
-static _Thread_local unsigned seed;
-
-static void
-nap(void)
-{
-    nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
-}
-
-/* Naps just before compare-exchanges leave threads with stale values, however few the cores. */
-#undef atomic_compare_exchange_strong
-#define atomic_compare_exchange_strong(word, expected, desired)                                    \
-    (rand_r(&seed) % NAP_ODDS ? (void)0 : nap(),                                                   \
-     atomic_compare_exchange_strong_explicit(word, expected, desired, memory_order_seq_cst,        \
-                                             memory_order_seq_cst))
-
-#include "ring.h"
+enum { ITEMS = 10000 /* for each thread */ };
 
 typedef struct {
     int producer, serial; /* written by the producer; serials start at 1 */
@@ -44,15 +24,6 @@ typedef struct {
     int latest[THREADS]; /* the last serial popped from each producer */
     long foreign;        /* items popped that another thread pushed */
 } worker;
-
-static void
-require(bool holds, const char *otherwise)
-{
-    if (!holds) {
-        fprintf(stderr, "FAILED: %s\n", otherwise);
-        _Exit(1);
-    }
-}
 
 static bool
 push(worker *w, int serial)

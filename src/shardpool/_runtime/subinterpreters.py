@@ -20,7 +20,7 @@ def wait_for_threads(longest: float) -> None:
 
 
 def _end_threads() -> None:
-    threads.exiting = True
+    threads.exiting.append(None)
     stop_companions()
     wake_helpers()
     wait_for_threads(3)

@@ -27,7 +27,7 @@ def _is_main_interpreter() -> bool:
 _local = _Local()
 # It gets no signals, and may be destroyed whenever its pools are closed, so no thread lingers.
 in_subinterpreter = not _is_main_interpreter()
-exiting = False  # set once, as a subinterpreter ends; from then on we start no thread
+exiting: list[None] = []  # filled as a subinterpreter ends; from then on we start no thread
 
 
 @contextmanager

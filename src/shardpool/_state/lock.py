@@ -15,6 +15,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
 
+from .._runtime import threads
 from .._runtime.process import in_forked_child, keep_forever, this_process
 
 T = TypeVar("T")
@@ -67,12 +68,13 @@ class PoolLock:
         self._lock = lock
         self._shield = shield
         self._main = threading.main_thread().ident if shield else None
-        self._is_finalizing = sys.is_finalizing  # module globals may be gone at exit
+        # Module globals may be gone at exit.
+        self._is_finalizing, self._exiting = sys.is_finalizing, threads.exiting
         self._effects: _Calls = deque()  # of the step that holds the lock
 
     def defunct(self) -> bool:
         """Whether this is a forked child's copy, or the interpreter is exiting."""
-        return self._is_finalizing() or not self.mark[0]
+        return self._is_finalizing() or bool(self._exiting) or not self.mark[0]
 
     def later(self, effect: Callable[[], object]) -> None:
         """From a step: do this once the lock is released. It must not block."""

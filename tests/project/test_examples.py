@@ -14,7 +14,7 @@ import pytest
 
 import shardpool
 
-EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 PROMISES = {
     "fan_out.py": ["'apricot': 7, 'banana': 6, 'fig': 3", "10 queries over"],
     "reservoir.py": ["four workers: 4 dials, 4 parked", "the fifth: 0 dials, 4 unparked"],

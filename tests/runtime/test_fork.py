@@ -237,7 +237,7 @@ from tests.support.inherited import jam
 os.register_at_fork(after_in_child=lambda: (signal.alarm({patience}), jam(*shared)))
 
 from tests.faults.processes import RUNNERS, ask, tcp_pool
-from tests.faults.test_fork import assert_succeeds
+from tests.runtime.test_fork import assert_succeeds
 
 run, pool = RUNNERS[{way!r}], tcp_pool({way!r}, {port}, max_uses=1)
 run(ask(pool))

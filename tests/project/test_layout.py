@@ -1,0 +1,62 @@
+"""Imports point down the table in docs/architecture.md, and adapters use nothing private."""
+
+import ast
+import re
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.support.pages import ROOT
+
+PACKAGE = ROOT / "src" / "shardpool"
+TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## The source")[2]
+ROWS = re.findall(r"^\| (`.*?) \|", TABLE, re.MULTILINE)
+DEPTHS = {name: depth for depth, row in enumerate(ROWS) for name in re.findall(r"`(\w+)", row)}
+ADAPTERS = ("managers", "integrations")
+MODULES = [
+    path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or "__" not in path.name
+]
+
+
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports(path):
+    """The names that a module takes from the package, each as its parts below `shardpool`."""
+    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = [each.name for each in getattr(node, "names", ()) if isinstance(each, ast.alias)]
+        if isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{name}" for name in names]
+        yield from (name.split(".")[1:] for name in names if name.startswith("shardpool."))
+
+
+def test_the_table_lists_every_part():
+    assert {layer_of(path) for path in MODULES} == set(DEPTHS)
+
+
+@pytest.mark.parametrize("layer", DEPTHS)
+def test_imports_point_down(layer):
+    upward = [
+        (path.name, name)
+        for path in MODULES
+        if layer_of(path) == layer
+        for name in imports(path)
+        if DEPTHS.get(name[0], DEPTHS["adapters"] - 1) < DEPTHS[layer]
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("layer", ADAPTERS)
+def test_adapters_import_nothing_private_but_their_own_modules(layer):
+    foreign = [
+        name
+        for path in MODULES
+        if layer_of(path) == layer
+        for name in imports(path)
+        if name[0] != layer
+    ]
+    assert foreign
+    assert [name for name in foreign if any(part.startswith("_") for part in name)] == []
