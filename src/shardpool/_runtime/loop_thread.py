@@ -40,9 +40,9 @@ class _Loop(asyncio.SelectorEventLoop):
             selector.close()
             raise
         self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
-        # One that has run only timers is kept clear of asyncio's list of tasks, which 3.11 shares
-        # between interpreters, and loses with the first to end.
-        self.has_had_tasks = False
+        # In a subinterpreter, one that has run only timers is kept clear of asyncio's list of
+        # tasks, which 3.11 shares between interpreters, and loses with the first to end.
+        self.may_have_tasks = not threads.in_subinterpreter  # only ever set
         _open_loops.add(self)
 
     def __del__(self) -> None:
@@ -50,7 +50,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
-        self.has_had_tasks = True
+        self.may_have_tasks = True
         self._held_tasks.add(task)
         task.add_done_callback(self._held_tasks.discard)
         return task
@@ -110,12 +110,13 @@ class LoopThread:
         Call it once, when nobody will call `start()` again.
         """
         if self._made:
+            self._made[0].may_have_tasks = True
             self.start().call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
     def has_tasks(self) -> bool:
         """Ask on the loop's own thread."""
-        return self._made[0].has_had_tasks and bool(asyncio.all_tasks())
+        return self._made[0].may_have_tasks and bool(asyncio.all_tasks())
 
     def stop_soon(self) -> None:
         """The same, without waiting. Any thread may call it, the loop's own too."""
@@ -149,7 +150,7 @@ class LoopThread:
         self._on_thread(self)
         try:
             loop.run_until(lambda: self._stopping)
-            if loop.has_had_tasks:
+            if loop.may_have_tasks:
                 winding_down = loop.create_task(loop.wind_down())
                 winding_down.add_done_callback(lambda _: loop.stop())
                 loop.run_until(winding_down.done)

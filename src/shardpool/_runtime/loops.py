@@ -86,6 +86,8 @@ class _Companion:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._stop_if_unused)
 
     def _stop_if_unused(self) -> None:
+        assert self._timer is not None
+        self._timer.cancel()  # which lets go of us, whoever may still refer to it
         self._timer = None
         if self.claimed:
             return
