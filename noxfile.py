@@ -225,7 +225,7 @@ def oldest(session):
     environment.install("-e", ".", *floors, groups=["oldest"])
     names = ("asyncpg", "django", "psycopg", "redis", "sqlalchemy")
     files = [str(path) for name in names for path in Path("tests").rglob(f"test_{name}*.py")]
-    files += ["tests/operations/test_exporters.py", "tests/engine/test_ring.py"]
+    files += ["tests/integrations/test_exporters.py", "tests/engine/test_ring.py"]
     # The oldest OpenTelemetry cannot be installed beside the package that lists those names.
     arguments = session.posargs or [*files, *TWO_WORKERS, "-k", "not latest_conventions"]
     environment.run("-m", "pytest", "-q", *arguments, engine="atomics")

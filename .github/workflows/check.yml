@@ -39,4 +39,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install . pytest pytest-timeout prometheus-client opentelemetry-sdk
-      - run: python -m pytest tests/operations
+      - run: python -m pytest tests/ops

@@ -28,9 +28,9 @@ _Measure = Callable[[Reading], _Points]
 # A meter keeps only the first instrument of a name, so later pools must join the first's registry.
 _lock = threading.Lock()
 _registries: WeakKeyDictionary[MeterProvider, Registry] = WeakKeyDictionary()  # under the lock
-_global_registry = (
-    Registry()
-)  # of the global provider, and of the proxy that stands in until it is set
+# Shared by the global provider and the proxy that stands in until it is set, and then passes its
+# instruments on.
+_global_registry = Registry()
 
 
 def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> None:
@@ -42,8 +42,9 @@ def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> 
     with _lock:
         if (registry := _registries.get(provider)) is None:
             registry = _global_registry if provider is get_meter_provider() else Registry()
+            if registry not in _registries.values():
+                _create_instruments(provider.get_meter("shardpool"), registry)
             _registries[provider] = registry
-            _create_instruments(provider.get_meter("shardpool"), registry)
     for pool in pools:
         registry.add(pool)
 

@@ -449,14 +449,14 @@ def site(request, tmp_path_factory):
         fd, port = listener.fileno(), listener.getsockname()[1]
         if request.param == "gunicorn":
             arguments = ["-m", "gunicorn", "--threads=4", "--no-control-socket"]
-            arguments += [f"--bind=fd://{fd}", "tests.test_wsgi:create_app()"]
+            arguments += [f"--bind=fd://{fd}", "tests.integrations.test_wsgi:create_app()"]
         else:
-            script = "import socket, waitress, tests.test_wsgi as site\n"
+            script = "import socket, waitress, tests.integrations.test_wsgi as site\n"
             script += f"waitress.serve(site.create_app(), sockets=[socket.socket(fileno={fd})])"
             arguments = ["-c", script]
         process = subprocess.Popen(
             [sys.executable, *arguments],
-            cwd=Path(__file__).parent.parent,
+            cwd=Path(__file__).parents[2],
             env=os.environ | {"DATABASE": str(database)},
             pass_fds=[fd],
         )

@@ -11,7 +11,7 @@ import pytest
 
 from shardpool import Pool, PoolError
 from shardpool.integrations.wsgi import PoolMiddleware, connection
-from tests.test_wsgi import (
+from tests.integrations.test_wsgi import (
     DONE,
     FOUR_BYTES,
     SHAPES,

@@ -8,7 +8,7 @@ import pytest
 
 from shardpool import Pool, TooManyWaiters, sizing
 from shardpool._ops.cli import main
-from tests.operations.support import Backend, on, threads
+from tests.ops.support import Backend, on, threads
 
 
 def test_forwards():

@@ -7,7 +7,7 @@ import pytest
 
 from shardpool import AsyncPool, Pool, Reservoir
 from shardpool._engine import advance_clock
-from tests.operations.support import (
+from tests.ops.support import (
     AsyncBackend,
     Backend,
     crowd,

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import weakref
 from dataclasses import fields
-from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -19,7 +18,7 @@ from prometheus_client.openmetrics import parser as open_parser
 from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
-from tests.operations.support import AsyncBackend, Backend, crowd, queue_once, threads, use
+from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
 from tests.support.threads import eventually
 
 
@@ -252,8 +251,4 @@ for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].met
 
 def test_pools_instrumented_before_and_after_the_global_provider_is_set():
     result = subprocess.run([sys.executable, "-c", GLOBAL_PROVIDER], capture_output=True, text=True)
-    complaints = result.stderr.splitlines()
-    if [int(part) for part in version("opentelemetry-sdk").split(".")[:2]] < [1, 36]:
-        # These log an instrument that is made twice, even if both are alike.
-        complaints = [line for line in complaints if "has been created already" not in line]
-    assert (result.stdout, complaints) == ("early late explicit\n", [])
+    assert (result.stdout, result.stderr) == ("early late explicit\n", "")
