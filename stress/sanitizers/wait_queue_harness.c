@@ -54,7 +54,8 @@ acquire(caller *self)
 {
     waiter *w = &self->in_queue;
     lock();
-    w->node.turn = 0;
+    if (rand_r(&seed) % 4) /* else it keeps its turn, as after a failed check */
+        w->node.turn = 0;
     atomic_store(&w->state, WAITER_NEW);
     self->granted = idle_count && shard_try_grow(w->shard) ? idle[--idle_count] : NULL;
     POKE(queue.saturated, idle_count == 0);
