@@ -43,6 +43,20 @@ def test_a_timeout_of_0_waits_for_the_place_of_a_connection_that_is_closing(rig,
 
 
 @threads
+@pytest.mark.parametrize("limit", ["max_total", "max_size"])
+def test_a_timeout_of_0_does_not_wait_for_ever_on_a_close(rig, limit):
+    a, b = rig.start(2, **{limit: 1})
+    lease = a.acquire() if limit == "max_size" else None
+    close = rig.backend.hang("disconnect")
+    b.exit(b.acquire(), KeyboardInterrupt())
+    close.reached()
+    with pytest.raises(PoolTimeout, match=limit):
+        a.do(adapters.acquire, rig.pool, 0)
+    if lease:
+        a.release(lease)
+
+
+@threads
 def test_a_drain_closes_idle_connections_now_and_leased_ones_on_return(rig):
     a, b = rig.start(2)
     lease = a.acquire()

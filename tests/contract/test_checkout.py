@@ -133,7 +133,7 @@ def test_a_caller_takes_a_return_that_beats_its_dial(rig):
     a.release(second.result())
 
 
-@pytest.mark.parametrize("timeout", [-1, float("nan"), "5", True])
+@pytest.mark.parametrize("timeout", [-1, -1.0, float("nan"), "5", True])
 def test_a_bad_timeout_is_refused_and_costs_nothing(rig, timeout):
     a = rig.start()
     conns = a.use()

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import gc
 import threading
+import weakref
 from concurrent.futures import wait
 
 import pytest
@@ -316,3 +317,29 @@ def test_a_loop_shuts_down_although_a_dial_ignores_its_cancellation(monkeypatch)
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
     assert asyncio.run(pool.close(wait=PATIENCE))
+
+
+def test_the_close_of_a_parked_connection_outlasts_a_collection():
+    futures = []
+
+    class Lingering(AsyncManager):
+        async def connect(self):
+            return 1
+
+        def detach(self, conn):
+            return conn
+
+        async def attach(self, parked):
+            return parked
+
+        async def disconnect(self, conn):
+            futures.append(weakref.ref(future := asyncio.Future()))  # as a stream's reader is held
+            await future
+
+    pool = AsyncPool(Lingering())
+    asyncio.run(use(pool))
+    assert not asyncio.run(pool.close(0))
+    eventually(lambda: futures)
+    gc.collect()
+    futures[0]().get_loop().call_soon_threadsafe(futures[0]().set_result, None)
+    assert asyncio.run(pool.close(PATIENCE))

@@ -103,3 +103,22 @@ def test_a_dropped_loop_is_collected_although_its_connections_refer_to_it():
     metrics = pool.metrics()
     assert (metrics.acquires, metrics.closed) == (1, 1)
     asyncio.run(use(pool))
+
+
+def test_a_dial_that_a_stopped_loop_has_not_begun_does_not_hold_the_cap(rig):
+    async def begin_to_wait():
+        waiting = asyncio.create_task(use(rig.pool))
+        while not rig.pool.metrics().waiting:
+            await asyncio.sleep(0)
+        return waiting
+
+    a = rig.start(max_total=1)
+    lease = a.acquire()
+    with asyncio.Runner() as runner:
+        stranded = runner.run(begin_to_wait())
+        a.discard(lease)
+        waiter = rig.queue(a)
+        advance_clock(1)
+        a.release(waiter.result(PATIENCE))
+        runner.run(asyncio.wait([stranded]))
+    assert "cancelled" in str(stranded.exception())

@@ -109,6 +109,18 @@ def test_an_interruption_at_any_step_costs_no_place(kind, parks):
     in_new_process(interrupt_each_step, kind, parks)
 
 
+def use_another_pool_at_each_step():
+    rig, other = start("threads", False), start("threads", False)
+    for step in at_each_step(lambda: other.pool.acquire().discard()):
+        with step:
+            rig.pool.acquire().discard()
+    finish(rig)
+
+
+def test_a_handler_may_use_a_pool_at_any_step():
+    in_new_process(use_another_pool_at_each_step)
+
+
 def interrupt_at_random(kind, parks):
     def interrupt(_, frame):
         stack = (each.f_code for each, _ in traceback.walk_stack(frame))

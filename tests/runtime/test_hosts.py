@@ -54,7 +54,10 @@ def test_a_dial_may_import_from_the_package_that_waits_for_it(tmp_path, lookup, 
 def test_a_dial_during_an_import_keeps_its_deadline_and_other_threads_still_wait(tmp_path):
     lookup = "stranger.start(); threading.Event().wait()"
     use = """
-        stranger = threading.Thread(target=lambda: print(__import__("app").READY), daemon=False)
+        async def look():
+            print(__import__("app").READY)
+
+        stranger = threading.Thread(target=lambda: shardpool.run(look()), daemon=False)
         try:
             shardpool.Pool(Blocking()).acquire(0.3)
         except shardpool.PoolTimeout:

@@ -195,3 +195,73 @@ def test_closes_that_hang_hold_a_bounded_number_of_threads_and_stop_no_dial(rig)
     assert rig.backend.calls["disconnect"] == MOST_CLOSES
     closes.open()
     rig.expect(closed=many)
+
+
+def close_that_finds_no_thread():
+    backend, pool = start(max_total=2)
+    holder, dialler, waiter = (ThreadActor(pool, backend) for _ in range(3))
+    lease = holder.acquire()
+    eventually(lambda: helpers._helpers._idle)
+    dial = backend.hang("connect")  # this takes the only helper
+    dialling = dialler.start_acquire()
+    dial.reached()
+    waiting = waiter.start_acquire(None)
+    eventually(lambda: pool.metrics().waiting)
+    with no_threads():
+        holder.exit(lease, KeyboardInterrupt())  # which does not wait for the close
+    waiter.release(waiting.result(PATIENCE))
+    dial.open()
+    dialler.release(dialling.result(PATIENCE))
+    assert_whole(backend, pool)
+
+
+def test_a_job_gets_its_thread_after_a_shortage_although_no_caller_is_awake():
+    in_new_process(close_that_finds_no_thread)
+
+
+def log_through_the_pool_with_no_threads():
+    class ToDatabase(logging.Handler):
+        def emit(self, record):
+            if record.name == "app":
+                with suppress(PoolTimeout):
+                    pool.acquire(0.01)
+
+    backend, pool = start(max_total=1)
+    pool.invalidate()  # starts the shield
+    shardpool.run(asyncio.sleep(0))
+    logging.root.addHandler(ToDatabase())
+    with no_threads():
+        logging.getLogger("app").warning("hello")
+    assert_whole(backend, pool)
+
+
+def test_a_logging_handler_may_use_the_pool_in_a_shortage():
+    in_new_process(log_through_the_pool_with_no_threads)
+
+
+def closes_that_end_their_threads():
+    threading.excepthook = id
+    backend, pool = start(max_total=1)
+    backend.fail("disconnect", MOST_CLOSES + 1, asyncio.CancelledError())
+    for _ in range(MOST_CLOSES + 1):
+        pool.acquire(PATIENCE).discard()
+    assert_whole(backend, pool)
+
+
+def test_a_close_that_ends_its_thread_gives_its_turn_back():
+    in_new_process(closes_that_end_their_threads)
+
+
+def lease_that_outlives_its_thread():
+    loops.LINGER = loops._TASK_POLL = 0.01
+    backend = Backend()
+    pool = AsyncPool(make_manager(backend, awaiting=True, hooks=["commit"]))
+    lease = on_new_thread(lambda: shardpool.run(pool.acquire()))
+    time.sleep(0.1)  # gives its loop the chance to stop too soon
+    asyncio.run(lease.__aexit__(None, None, None))
+    eventually(lambda: not backend.open)
+    assert backend.conns[0].calls == ["commit", "disconnect"]
+
+
+def test_a_loop_runs_on_while_a_lease_needs_it():
+    in_new_process(lease_that_outlives_its_thread)

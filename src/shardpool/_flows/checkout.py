@@ -21,8 +21,8 @@ from .jobs import attach, detach
 CHECK_GRACE = 0.05
 """Seconds that a check gets however late it starts, so that `timeout=0` spares a sound one."""
 
-NO_QUEUE = -1.0
-"""As a timeout, this very object means: wait for a dial, however long, but never for a return."""
+NO_QUEUE: float = type("NoQueue", (float,), {})(-1)
+"""As a timeout, this very object means: wait for a dial, however long, but not for a return."""
 
 
 def resolve_timeout(runner: Runner, timeout: object) -> float | None:

@@ -5,10 +5,9 @@ from math import inf
 from .._config import seconds
 from .._engine import now
 from .._state.shard import Shard
-from .._state.waiter import Completion
+from .._state.waiter import CLOSE_WAIT, Completion
 from .checkout import CHECK_GRACE, require_open
 from .flow import Flow, Runner, wait_for
-from .returns import CLOSE_WAIT
 
 
 def warm(runner: Runner, shard: Shard) -> Flow[None]:

@@ -4,12 +4,9 @@ from .._engine import now
 from .._errors import PoolError
 from .._runtime.tls import recover_from_tls
 from .._state.shard import AnyLease
-from .._state.waiter import Completion
+from .._state.waiter import CLOSE_WAIT, Completion
 from .flow import Flow, Runner, log, report, wait_for
 from .jobs import detach
-
-CLOSE_WAIT = 1.0
-"""Seconds that a caller waits for a close. One that takes longer goes on in the background."""
 
 
 def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> Flow[None]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from threading import get_ident
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from .._engine import ThreadWaker, forget_shards
 from .._engine.waker import Waker
 from .._flows.flow import Flow
-from .._runtime.helpers import BoundedCalls, Reservation, on_helper, retry_helpers
+from .._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
 from .._runtime.imports import sharing_imports
 from .._runtime.loops import claim_for_timers
 from .._runtime.process import OnCollect
@@ -28,9 +29,6 @@ T = TypeVar("T")
 MOST_CLOSES = 32
 """The threads that one pool's closes may hold. Further closes wait for one of them."""
 
-RETRY = 0.02
-"""Seconds between a waiter's attempts to start a thread, while none can be started."""
-
 
 def drive(flow: Flow[T]) -> T:
     """Run a flow whose steps are over by the time that it yields them."""
@@ -43,14 +41,6 @@ def drive(flow: Flow[T]) -> T:
     except BaseException:
         flow.close()  # a signal came between two steps
         raise
-
-
-def drive_for_caller(flow: Flow[T]) -> T:
-    """Run the flow of a public call, which may wait for our threads."""
-    try:
-        return sharing_imports(partial(drive, flow))
-    finally:
-        quiesce()
 
 
 class ThreadShard(PoolShard):
@@ -71,7 +61,6 @@ class ThreadShard(PoolShard):
         self.runner.add_shard(self)
 
     def tick(self) -> None:
-        retry_helpers()
         if self.runner.bound:
             self.reap_due = self.has_owner_jobs = True
         else:
@@ -109,6 +98,7 @@ class ThreadShard(PoolShard):
 class _Local(threading.local):
     shard: ThreadShard | None = None
     lifetime: OnCollect
+    helping = False  # this thread is a helper, in one of the pool's jobs
 
 
 class ThreadRunner(BaseRunner):
@@ -152,7 +142,28 @@ class ThreadRunner(BaseRunner):
             shard.add_owner_job(job)
         else:
             submit = self._closes.submit if kind == "close" else on_helper
-            submit(f"shardpool-{self.config.name}-{kind}", partial(drive, job))
+            submit(self.job_name(kind), partial(self._help, job))
+
+    def _help(self, job: Flow[None]) -> None:
+        self.local.helping = True
+        try:
+            drive(job)
+        finally:
+            self.local.helping = False
+
+    def run(self, flow: Flow[T], undo: Callable[[T], object] = id) -> T:
+        """Run the flow of a public call. `undo` gets its result, if a signal then cuts in."""
+        try:
+            result = sharing_imports(partial(drive, flow), lambda: self.local.helping)
+        except Exception:
+            quiesce()
+            raise
+        try:
+            quiesce()
+        except BaseException:
+            undo(result)
+            raise
+        return result
 
     def before_wait(self, shard: Shard | None, waker: Waker) -> float:
         if shard is not None:

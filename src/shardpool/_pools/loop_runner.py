@@ -6,7 +6,7 @@ is dropped can be collected, although its connections refer to it.
 
 import asyncio
 from asyncio import AbstractEventLoop, _get_running_loop
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -14,14 +14,15 @@ from math import inf
 from typing import Any
 from weakref import ref
 
-from .._engine import now
+from .._engine import forget_shards, now
 from .._engine.waker import Waker
 from .._flows.flow import Flow
-from .._flows.returns import CLOSE_WAIT
-from .._runtime.loops import current_companion_loop, shared_claim
+from .._runtime.loop_thread import add_user
+from .._runtime.loops import Claim, current_companion_loop, shared_claim
 from .._runtime.threads import unless_short
 from .._runtime.ticker import Ticker, post
 from .._state.shard import AnyLease, Shard
+from .._state.waiter import CLOSE_WAIT
 from .awaiting import LoopWaker, drive, within
 from .runner import BaseRunner, PoolShard
 
@@ -40,16 +41,8 @@ class _FinishingTask(asyncio.Task[None]):
         return True
 
 
-def _spawn(name: str, kind: str, job: Flow[None], then: Callable[[], object]) -> asyncio.Task[None]:
-    def finish(_: object) -> None:
-        job.close()  # in case the task was cancelled before it began
-        then()
-
-    task_type = asyncio.Task if kind == "dial" else _FinishingTask
-    name = f"shardpool-{name}-{kind}"
-    task = task_type(drive(job), loop=asyncio.get_running_loop(), name=name, context=Context())
-    task.add_done_callback(finish)
-    return task
+def _spawn_on_shared(claim: Claim, name: str, job: Flow[None]) -> None:
+    claim.loop.create_task(drive(job), name=name).add_done_callback(lambda _: job.close())
 
 
 class LoopShard(PoolShard):
@@ -68,6 +61,11 @@ class LoopShard(PoolShard):
         with suppress(StopIteration):
             self.sentinel.asend(None).send(None)  # the loop now knows of it
 
+    @property
+    def needs_loop(self) -> bool:
+        """A lease may outlive its thread, and can end only on its loop."""
+        return self.size > self.idle_count
+
     def post_job(self, kind: str, job: Flow[None]) -> None:
         self.posted[job] = kind, now()
         # A loop that closes during the post keeps the call in its queue for good, so look again.
@@ -76,11 +74,15 @@ class LoopShard(PoolShard):
 
     def _begin(self, job: Flow[None]) -> None:
         if (posted := self.posted.pop(job, None)) is not None:
-            task = _spawn(self.runner.config.name, posted[0], job, partial(self._end, job))
+            task_type = asyncio.Task if posted[0] == "dial" else _FinishingTask
+            name = self.runner.job_name(posted[0])
+            task = task_type(drive(job), loop=self.loop, name=name, context=Context())
             self.running[job] = *posted, task
+            task.add_done_callback(partial(self._end, job))
 
-    def _end(self, job: Flow[None]) -> None:
+    def _end(self, job: Flow[None], _: object) -> None:
         self.running.pop(job, None)
+        job.close()  # in case the task was cancelled before it began
         self._stop_if_done()
 
     def tick(self) -> None:
@@ -94,6 +96,7 @@ class LoopShard(PoolShard):
     def _stop_if_done(self) -> None:
         busy = self.size or self.unposted or self.posted or self.running
         if self.runner.state.closed and not busy:
+            self.runner.forget(self)
             super().stop_ticker()
 
     def die(self) -> None:
@@ -124,8 +127,12 @@ class LoopShard(PoolShard):
 
     def _take_over(self, other: "LoopShard") -> None:
         for job, (kind, since) in other.posted.copy().items():
-            stalled = kind in ("detach", "close") and now() - since >= STALLED
-            if stalled and other.posted.pop(job, None) is not None:
+            due = now() - since >= (CLOSE_WAIT if kind == "dial" else STALLED)
+            if not due or kind == "return" or other.posted.pop(job, None) is None:
+                continue
+            if kind == "dial":
+                job.close()
+            else:
                 self.post_job(kind, job)
         for job, (kind, since, _) in other.running.copy().items():
             if kind == "close" and now() - since >= CLOSE_WAIT:
@@ -173,11 +180,14 @@ class LoopRunner(BaseRunner):
         shard = LoopShard(self, lease_type, loop)
         self._by_loop[id(loop)] = ref(shard)
         shard.ticker = Ticker(loop, self.config.reap_interval, shard.tick, dropped=shard.die)
+        add_user(loop, shard)
         self.add_shard(shard)
         return shard
 
     def forget(self, shard: LoopShard) -> None:
+        """Its loop is letting go of it, so no thread may remember it either."""
         self._by_loop.pop(id(shard.loop), None)
+        forget_shards()
 
     def waker(self) -> Waker:
         return LoopWaker(asyncio.get_running_loop())
@@ -196,7 +206,7 @@ class LoopRunner(BaseRunner):
 
     def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
         if shard is None and (claim := unless_short(shared_claim)) is not None:
-            post(claim.loop, _spawn, self.config.name, kind, job, lambda: claim)  # which keeps it
+            post(claim.loop, _spawn_on_shared, claim, self.job_name(kind), job)
         elif (shard := shard or self.current_shard()) is not None:
             shard.post_job(kind, job)
         else:

@@ -1,7 +1,6 @@
 """`Pool` and `Lease`: the pool for threads."""
 
 import sys
-from functools import partial
 from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -11,15 +10,13 @@ from .._engine import BlockingLeaseBase, BlockingPoolBase
 from .._flows import lifecycle, returns
 from .._flows.checkout import checkout, resolve_timeout
 from .._manager import Manager
-from .._runtime.imports import sharing_imports
-from .._runtime.quiesce import quiesce
 from .._runtime.subinterpreters import wait_for_threads
 from .._runtime.threads import require_real_threads
 from .._runtime.tls import recover_from_tls
 from .._state.lock import put_off
 from .._state.waiter import Completion, Waiter
 from .base import BasePool
-from .blocking import ThreadRunner, ThreadShard, drive, drive_for_caller
+from .blocking import ThreadRunner, ThreadShard
 from .lease import BaseLease
 
 C = TypeVar("C")
@@ -47,7 +44,7 @@ class Lease(BlockingLeaseBase[C, ThreadShard], BaseLease[C, ThreadShard]):
         if shard.runner.bound and shard.owner != get_ident():
             shard.runner.state.discard(self, False, None)
         else:
-            drive_for_caller(returns.discard(shard.runner, self))
+            shard.runner.run(returns.discard(shard.runner, self))
         recover_from_tls(sys.exception())
 
     def _return(self, commit: bool, error: object) -> None:
@@ -56,7 +53,7 @@ class Lease(BlockingLeaseBase[C, ThreadShard], BaseLease[C, ThreadShard]):
         if self._must_wait(self._return, commit, error):
             return None
         if not runner.bound or shard.owner == get_ident():
-            return drive_for_caller(returns.give_back(runner, self, commit, error))
+            return runner.run(returns.give_back(runner, self, commit, error))
         completion = Completion(runner.waker())
         runner.start(
             "return", shard, returns.return_for_another(runner, self, commit, error, completion)
@@ -75,7 +72,7 @@ class Lease(BlockingLeaseBase[C, ThreadShard], BaseLease[C, ThreadShard]):
 
     def _after_reset(self, trouble: BaseException | None) -> None:
         if not self._must_wait(self._after_reset, trouble):
-            drive_for_caller(returns.after_reset(self._shard.runner, self, trouble))
+            self._shard.runner.run(returns.after_reset(self._shard.runner, self, trouble))
 
     def _must_wait(self, *call: Any) -> bool:
         """Whether a call cannot be made now: it has been put off, or the lease is inherited."""
@@ -97,7 +94,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
 
         Raises what a dial raises, and `PoolTimeout` if one outlasts `acquire_timeout`.
         """
-        drive_for_caller(lifecycle.warm(self._runner, self._shard()))
+        self._runner.run(lifecycle.warm(self._runner, self._shard()))
 
     def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, and say whether all its connections are closed yet.
@@ -108,7 +105,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         runner, patience = self._runner, lifecycle.resolve_wait(wait)
         if put_off(self.close):
             return False
-        finished = drive_for_caller(lifecycle.close(runner, runner.current_shard(), patience))
+        finished = runner.run(lifecycle.close(runner, runner.current_shard(), patience))
         wait_for_threads(0.1)
         return finished
 
@@ -141,10 +138,4 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
             shard.start_ticker()
         seconds = resolve_timeout(runner, timeout)
         flow = checkout(runner, shard, seconds, started, lease, trouble, waiter)
-        granted: Lease[C] = sharing_imports(partial(drive, flow))
-        try:
-            quiesce()
-        except BaseException:
-            granted.release()
-            raise
-        return granted
+        return runner.run(flow, undo=Lease.release)  # type: ignore[no-any-return]

@@ -101,6 +101,9 @@ class BaseRunner(Runner):
     def launch(self, kind: str, shard: Any, job: Flow[None]) -> None:
         """Run a primed job where `shard` allows (anywhere, if None); or close it, if nowhere."""
 
+    def job_name(self, kind: str) -> str:
+        return f"shardpool-{self.config.name}-{kind}"
+
     def start(self, kind: str, shard: Shard | None, job: Flow[None]) -> None:
         next(job)
         try:

@@ -10,14 +10,21 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from . import threads
+from .loops import Claim, shared_claim
+from .lost_threads import safe_to_lose
 from .process import OnCollect, in_forked_child
 from .quiesce import note_woken
+from .ticker import post
 
 LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""
+
+RETRY = 0.02
+"""Seconds between attempts to start a thread, while none can be started."""
 
 _Call = Callable[[], object]
 
@@ -29,15 +36,29 @@ class _Helpers:
         self._calls: deque[tuple[str, _Call]] = deque()
         self._idle: dict[SimpleQueue[None], int] = {}  # wakers, and their threads' native ids
         self._unstaffed: list[None] = []  # as its length, the calls that found no thread
+        self._retrying = threading.Lock()  # held while a retry is due on a loop
         self._in_reserve = threading.Lock()  # held by the one idle helper that does not end
         self.reservations: list[None] = []
 
     def submit(self, name: str, call: _Call) -> None:
         self._calls.append((name, call))
         if not self._staff():
-            if not self._unstaffed:
-                logging.getLogger("shardpool").warning("%s waits, as no thread can start", name)
             self._unstaffed.append(None)
+            self._begin_to_retry(name)
+
+    def _begin_to_retry(self, name: str) -> None:
+        """On a loop, if one runs: every caller who could retry may be asleep, or gone."""
+        claim = threads.unless_short(shared_claim)
+        if claim is not None and self._retrying.acquire(blocking=False):
+            # Not logged here, as this may be the shield, with the main thread inside a handler.
+            warn = logging.getLogger("shardpool").warning
+            post(claim.loop, self._go_on_retrying, claim)
+            post(claim.loop, warn, "%s waits, as no thread can start", name)
+
+    def _go_on_retrying(self, claim: Claim) -> None:
+        self._retrying.release()  # and then look, so that no call is left to nobody
+        if self.retry() and self._retrying.acquire(blocking=False):
+            claim.loop.call_later(RETRY, self._go_on_retrying, claim)
 
     def retry(self) -> bool:
         while self._unstaffed and (not self._calls or self._staff()):
@@ -79,7 +100,7 @@ class _Helpers:
         else:
             ids += threading.get_native_id(), thread.native_id or 0
 
-    @threads.one_of_ours()
+    @safe_to_lose()
     def _serve(self) -> None:
         waker: SimpleQueue[None] = SimpleQueue()
         while self._make_a_call() or self._rest(waker):
@@ -156,23 +177,26 @@ class BoundedCalls:
 
     def submit(self, name: str, call: _Call) -> None:
         self._calls.append(call)
-        if self._take_a_turn():
-            on_helper(name, self._drain)
+        self._staff(name)
 
-    def _take_a_turn(self) -> bool:
+    def _staff(self, name: str) -> None:
         try:
-            return self._free.pop() is None
+            self._free.pop()
         except IndexError:
-            return False
+            return
+        on_helper(name, partial(self._drain, name))
 
-    def _drain(self) -> None:
-        while True:
-            try:
-                call = self._calls.popleft()
-            except IndexError:
-                self._free.append(None)  # and then look again, as `submit` may have found no turn
-                if not (self._calls and self._take_a_turn()):
-                    return
-            else:
+    def _drain(self, name: str) -> None:
+        try:
+            while (call := self._next()) is not None:
                 Context().run(call)
                 del call
+        finally:
+            self._free.append(None)  # and then look again, as `submit` may have found no turn
+            if self._calls:
+                self._staff(name)
+
+    def _next(self) -> _Call | None:
+        with suppress(IndexError):
+            return self._calls.popleft()
+        return None

@@ -1,4 +1,4 @@
-"""Lets our threads import what a caller who waits for them is still importing.
+"""Lets work that is done for a caller import what that caller is still importing.
 
 A module that uses a pool as it loads holds its own import lock. If `connect` imports that module,
 as is usual round a circular import, it would wait for the lock on our thread while the lock's
@@ -11,8 +11,6 @@ from importlib import _bootstrap
 from threading import get_ident
 from typing import Any, TypeVar
 
-from .threads import is_ours
-
 T = TypeVar("T")
 
 # By name, weak references to the locks of the modules that are being imported.
@@ -20,25 +18,26 @@ _module_locks: dict[str, weakref.ref[Any]] = getattr(_bootstrap, "_module_locks"
 
 
 class _SharedLock:
-    """Stands in for a module's lock. Our threads pass, and all others meet the real one."""
+    """Stands in for a module's lock. Whom it admits passes, and all others meet the real one."""
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: Any, admits: Callable[[], bool]) -> None:
         self._real = real
+        self._admits = admits
 
     def acquire(self) -> bool:
-        return is_ours() or bool(self._real.acquire())
+        return self._admits() or bool(self._real.acquire())
 
     def release(self) -> None:
-        if not is_ours():
+        if not self._admits():
             self._real.release()
 
 
-def sharing_imports(wait: Callable[[], T]) -> T:
-    """Make a call that may wait for our threads."""
-    if not _module_locks or is_ours():
+def sharing_imports(wait: Callable[[], T], admits: Callable[[], bool]) -> T:
+    """Call `wait`. `admits` says, on another thread, whether that is doing the awaited work."""
+    if not _module_locks:
         return wait()
     held = {
-        name: (reference, _SharedLock(lock))
+        name: (reference, _SharedLock(lock, admits))
         for name, reference in _module_locks.copy().items()
         if getattr(lock := reference(), "owner", None) == get_ident()
     }

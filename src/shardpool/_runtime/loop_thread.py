@@ -12,10 +12,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
+from weakref import ref
 
 from . import threads
 from .locked import locked
+from .lost_threads import safe_to_lose
 from .process import in_forked_child, keep_forever
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
@@ -31,6 +33,17 @@ def _renew_open_loops() -> None:
 in_forked_child(_renew_open_loops)
 
 
+class User(Protocol):
+    @property
+    def needs_loop(self) -> bool: ...
+
+
+def add_user(loop: asyncio.AbstractEventLoop, user: User) -> None:
+    """If `loop` is one of ours, keep it running while `user`, which is held weakly, needs it."""
+    if isinstance(loop, _Loop):
+        loop.users.add(ref(user, loop.users.discard))
+
+
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         selector = selectors.DefaultSelector()
@@ -43,6 +56,8 @@ class _Loop(asyncio.SelectorEventLoop):
         # In a subinterpreter, one that has run only timers is kept clear of asyncio's list of
         # tasks, which 3.11 shares between interpreters, and loses with the first to end.
         self.may_have_tasks = not threads.in_subinterpreter  # only ever set
+        # What needs it besides its tasks. Each is added on the loop, and removes itself atomically.
+        self.users: set[ref[User]] = set()
         _open_loops.add(self)
 
     def __del__(self) -> None:
@@ -114,9 +129,11 @@ class LoopThread:
             self.start().call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
-    def has_tasks(self) -> bool:
+    def in_use(self) -> bool:
         """Ask on the loop's own thread."""
-        return self._made[0].may_have_tasks and bool(asyncio.all_tasks())
+        loop = self._made[0]
+        needed = any(user.needs_loop for each in loop.users.copy() if (user := each()))
+        return needed or (loop.may_have_tasks and bool(asyncio.all_tasks()))
 
     def stop_soon(self) -> None:
         """The same, without waiting. Any thread may call it, the loop's own too."""
@@ -141,7 +158,7 @@ class LoopThread:
         self.loop = loop
         return loop
 
-    @threads.one_of_ours()
+    @safe_to_lose()
     def _run(self, loop: _Loop) -> None:
         if not self._running.acquire(blocking=False):
             return

@@ -26,7 +26,7 @@ from .shield import shielded
 LINGER = 0 if threads.in_subinterpreter else 3.0
 """Seconds for which a companion that nobody uses waits for a new thread."""
 
-_TASK_POLL = 1.0  # seconds between looks at an unclaimed loop that still has tasks
+_TASK_POLL = 1.0  # seconds between looks at an unclaimed loop that is still in use
 _DESCRIPTORS_FOR_EACH = 12  # a loop takes three, so loops leave three quarters of the limit alone
 
 _max_loops = 64  # written by `set_max_loops`; a stale read does no harm
@@ -91,7 +91,7 @@ class _Companion:
         self._timer = None
         if self.claimed:
             return
-        left = _TASK_POLL if self.loop_thread.has_tasks() else self._used_at + LINGER - monotonic()
+        left = _TASK_POLL if self.loop_thread.in_use() else self._used_at + LINGER - monotonic()
         if left > 0:
             self._look_later(left)
         else:

@@ -42,7 +42,10 @@ def quiesce() -> None:
         return
     deadline = time.monotonic() + LONGEST
     for _ in range(len(_woken)):
-        ids = _woken.popleft()
+        try:
+            ids = _woken.popleft()
+        except IndexError:  # a signal handler or a finalizer has been here meanwhile
+            return
         while not ids and time.monotonic() < deadline:
             time.sleep(_PAUSE)
         wait_until_asleep(ids, deadline)

@@ -30,12 +30,14 @@ def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
         limit = seconds("timeout", timeout, zero=True)
         if asyncio._get_running_loop() is not None:
             raise RuntimeError("run() would block the running event loop: use await instead")
-        call = _Call(coro, companion_loop())
+        call = _Call(coro, loop := companion_loop())
     except BaseException:
         coro.close()
         raise
     try:
-        return sharing_imports(partial(call.run, limit))
+        return sharing_imports(
+            partial(call.run, limit), lambda: asyncio._get_running_loop() is loop
+        )
     finally:
         del call  # or an error's traceback would lead back to the task that holds the error
 

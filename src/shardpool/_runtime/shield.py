@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from . import threads
+from .lost_threads import safe_to_lose
 from .process import in_forked_child
 from .quiesce import wait_until_asleep
 
@@ -29,7 +30,7 @@ class _Shield:
             raise error
         return result
 
-    @threads.one_of_ours()
+    @safe_to_lose()
     def _serve(self) -> None:
         if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
             self._native_id = threading.get_native_id()

@@ -3,19 +3,13 @@
 import _thread
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import TypeVar
 
 from .._errors import PoolError
-from .lost_threads import safe_to_lose
 
 T = TypeVar("T")
-
-
-class _Local(threading.local):
-    ours = False
 
 
 def _is_main_interpreter() -> bool:
@@ -24,22 +18,9 @@ def _is_main_interpreter() -> bool:
     return bool(ours == main)
 
 
-_local = _Local()
 # It gets no signals, and may be destroyed whenever its pools are closed, so no thread lingers.
 in_subinterpreter = not _is_main_interpreter()
 exiting: list[None] = []  # filled as a subinterpreter ends; from then on we start no thread
-
-
-@contextmanager
-def one_of_ours() -> Iterator[None]:
-    """Decorate the function that is the whole life of a thread that works for others."""
-    _local.ours = True
-    with safe_to_lose():
-        yield
-
-
-def is_ours() -> bool:
-    return _local.ours
 
 
 def start_bare(target: Callable[..., object], *args: object) -> bool:

@@ -116,8 +116,8 @@ class PoolState:
         if waiter.state != WaiterState.QUEUED:
             return None
         queued, most = self.queue.queued, self._config.max_waiters
-        unwilling = newcomer and not waiter.queues and queued > self.registry.closing
-        if unwilling or waiter.deadline <= now():
+        place_is_coming = queued <= self.registry.closing and shard.size < shard.max_size
+        if (newcomer and not waiter.queues and not place_is_coming) or waiter.deadline <= now():
             self._time_out(waiter)
         elif newcomer and most is not None and queued > most:
             waiter.refuse(self.refusals.too_many(shard))
@@ -125,8 +125,12 @@ class PoolState:
 
     @transition
     def lose_patience(self, waiter: Waiter) -> None:
-        """Stop relying on a dial or a transfer that is taking too long."""
-        if waiter.patient_until <= now():
+        """Stop relying on a dial, a transfer or a close that is taking too long."""
+        if waiter.patient_until > now():
+            return
+        if waiter.state == WaiterState.QUEUED:
+            self._time_out(waiter)
+        else:
             waiter.takes_spare = False
             self._dispatcher.enqueue(waiter)
 

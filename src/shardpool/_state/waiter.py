@@ -12,6 +12,9 @@ from .shard import Dial, Purpose, Shard, Transfer
 PATIENCE = 0.1
 """Seconds that a waiter relies on another's dial, or on another loop, before it looks elsewhere."""
 
+CLOSE_WAIT = 1.0
+"""Seconds that a caller waits for a close. One that takes longer goes on in the background."""
+
 
 class Waiter(WaiterBase[Shard]):
     """One acquire that missed. It has no `__init__`, so that the native engine can make one."""
@@ -22,11 +25,14 @@ class Waiter(WaiterBase[Shard]):
     # Written under the pool's lock, once it is in the queue.
     takes_spare = True  # it may rely on a dial that it did not start
     source: Dial | Transfer | None = None  # what it relies on, while DIALLING
-    patient_until = inf  # when it stops relying on that
+    patient_until = inf  # when it stops relying on that, or on a close
     error: BaseException | None = None  # once REFUSED
 
     def enqueue(self) -> None:
         self._become(WaiterState.QUEUED)
+        if not self.queues:
+            self.patient_until = now() + CLOSE_WAIT
+            self.shard.lock.later(self.waker.wake)
 
     def rely_on(self, source: Dial | Transfer) -> None:
         """For good, if it is this waiter's own dial; else for a while."""
@@ -66,10 +72,10 @@ class Waiter(WaiterBase[Shard]):
     def _become(self, state: WaiterState) -> None:
         if (source := self.source) is not None:
             self.source = source.waiter = None
-            self.patient_until = inf
             if isinstance(source, Transfer):  # its room was held for this waiter alone
                 self.shard.transfers -= 1
                 self.shard.shrink()
+        self.patient_until = inf
         self.set_state(state)
 
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from .._errors import PoolError
 from .._flows import lifecycle
 from .._flows.checkout import NO_QUEUE
-from .._pools.blocking import drive_for_caller
 from .._pools.pool import Lease, Pool
 from .._state.lock import put_off
 
@@ -16,7 +15,8 @@ C = TypeVar("C")
 def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
     """`pool.acquire(timeout)`, except that 0 means "do not queue", as it does to most pools.
 
-    The caller then waits for a new connection, or gets `PoolTimeout` at once if none may open.
+    The caller then waits for a new connection, or gets `PoolTimeout` if none may open: at
+    once, unless a connection is closing, whose place it awaits for up to 1 s.
     """
     return pool.acquire(NO_QUEUE if timeout == 0 else timeout)
 
@@ -24,7 +24,7 @@ def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
 def drain(pool: Pool[Any]) -> None:
     """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
     if not put_off(drain, pool):  # Some libraries call it from a finalizer.
-        drive_for_caller(lifecycle.drain(pool._runner, pool._runner.current_shard()))
+        pool._runner.run(lifecycle.drain(pool._runner, pool._runner.current_shard()))
 
 
 def require_commit(lease: Lease[Any]) -> None:
