@@ -43,8 +43,10 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
         raise
 
 
-def after_reset(runner: Runner, lease: AnyLease, fault: BaseException | None) -> Flow[None]:
-    """The rest of a return. `fault` is what `reset` raised, if anything."""
+def after_reset(
+    runner: Runner, lease: AnyLease, fault: BaseException | None, *, leaves: bool = False
+) -> Flow[None]:
+    """The rest of a return. `fault` is what `reset` raised. If it `leaves`, another loop waits."""
     state = runner.state
     try:
         if fault is not None:
@@ -53,11 +55,11 @@ def after_reset(runner: Runner, lease: AnyLease, fault: BaseException | None) ->
             state.count("reset_failures")
             report(runner, "reset", fault)
             yield from discard(runner, lease)
-        elif state.put_back(lease):
-            if detach(runner, lease._connection):
-                state.put_back(lease)
-            else:
+        elif leaves or state.put_back(lease):
+            if not detach(runner, lease._connection):
                 yield from discard(runner, lease)
+            elif not (leaves and lease._hand_off_detached()):
+                state.put_back(lease)
         runner.run_owner_jobs(lease._shard)
     except BaseException:
         state.discard(lease, True, None)

@@ -81,7 +81,11 @@ class AsyncLease(BaseLease[C, LoopShard]):
             del trouble, failure  # or it, its traceback and this frame make a cycle
 
     async def _after_reset(self, trouble: object) -> None:
-        await drive(returns.after_reset(self._shard.runner, self, await failure_of(trouble)))
+        runner, queue = self._shard.runner, self._shard.runner.state.queue
+        # The engine's own hand-off has failed, so in a saturated pool another loop is next.
+        leaves = runner.mobility.hooked and queue.saturated and queue.queued > self._shard.waiting
+        fault = None if trouble is None else await failure_of(trouble)
+        await drive(returns.after_reset(runner, self, fault, leaves=leaves and trouble is None))
 
 
 class Acquiring(AcquiringBase[C], Coroutine[Any, Any, AsyncLease[C]]):

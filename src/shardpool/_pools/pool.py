@@ -121,8 +121,9 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         self.close()
 
     def _shard(self) -> ThreadShard:
-        runner = self._runner
-        return runner.local.shard or runner.new_shard(Lease)
+        if (shard := self._latest.local.shard) is not None and shard.mark[0]:
+            return shard
+        return self._runner.local.shard or self._runner.new_shard(Lease)
 
     def _checkout(
         self,

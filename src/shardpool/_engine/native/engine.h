@@ -150,10 +150,6 @@ typedef struct {
     PyObject *weakrefs;
 } Lease;
 
-PRIVATE Lease *new_lease(PyTypeObject *type, Shard *shard);
-/* A lease, not yet handed out, on the next connection if that needs no lock; else None. */
-PRIVATE PyObject *lend(Shard *shard);
-PRIVATE bool hand_out(Lease *lease, double moment);
 PRIVATE PyObject *make_meta(Lease *lease, PyObject *time_left, double moment);
 PRIVATE PyObject *lease_conn(Lease *lease, void *closure);
 PRIVATE PyObject *lease_end(Lease *lease, PyObject *error);
@@ -187,7 +183,7 @@ PRIVATE Waiter *new_thread_waiter(Shard *shard);
 PRIVATE bool waiter_sleep(Waiter *waiter, double seconds);
 PRIVATE bool try_join(Waiter *waiter, double moment);
 /* 1 if the lease's connection went to a waiter, 0 if it did not, -1 if it did and waking raised. */
-PRIVATE int hand_off(Lease *lease);
+PRIVATE int hand_off(Lease *lease, bool movable);
 
 /* pool.c */
 

@@ -2,26 +2,6 @@
 
 #include "shard.h"
 
-/* As the owner, take the next connection if that needs no lock. A new reference, or NULL. */
-static inline Connection *
-take(Shard *shard)
-{
-    Connection *connection = cache_pop(&shard->cache);
-    if (connection != NULL || shard->ring == NULL || !shard->moves_freely
-        || PyList_GET_SIZE(shard->idle) || !shard_try_grow(&shard->in_queue))
-        return connection;
-    connection = ring_pop(&shard->ring->ring);
-    if (connection == NULL || !PyObject_TypeCheck(connection, &ConnectionType)) {
-        atomic_fetch_sub(&shard->in_queue.size, 1);
-        Py_XDECREF(connection);
-        return NULL;
-    }
-    int64_t id = PEEK(shard->id);
-    connection_move_to(connection, id);
-    POKE(shard->unparked, PEEK(shard->unparked) + (PEEK(connection->opener) != id));
-    return connection;
-}
-
 /* As the owner, put a connection away, or return false if that needs the lock.
  * Steals the reference if it succeeds. */
 static inline bool
@@ -41,48 +21,6 @@ put(Shard *shard, Connection *connection)
     return cache_push(&shard->cache, connection);
 }
 
-Lease *
-new_lease(PyTypeObject *type, Shard *shard)
-{
-    Lease *lease = (Lease *)type->tp_alloc(type, 0);
-    if (lease != NULL)
-        lease->shard = (Shard *)Py_NewRef(shard);
-    return lease;
-}
-
-PyObject *
-lend(Shard *shard)
-{
-    if (diverted(shard))
-        Py_RETURN_NONE;
-    /* Allocated first, so that no failure can come while we have a connection in hand. */
-    Lease *lease = new_lease(shard->lease_type, shard);
-    if (lease == NULL)
-        return NULL;
-    Connection *connection = take(shard);
-    if (connection == NULL) {
-        Py_DECREF(lease);
-        Py_RETURN_NONE;
-    }
-    POKE(lease->connection, connection);
-    return (PyObject *)lease;
-}
-
-bool
-hand_out(Lease *lease, double moment)
-{
-    Shard *shard = lease->shard;
-    Connection *connection = PEEK(lease->connection);
-    if (connection == NULL || PEEK(lease->conn) != NULL
-        || !usable(flags_of(shard), connection, moment))
-        return false;
-    connection_lease(connection);
-    POKE(shard->acquires, PEEK(shard->acquires) + 1);
-    POKE(lease->conn, Py_NewRef(conn_of(connection)));
-    atomic_store_explicit(&lease->held, true, memory_order_release);
-    return true;
-}
-
 static inline bool
 claim(Lease *lease)
 {
@@ -99,7 +37,7 @@ stow(Lease *lease, double moment)
         return 0;
     connection_check_in(connection, moment);
     if (diverted(shard))
-        return hand_off(lease);
+        return hand_off(lease, shard->moves_freely);
     if (!put(shard, connection))
         return 0;
     POKE(lease->connection, NULL);
@@ -292,6 +230,13 @@ lease_hand_out(Lease *self, PyObject *Py_UNUSED(ignored))
 }
 
 static PyObject *
+lease_hand_off_detached(Lease *self, PyObject *Py_UNUSED(ignored))
+{
+    int handed = PEEK(self->connection) != NULL ? hand_off(self, true) : 0;
+    return handed < 0 ? NULL : PyBool_FromLong(handed);
+}
+
+static PyObject *
 lease_claim(Lease *self, PyObject *Py_UNUSED(ignored))
 {
     return PyBool_FromLong(claim(self));
@@ -326,6 +271,7 @@ PyTypeObject LeaseType = {
     .tp_methods = (PyMethodDef[]){
         {"_hand_out", METHOD(lease_hand_out), METH_NOARGS, NULL},
         {"_enter", METHOD(lease_enter), METH_NOARGS, NULL},
+        {"_hand_off_detached", METHOD(lease_hand_off_detached), METH_NOARGS, NULL},
         {"_claim", METHOD(lease_claim), METH_NOARGS, NULL},
         {"_count_op", METHOD(lease_count_op), METH_O, NULL},
         {"_meta", METHOD(lease_meta), METH_O, NULL},

@@ -201,6 +201,7 @@ PyTypeObject ShardType = {
         {"idle", T_OBJECT_EX, offsetof(Shard, idle), READONLY, NULL},
         {"loop", T_OBJECT, offsetof(Shard, loop), READONLY, NULL},
         {"lease_type", T_OBJECT_EX, offsetof(Shard, lease_type), READONLY, NULL},
+        {"mark", T_OBJECT_EX, offsetof(Shard, mark), READONLY, NULL},
         {"max_size", T_LONGLONG, offsetof(Shard, in_queue.max_size), READONLY, NULL},
         {0},
     },

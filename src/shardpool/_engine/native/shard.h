@@ -1,4 +1,4 @@
-/* What a hit asks of its shard. */
+/* The steps of a hit, inline so that they cost no call. */
 
 #ifndef SHARDPOOL_SHARD_H
 #define SHARDPOOL_SHARD_H
@@ -88,6 +88,69 @@ static inline int64_t
 idle_count(Shard *shard)
 {
     return PyList_GET_SIZE(shard->idle) + cache_count(&shard->cache);
+}
+
+/* As the owner, take the next connection if that needs no lock. A new reference, or NULL. */
+static inline Connection *
+take(Shard *shard)
+{
+    Connection *connection = cache_pop(&shard->cache);
+    if (connection != NULL || shard->ring == NULL || !shard->moves_freely
+        || PyList_GET_SIZE(shard->idle) || !shard_try_grow(&shard->in_queue))
+        return connection;
+    connection = ring_pop(&shard->ring->ring);
+    if (connection == NULL || !PyObject_TypeCheck(connection, &ConnectionType)) {
+        atomic_fetch_sub(&shard->in_queue.size, 1);
+        Py_XDECREF(connection);
+        return NULL;
+    }
+    int64_t id = PEEK(shard->id);
+    connection_move_to(connection, id);
+    POKE(shard->unparked, PEEK(shard->unparked) + (PEEK(connection->opener) != id));
+    return connection;
+}
+
+static inline Lease *
+new_lease(PyTypeObject *type, Shard *shard)
+{
+    Lease *lease = (Lease *)type->tp_alloc(type, 0);
+    if (lease != NULL)
+        lease->shard = (Shard *)Py_NewRef(shard);
+    return lease;
+}
+
+/* A lease, not yet handed out, on the next connection if that needs no lock; else None. */
+static inline PyObject *
+lend(Shard *shard)
+{
+    if (diverted(shard))
+        Py_RETURN_NONE;
+    /* Allocated first, so that no failure can come while we have a connection in hand. */
+    Lease *lease = new_lease(shard->lease_type, shard);
+    if (lease == NULL)
+        return NULL;
+    Connection *connection = take(shard);
+    if (connection == NULL) {
+        Py_DECREF(lease);
+        Py_RETURN_NONE;
+    }
+    POKE(lease->connection, connection);
+    return (PyObject *)lease;
+}
+
+static inline bool
+hand_out(Lease *lease, double moment)
+{
+    Shard *shard = lease->shard;
+    Connection *connection = PEEK(lease->connection);
+    if (connection == NULL || PEEK(lease->conn) != NULL
+        || !usable(flags_of(shard), connection, moment))
+        return false;
+    connection_lease(connection);
+    POKE(shard->acquires, PEEK(shard->acquires) + 1);
+    POKE(lease->conn, Py_NewRef(conn_of(connection)));
+    atomic_store_explicit(&lease->held, true, memory_order_release);
+    return true;
 }
 
 #endif

@@ -147,7 +147,7 @@ try_join(Waiter *self, double moment)
 }
 
 int
-hand_off(Lease *lease)
+hand_off(Lease *lease, bool movable)
 {
     Shard *shard = lease->shard;
     wait_queue *queue = &shard->queue->queue;
@@ -156,7 +156,7 @@ hand_off(Lease *lease)
         return 0;
     double moment = now();
     lock_queue(shard->queue);
-    Waiter *taker = waiter_of(wait_queue_take_turn(queue, &shard->in_queue, shard->moves_freely));
+    Waiter *taker = waiter_of(wait_queue_take_turn(queue, &shard->in_queue, movable));
     if (taker != NULL) {
         Connection *connection = atomic_exchange(&lease->connection, NULL);
         connection_move_to(connection, PEEK(taker->shard->id));

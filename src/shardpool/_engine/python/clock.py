@@ -2,15 +2,15 @@
 
 from time import monotonic
 
-_skew = 0.0  # written only by tests
+skew = 0.0  # written only by tests
 
 
 def now() -> float:
     """The one clock of every pool."""
-    return monotonic() + _skew
+    return monotonic() + skew
 
 
 def advance_clock(seconds: float) -> None:
     """Move the clock forward, so that tests need not sleep."""
-    global _skew
-    _skew += seconds
+    global skew
+    skew += seconds

@@ -1,9 +1,11 @@
 """A lease's one-shot state, and the clean return."""
 
+from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..._errors import PoolError
+from . import clock
 from .clock import now
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ class LeaseBase(Generic[C, S]):
         # Written by the custodian, or for it under the pool's lock.
         self._connection: Any = None
         self._held: list[C] = []  # the connection while held; popping it is the claim
-        self._unentered = [None]  # popping it is the claim on the one `with` block
+        self._unentered = [None]  # emptying it is the claim on the one `with` block
         self._ops = 0  # operations begun and not completed; written by the holder
 
     @property
@@ -45,12 +47,15 @@ class LeaseBase(Generic[C, S]):
 
     def _enter(self) -> C:
         """Begin the block. Were a second let in, its exit would end the lease under the first."""
-        conn = self.conn
-        try:
-            self._unentered.pop()
-        except IndexError:
-            raise PoolError("this lease is already in a `with` block: acquire another") from None
-        return conn
+        for conn in self._held:
+            if self._shard.mark[0]:
+                try:
+                    del self._unentered[0]
+                except IndexError:
+                    message = "this lease is already in a `with` block: acquire another"
+                    raise PoolError(message) from None
+                return conn
+        return self.conn  # raises
 
     def _hand_out(self, moment: float | None = None) -> bool:
         """Pass from custody to the user, unless the connection has expired."""
@@ -61,6 +66,10 @@ class LeaseBase(Generic[C, S]):
         shard.acquires += 1
         self._held.append(connection.conn)
         return True
+
+    def _hand_off_detached(self) -> bool:
+        """In custody: give the connection to the oldest waiter, whichever shard that is in."""
+        return self._shard.hand_off(self, True)
 
     def _claim(self) -> bool:
         """Pass from the user to custody. Of any number of callers, one gets True."""
@@ -98,7 +107,7 @@ class LeaseBase(Generic[C, S]):
         hook = shard.commit if commit else None
         if hook is not None and (trouble := shard.call(hook, connection.conn)) is not None:
             return self._after_commit(trouble)
-        moment = now()
+        moment = monotonic() + clock.skew  # `now`, without the call
         if not shard.flags.usable(connection, moment):
             return self._return(False, None)
         trouble = None if shard.reset is None else shard.call(shard.reset, connection.conn)
@@ -137,8 +146,12 @@ class LeaseBase(Generic[C, S]):
 class BlockingLeaseBase(LeaseBase[C, S]):
     __slots__ = ()
 
-    def __enter__(self) -> C:
-        return self._enter()
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> C: ...
+
+    else:
+        __enter__ = LeaseBase._enter  # which spares a call
 
     def __exit__(
         self,

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from time import monotonic
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
+from . import clock
 from .clock import now
 from .shard import ShardBase
 
@@ -48,7 +50,7 @@ class BlockingPoolBase(PoolBase[L]):
         lease = shard.lend() if direct and (recycle is None or shard.at_home()) else None
         if lease is None:
             return self._checkout(timeout, now(), None, None, None)  # type: ignore[no-any-return]
-        moment, trouble = now(), None
+        moment, trouble = monotonic() + clock.skew, None  # `now`, without the call
         if recycle is not None and shard.flags.usable(lease._connection, moment):
             time_left: Any = shard.timeout if timeout is ... else timeout  # a plain number
             meta = lease._meta(time_left, moment)

@@ -182,8 +182,7 @@ class ShardBase(Generic[R]):
         if self.ended or self.has_owner_jobs:
             return False
         if flags.busy or self.waiting:
-            may_lock = self.queue.queued and get_ident() not in self.locking
-            return bool(may_lock and self.lock.run(self._hand_off, lease, connection))
+            return self.hand_off(lease, self.moves_freely)
         if ring is not None and self.idle_count >= self.min_idle:
             if not self.parks:
                 return False
@@ -205,10 +204,15 @@ class ShardBase(Generic[R]):
             raise
         return True
 
-    def _hand_off(self, lease: "LeaseBase[Any, Any]", connection: R) -> bool:
-        if (waiter := self.queue.take_turn(self, self.moves_freely)) is None:
+    def hand_off(self, lease: "LeaseBase[Any, Any]", movable: bool) -> bool:
+        """Give a checked-in connection to the oldest waiter, if that needs no decision."""
+        may_lock = self.queue.queued and not self.ended and get_ident() not in self.locking
+        return bool(may_lock and self.lock.run(self._hand_off, lease, movable))
+
+    def _hand_off(self, lease: "LeaseBase[Any, Any]", movable: bool) -> bool:
+        if (waiter := self.queue.take_turn(self, movable)) is None:
             return False
-        connection.move_to(waiter.shard.id)
+        lease._connection.move_to(waiter.shard.id)
         waiter.lease._connection, lease._connection = lease._connection, None
         self.lock.later(waiter.waker.wake)
         waiter.set_state(WaiterState.GRANTED)
