@@ -68,7 +68,7 @@ class _Helpers:
 
     def end_reservation(self) -> None:
         self.reservations.pop()
-        if self._in_reserve.locked() and not self.reservations:
+        if not self.reservations:
             self.wake_all()
 
     def wake_all(self) -> None:
@@ -126,12 +126,14 @@ class _Helpers:
         return bool(self._calls)
 
     def _sleep(self, waker: SimpleQueue[None]) -> bool:
-        with suppress(Empty):
-            return waker.get(timeout=LINGER) is None
-        if not (self.reservations and self._in_reserve.acquire(blocking=False)):
+        in_reserve = self._in_reserve.acquire(blocking=False)  # before we read `reservations`
+        try:
+            waker.get(timeout=None if in_reserve and self.reservations else LINGER)
+        except Empty:
             return False
-        waker.get()
-        self._in_reserve.release()
+        finally:
+            if in_reserve:
+                self._in_reserve.release()
         return True
 
 
