@@ -89,6 +89,15 @@ def this_process() -> Mark:
     return _Renewal.by_pid.setdefault(os.getpid(), _Renewal()).finish()
 
 
+def process_mark() -> Mark:
+    """A value whose item 0 is true in this process, and false in any child, however it was forked.
+
+    Each call gives its own, so threads that keep one each share nothing when they read it.
+    """
+    mark = this_process()
+    return memoryview(mark) if isinstance(mark, memoryview) else mark
+
+
 def in_forked_child(hook: Callable[[], object]) -> None:
     """Have every forked child call `hook`, before any of its threads gets past `this_process()`.
 

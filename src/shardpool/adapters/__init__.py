@@ -1,6 +1,6 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
-from .._runtime.process import PerProcess, keep_forever
+from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully
 from ._borrowing import acquire, drain, require_commit
@@ -31,5 +31,6 @@ __all__ = [
     "drain",
     "require_commit",
     "PerProcess",
+    "process_mark",
     "keep_forever",
 ]

@@ -8,13 +8,11 @@ import weakref
 from typing import Any
 
 from sqlalchemy import exc
-from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
+from sqlalchemy.pool import ConnectionPoolEntry, Pool
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
 
 from shardpool import Lease
-from shardpool.adapters import PerProcess
-
-_this_process = PerProcess(object)
+from shardpool.adapters import process_mark
 
 
 class Record(_ConnectionRecord):
@@ -26,18 +24,18 @@ class Record(_ConnectionRecord):
     reusable = True  # whether it gets another connection once this one has closed
 
     def __init__(self, pool: Pool) -> None:
-        self._process = _this_process()
+        self.mark = process_mark()
         # A record that held its pool strongly would keep a dropped engine's connections open.
         super().__init__(weakref.proxy(pool), connect=False)
 
     @property
     def inherited(self) -> bool:
-        return self._process is not _this_process()
+        return not self.mark[0]
 
     @property
     def fairy_ref(self) -> weakref.ref[_ConnectionFairy] | None:
         """The borrower's proxy. SQLAlchemy neither cleans up nor checks in a record without one."""
-        return self._proxy if self._process is _this_process() else None
+        return self._proxy if self.mark[0] else None
 
     @fairy_ref.setter
     def fairy_ref(self, proxy: weakref.ref[_ConnectionFairy] | None) -> None:
@@ -55,10 +53,10 @@ class ForkGuard:
     of class stops every thread.
     """
 
-    __slots__ = ("_process", "_proxy", "_conn")
+    __slots__ = ("_mark", "_proxy", "_conn")
 
-    def __init__(self, proxy: PoolProxiedConnection) -> None:
-        self._process = _this_process()
+    def __init__(self, proxy: Any) -> None:
+        self._mark = proxy._connection_record.mark
         self._proxy: weakref.ref[Any] = weakref.ref(proxy)  # so that dropping it still returns it
         self._conn: Any = proxy.dbapi_connection
         methods = vars(proxy)
@@ -68,7 +66,7 @@ class ForkGuard:
         methods["_reset"] = self._reset
 
     def _require_this_process(self, refusal: str) -> None:
-        if self._process is not _this_process():
+        if not self._mark[0]:
             raise exc.InvalidRequestError(
                 f"{refusal}: this connection was checked out before the fork, and belongs to the "
                 "parent process; close it or its session, and check out another"
@@ -87,10 +85,10 @@ class ForkGuard:
         return None
 
     def _rollback(self, *args: Any, **kwargs: Any) -> Any:
-        if self._process is _this_process() and (proxy := self._proxy()) is not None:
+        if self._mark[0] and (proxy := self._proxy()) is not None:
             return proxy.dbapi_connection.rollback(*args, **kwargs)
         return None
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
-        if self._process is _this_process() and (proxy := self._proxy()) is not None:
+        if self._mark[0] and (proxy := self._proxy()) is not None:
             _ConnectionFairy._reset(proxy, *args, **kwargs)
