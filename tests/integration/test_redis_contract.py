@@ -376,7 +376,9 @@ def test_notifications_are_refused_by_name(bench):
     with pytest.raises(ValueError, match="maint_notifications_config"):
         bench.pool(maint_notifications_config=config)
     with pytest.raises(ValueError, match="maint_notifications_config"):
-        bench.pool().update_maint_notifications_config(config)
+        bench.pool().update_maint_notifications_config(
+            config, oss_cluster_maint_notifications_handler=None
+        )
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,9 @@ class ConnectionPool(BlockingConnectionPool):
             connection.set_re_auth_token(token)
 
     def update_maint_notifications_config(
-        self, maint_notifications_config: MaintNotificationsConfig, *handler: Any, **options: Any
+        self,
+        maint_notifications_config: MaintNotificationsConfig,
+        oss_cluster_maint_notifications_handler: object = None,
     ) -> None:
         _refuse_notifications(maint_notifications_config)
 
