@@ -2,6 +2,7 @@
 
 import _thread
 import asyncio
+import errno
 import logging
 import os
 import resource
@@ -86,6 +87,21 @@ def first_use_with_no_descriptors():
 
 def test_a_shard_works_without_a_loop_and_gets_one_later():
     in_new_process(first_use_with_no_descriptors)
+
+
+@pytest.mark.kinds("threads")
+def test_a_pool_that_never_gets_a_loop_still_serves_and_closes(rig, monkeypatch):
+    def refuse():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("shardpool._pools.blocking.claim_for_timers", refuse)
+    monkeypatch.setattr("shardpool._pools.runner.shared_claim", refuse)
+    a = rig.start(leak_timeout=60)
+    a.discard(a.acquire())
+    a.use(2)
+    assert [shard.ticker for shard in rig.pool._runner.shards()] == [None]
+    assert rig.pool.close(PATIENCE)
+    assert not rig.backend.open
 
 
 def first_use_with_no_threads():
