@@ -67,6 +67,8 @@ class Config:
     """Callers that may queue before the next gets `TooManyWaiters`."""
     max_connecting: int | None
     """Dials in flight, pool-wide."""
+    retry_for: float | None = 5.0
+    """How long callers wait, while dials are retried, for a backend that has gone away."""
     leak_timeout: float | None
     """How long a lease may be held before it is logged."""
     name: str

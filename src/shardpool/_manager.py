@@ -1,12 +1,27 @@
 """The interface between a pool and one kind of connection."""
 
 import inspect
+import re
 from abc import ABC, abstractmethod
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 C = TypeVar("C")
 
-PLAIN_HOOKS = ("survives", "can_commit", "disown", "detach")
+Outdated = Literal["connection", "all"] | None
+
+PLAIN_HOOKS = (
+    "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
+)  # fmt: skip
+
+_FULL = re.compile(
+    r"too many (clients|connections)"  # PostgreSQL: the server, a role, a database. MySQL too
+    r"|connection slots are reserved"  # PostgreSQL
+    r"|no more connections allowed"  # PgBouncer
+    r"|max_user_connections"  # MySQL
+    r"|max number of clients",  # Redis
+    re.IGNORECASE,
+)
+_TOO_MANY_CONNECTIONS = "53300"
 
 
 class Meta(NamedTuple):
@@ -32,6 +47,22 @@ class _Hooks(ABC, Generic[C]):
 
     immovable_reason: str | None = None
     """If set, connections never move between shards, and this is why a reservoir is refused."""
+
+    def retryable(self, error: Exception) -> bool:
+        """Say whether a dial that raised `error` may succeed later, so that callers should wait."""
+        return False
+
+    def backend_full(self, error: Exception) -> bool:
+        """Say whether a `retryable` error means that the backend is at its limit of connections.
+
+        By default, the wordings of PostgreSQL, PgBouncer, MySQL and Redis do.
+        """
+        code = getattr(error, "sqlstate", None)
+        return code == _TOO_MANY_CONNECTIONS or bool(_FULL.search(str(error)))
+
+    def outdated(self, conn: C, error: Exception) -> Outdated:
+        """Say what must be replaced to cure a borrower's `error`: "connection", "all" or None."""
+        return None
 
     def survives(self, conn: C, error: Exception) -> bool:
         """Say whether `conn` is provably clean although `error` left the `with` block."""
@@ -68,7 +99,8 @@ class Manager(_Hooks[C]):
         """Check a connection before it is handed out, and raise to reject it: no result counts.
 
         Only one that comes straight from `connect` is not checked. The pool cannot interrupt this
-        call, so anything that blocks should honour `meta.time_left`.
+        call, so anything that blocks should honour `meta.time_left`. A `TimeoutError` says that a
+        ping got no answer, and retires the other idle connections too.
         """
 
     def commit(self, conn: C) -> None:

@@ -3,16 +3,18 @@
 from dataclasses import dataclass, field, fields, replace
 from math import inf
 from operator import sub
-from typing import ClassVar
+from typing import ClassVar, Literal
 
-GAUGES = ("live", "idle", "parked", "waiting", "pending")
+GAUGES = ("live", "idle", "parked", "waiting", "pending", "backend")
+
+BackendState = Literal["healthy", "failing", "full"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Metrics:
     """Process-wide figures of one pool.
 
-    The first five are gauges, which may disagree for a moment while the pool is in use. The rest
+    The first six are gauges, which may disagree for a moment while the pool is in use. The rest
     are counters, which never go down. At rest, `created == closed + live + parked + taken`.
 
     `later - earlier` gives the window between two readings: what the counters gained, with the
@@ -34,6 +36,8 @@ class Metrics:
     """Callers queued at a limit. One who only awaits a dial is not counted."""
     pending: int = 0
     """Callers who wait for a connection: those of `waiting`, and those who await a dial."""
+    backend: BackendState = "healthy"
+    """What dials show: "failing" in an outage, and "full" at the backend's connection limit."""
 
     created: int = 0
     """Dials that succeeded."""
@@ -45,6 +49,8 @@ class Metrics:
     """Acquires that queued at a limit, once each."""
     timeouts: int = 0
     """Acquires that raised `PoolTimeout`."""
+    rejected: int = 0
+    """Acquires that raised `TooManyWaiters`."""
     poisoned: int = 0
     """Connections closed because they came back in an unknown state."""
     recycle_failures: int = 0
@@ -61,6 +67,14 @@ class Metrics:
     """Leases collected without a release."""
     connect_failures: int = 0
     """Dials that raised."""
+    refused_as_full: int = 0
+    """Those of `connect_failures` in which the backend said that it was full."""
+    retries: int = 0
+    """Dials begun when the last to end had failed."""
+    outages: int = 0
+    """Times that `backend` became "failing"."""
+    outdated: int = 0
+    """Times that an error showed the connections to be out of date, and all were retired."""
     wait_seconds: float = 0.0
     """Time that the acquires counted in `waits` spent queued."""
     wait_counts: tuple[int, ...] = (0,) * len(WAIT_BOUNDS)
@@ -72,6 +86,8 @@ class Metrics:
     """Those of `waits` that met the process-wide cap."""
     waits_at_max_connecting: int = 0
     """Those of `waits` that met the limit on dials in flight."""
+    waits_at_backend: int = 0
+    """Those of `waits` that met no limit of the pool's, but a backend that was full or failing."""
     timeouts_at_limit: int = 0
     """Those of `timeouts` that were queued. The rest were in a dial or a check."""
     skewed: int = 0
@@ -83,7 +99,7 @@ class Metrics:
     expired_by_uses: int = 0
     """Connections retired at `max_uses`."""
     invalidated: int = 0
-    """Connections retired by `invalidate()` or `close()`."""
+    """Connections retired by `invalidate()` or `close()`, or because of the backend's state."""
     seconds: float = field(default=0.0, compare=False)
     """What the counters cover, which is the pool's age in this process or a window's length."""
 

@@ -37,10 +37,26 @@ def test_the_defaults(make):
         "max_lifetime": 1800,
         "idle_timeout": 600,
         "reap_interval": 30,
+        "retry_for": 5,
     }
     assert pool.metrics() == Metrics()
     with pytest.raises(AttributeError):
         pool.config.max_size = 1
+
+
+def test_max_size_rises_to_max_total_unless_it_is_given(make):
+    assert make(max_total=50).config.max_size == 50
+    assert make(max_total=50, min_idle=40).config.min_idle == 40
+    assert make(max_total=50, max_size=16).config.max_size == 16
+    assert make(max_total=50, max_size=None).config.max_size is None
+    assert repr(make(max_total=5).config.max_size) == "16"
+
+
+def test_retry_for_is_a_duration_that_may_be_zero(make):
+    settled = [make(retry_for=value).config.retry_for for value in (0, timedelta(seconds=2), None)]
+    assert settled == [0, 2, None]
+    with pytest.raises(ValueError, match="retry_for"):
+        make(retry_for=-1)
 
 
 @pytest.mark.parametrize("option", DURATIONS)

@@ -5,10 +5,10 @@ These are all the private names of the library that the explorer knows.
 
 import sys
 import threading
-import time
 from types import SimpleNamespace
 
 from shardpool._engine import ThreadWaker
+from shardpool._engine.python.clock import monotonic
 from shardpool._runtime.helpers import BoundedCalls, on_helper
 from shardpool._runtime.loops import claim_for_timers, shared_claim
 from shardpool._runtime.ticker import Ticker
@@ -103,7 +103,7 @@ class Word:
 class Timer:
     """A `Ticker` that ticks only when a scenario says."""
 
-    def __init__(self, loop, period, tick, dropped=None):
+    def __init__(self, loop, period, tick, dropped=None, once=False):
         self.tick = tick
         self._clock = {}
         Stand.scheduler.current.signal(self._clock)
@@ -136,7 +136,7 @@ def install(monkeypatch):
         id(BoundedCalls): lambda most: SimpleNamespace(submit=spawn),
         id(claim_for_timers): object,
         id(shared_claim): object,
-        id(time.monotonic): lambda: Stand.scheduler.now,
+        id(monotonic): lambda: Stand.scheduler.now,
     }
     for module in library_modules():
         for name, value in list(vars(module).items()):

@@ -42,7 +42,7 @@ def test_a_waiter_that_still_has_patience_keeps_waiting(rig):
     lease = a.acquire()
     waiting = rig.queue(b)
     state = rig.pool._runner.state
-    state.lose_patience(state.lock.run(state.queue.first))
+    state.look_again(state.lock.run(state.queue.first))
     a.release(lease)
     b.release(waiting.result(PATIENCE))
     rig.expect(timeouts=0)

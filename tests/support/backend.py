@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 
 from shardpool import AsyncManager, Manager
+from shardpool._engine import now
 from tests.support.threads import PATIENCE, eventually
 
 CHECKS = ("recycle", "commit", "reset")
@@ -15,6 +16,10 @@ MOVES = ("detach", "attach")
 
 class Fault(Exception):
     pass
+
+
+class Down(Fault):
+    """The one kind that `retryable` accepts."""
 
 
 class Conn:
@@ -73,6 +78,10 @@ class Backend:
         self.peak_open = self.peak_dials = 0
         self.violations = []
         self.vouches = False  # the answer of `survives`
+        self.outage = None  # what every unplanned dial meets: an exception class or a gate
+        self.admits = None  # its limit of connections
+        self.dialled_at = []
+        self.outdates = None  # the answer of `outdated`
         self._numbers = itertools.count(1)
         self._plans = defaultdict(deque)
         self._gates = []
@@ -96,8 +105,15 @@ class Backend:
         self.plan(hook, [gate] * times)
         return gate
 
+    def go_silent(self):
+        """Make every dial wait at the gate that this returns, until `outage` is changed."""
+        self._gates.append(gate := Gate())
+        self.outage = gate
+        return gate
+
     def heal(self):
         with self.lock:
+            self.outage = self.admits = None
             self._plans.clear()
         for gate in self._gates:
             gate.open()
@@ -114,6 +130,7 @@ class Backend:
             self.calls[hook] += 1
             self.running[hook] += 1
             if conn is None:
+                self.dialled_at.append(now())
                 self.peak_dials = max(self.peak_dials, self.running[hook])
                 self.peak_open = max(self.peak_open, len(self.open) + self.running[hook])
             else:
@@ -122,7 +139,16 @@ class Backend:
                 self._expect(conn.home in (None, here), conn, f"got {hook} away from home")
                 conn.busy = True
                 conn.calls.append(hook)
-            return self._plans[hook].popleft() if self._plans[hook] else None
+            if self._plans[hook]:
+                return self._plans[hook].popleft()
+            return self._answer_dial() if conn is None else None
+
+    def _answer_dial(self):
+        if self.outage is not None:
+            return self.outage if isinstance(self.outage, Gate) else self.outage("refused")
+        if self.admits is not None and len(self.open) + self.running["connect"] > self.admits:
+            return Down("sorry, too many clients already")
+        return None
 
     def end(self, hook, conn, here, succeeded):
         with self.lock:
@@ -168,6 +194,12 @@ class _Calls:
     def disconnect(self, conn):
         return self.call("disconnect", conn)
 
+    def retryable(self, error):
+        return isinstance(error, Down)
+
+    def outdated(self, conn, error):
+        return self.backend.outdates if isinstance(error, Fault) else None
+
     def survives(self, conn, error):
         if isinstance(self.backend.vouches, Exception):
             raise self.backend.vouches
@@ -205,8 +237,8 @@ class _Awaiting:
 
 
 def make_manager(backend, *, awaiting=False, hooks=(), **attributes):
-    """A manager that defines `connect`, `disconnect`, `survives` and the `hooks` named."""
-    names = ["connect", "disconnect", "survives", *hooks]
+    """A manager that defines `connect`, `disconnect`, the questions and the `hooks` named."""
+    names = ["connect", "disconnect", "survives", "retryable", "outdated", *hooks]
     members = {name: vars(_Calls)[name] for name in names}
     bases = (_Awaiting, AsyncManager) if awaiting else (_Blocking, Manager)
     return type("FakeManager", bases, {"backend": backend, **members, **attributes})()

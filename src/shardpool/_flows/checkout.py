@@ -1,8 +1,10 @@
 """The flow of an acquire that the hit path could not finish."""
 
+import copy
 import logging
 import sys
 import traceback
+from contextlib import suppress
 from math import inf
 from threading import get_ident
 from typing import Any
@@ -15,11 +17,14 @@ from .._state import lock
 from .._state.connection import Checkout, Connection, Form
 from .._state.shard import AnyLease, Shard
 from .._state.waiter import Waiter
-from .flow import Flow, Overdue, Runner, report
+from .flow import Flow, Overdue, Runner, log_news, report
 from .jobs import attach, detach
 
 CHECK_GRACE = 0.05
 """Seconds that a check gets however late it starts, so that `timeout=0` spares a sound one."""
+
+SILENCE = 0.1
+"""Seconds after which a check that times out has met silence, and not just a hurried caller."""
 
 NO_QUEUE: float = type("NoQueue", (float,), {})(-1)
 """As a timeout, this very object means: wait for a dial, however long, but not for a return."""
@@ -58,6 +63,7 @@ def checkout(
         waiter = Waiter(lease, runner.waker())
         if lease._connection is not None:
             waiter.set_state(WaiterState.GRANTED)
+    waiter.since = started
     hurried = timeout == 0 or timeout is NO_QUEUE
     if hurried:
         waiter.queues, waiter.takes_spare = timeout is not NO_QUEUE, False
@@ -65,12 +71,12 @@ def checkout(
         waiter.deadline = started + timeout
     try:
         if rejection is not None:
-            _reject(runner, waiter, "recycle", rejection)
+            _reject(runner, waiter, "recycle", rejection, started)
         while True:
             if waiter.state in IN_QUEUE:
                 yield from _wait(runner, waiter)
             if waiter.error is not None:
-                raise waiter.error
+                raise _own_copy(waiter.error) if waiter.error_is_shared else waiter.error
             if waiter.state == WaiterState.GRANTED:
                 yield from _check(runner, waiter, lease._connection)
             if waiter.state in (WaiterState.GRANTED, WaiterState.DIALLED) and lease._hand_out():
@@ -105,14 +111,16 @@ def _wait(runner: Runner, waiter: Waiter) -> Flow[None]:
         longest = runner.before_wait(waiter.shard, waiter.waker)
         if waiter.state not in IN_QUEUE:
             return
-        if (left := min(waiter.deadline, waiter.patient_until) - (moment := now())) > 0:
+        wake_at = min(waiter.deadline, waiter.patient_until, runner.state.look_at)
+        if (left := wake_at - (moment := now())) > 0:
             yield waiter.waker.wait(min(left, longest))
         elif runner.state.lock.defunct():
             raise runner.state.refusals.closed()
         elif moment >= waiter.deadline:
             runner.state.time_out(waiter)
         else:
-            runner.state.lose_patience(waiter)
+            runner.state.look_again(waiter)
+            log_news(runner)
 
 
 def _check(runner: Runner, waiter: Waiter, connection: Connection) -> Flow[None]:
@@ -125,8 +133,8 @@ def _check(runner: Runner, waiter: Waiter, connection: Connection) -> Flow[None]
     waiter.begin_check()
     if connection.form is Form.MOVED and not detach(runner, connection):
         return
-    deadline = max(waiter.deadline, now() + CHECK_GRACE)
-    hook = "attach"
+    hook, began = "attach", now()
+    deadline = max(waiter.deadline, began + CHECK_GRACE)
     try:
         if connection.form is Form.DETACHED:
             yield runner.within(deadline, runner.step(attach(runner, connection)))
@@ -135,20 +143,32 @@ def _check(runner: Runner, waiter: Waiter, connection: Connection) -> Flow[None]
             left = None if waiter.deadline == inf else max(0.0, waiter.deadline - now())
             yield runner.within(deadline, recycle(connection.conn, waiter.lease._meta(left)))
     except Exception as error:
-        _reject(runner, waiter, hook, error)
+        _reject(runner, waiter, hook, error, began)
     else:
         waiter.pass_check()
 
 
-def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException) -> None:
+def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException, began: float) -> None:
     waiter.begin_check()
     if not isinstance(error, Exception):
         raise error
     if hook == "recycle":
-        runner.state.count("recycle_failures")
+        silent = isinstance(error, TimeoutError | Overdue) and now() - began >= SILENCE
+        runner.state.check_failed(waiter.lease._connection, began if silent else None)
     report(runner, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
     if isinstance(error, Overdue):
         runner.state.time_out(waiter)
+
+
+def _own_copy(error: BaseException) -> BaseException:
+    """Raising an exception writes to it, so callers who share one would mix their tracebacks."""
+    with suppress(Exception):  # not every exception can be rebuilt from its arguments
+        twin = copy.copy(error)
+        if type(twin) is type(error) and str(twin) == str(error):
+            twin.__cause__, twin.__context__ = error.__cause__, error.__context__
+            twin.__suppress_context__ = error.__suppress_context__
+            return twin
+    return error.with_traceback(None)  # or each caller would add to it without end
 
 
 def _stack() -> str:

@@ -97,6 +97,27 @@ def report(runner: Runner, what: str, error: BaseException, level: int = logging
     )
 
 
+def ask(runner: Runner, hook: str, *args: object) -> object:
+    """Put a question to the manager. One that raises has said no."""
+    try:
+        answer = getattr(runner.hooks.manager, hook)(*args)
+        return answer if type(answer) is str else bool(answer)
+    except Exception as failure:
+        report(runner, hook, failure)
+        return False
+
+
+def log_news(runner: Runner) -> None:
+    """Log what transitions have learned of the backend."""
+    news = runner.state.dialer.health.news
+    while news:
+        try:
+            text, error = news.popleft()
+        except IndexError:
+            return
+        log.warning("pool %r: %s", runner.config.name, text, extra={"error": error})
+
+
 def wait_for(
     runner: Runner, shard: Shard | None, completion: Completion, deadline: float
 ) -> Flow[bool]:

@@ -7,9 +7,10 @@ manager, which is how a job ends when its thread or loop is gone.
 from .._errors import PoolError
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Connection, Form
+from .._state.health import Failure
 from .._state.shard import Dial, Shard, Transfer
 from .._state.waiter import Completion
-from .flow import Flow, Runner, log, report
+from .flow import Flow, Runner, ask, log, log_news, report
 
 
 def detach(runner: Runner, connection: Connection) -> bool:
@@ -47,8 +48,8 @@ def open_connection(
         except aborts:
             raise
         except BaseException as error:
-            if state.dial_failed(dial, error, True) is False:
-                report(runner, "a dial whose caller had gone", error)
+            if state.dial_failed(dial, _classify(runner, error)):
+                report(runner, "a dial that failed no caller", error)
             else:
                 recover_from_tls(error)
         else:
@@ -59,9 +60,16 @@ def open_connection(
                     config.name,
                     config.max_size,
                 )
+        log_news(runner)
     except BaseException:  # called off; or, on a bound main thread, cut short by a signal
-        state.dial_failed(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"), False)
+        state.dial_called_off(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"))
         raise
+
+
+def _classify(runner: Runner, error: BaseException) -> Failure:
+    if isinstance(error, Exception) and ask(runner, "retryable", error):
+        return Failure(error, retryable=True, full=bool(ask(runner, "backend_full", error)))
+    return Failure(error)
 
 
 def detach_idle(

@@ -4,6 +4,7 @@ from math import inf
 
 from .._config import seconds
 from .._engine import now
+from .._state.pacer import PACE
 from .._state.shard import Shard
 from .._state.waiter import CLOSE_WAIT, Completion
 from .checkout import CHECK_GRACE, require_open
@@ -14,14 +15,28 @@ def warm(runner: Runner, shard: Shard) -> Flow[None]:
     timeout = runner.config.acquire_timeout or inf
     completion = Completion(runner.waker())
     for _ in range(2 * runner.config.min_idle):  # a step can be undone, by `invalidate` or a thief
-        require_open(runner)
-        if not runner.state.warm(shard, completion):
+        deadline = now() + timeout
+        if not (yield from _begin_step(runner, shard, completion, deadline)):
             break
-        if not (yield from wait_for(runner, shard, completion, now() + timeout)):
+        if not (yield from wait_for(runner, shard, completion, deadline)):
             completion.error = runner.state.warm_timed_out(shard)
         if completion.error is not None:
             raise completion.error
     require_open(runner)
+
+
+def _begin_step(
+    runner: Runner, shard: Shard, completion: Completion, deadline: float
+) -> Flow[bool]:
+    while True:
+        require_open(runner)
+        if runner.state.warm(shard, completion):
+            return True
+        if not runner.state.warm_awaits_pace(shard):
+            return bool(runner.state.warm(shard, completion))  # the pace may have ended between
+        if now() >= deadline:
+            raise runner.state.warm_timed_out(shard) or runner.state.refusals.closed()
+        yield completion.waker.wait(min(PACE / 4, max(deadline - now(), 0)))
 
 
 def drain(runner: Runner, own: Shard | None) -> Flow[None]:

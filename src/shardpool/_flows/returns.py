@@ -1,11 +1,11 @@
 """The flows that end a lease. Each starts with the lease in custody, and leaves it empty."""
 
 from .._engine import now
-from .._errors import PoolError
+from .._errors import CaughtError, PoolError
 from .._runtime.tls import recover_from_tls
 from .._state.shard import AnyLease
 from .._state.waiter import CLOSE_WAIT, Completion
-from .flow import Flow, Runner, log, report, wait_for
+from .flow import Flow, Runner, ask, log, log_news, report, wait_for
 from .jobs import detach
 
 
@@ -15,6 +15,7 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
     try:
         if error is not None:
             recover_from_tls(error)
+            learn_from(runner, lease, error)
         if commit and hooks.commit is not None:
             if lease._ops:
                 log.warning("pool %r: not committed, as an operation is open", runner.config.name)
@@ -26,7 +27,7 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
                     raise
         if error is not None and not isinstance(error, Exception):
             state.discard(lease, True, None)  # let an interruption go on at once
-        elif lease._ops or (error is not None and not _survives(runner, conn, error)):
+        elif lease._ops or (error is not None and not ask(runner, "survives", conn, error)):
             yield from discard(runner, lease, poisoned=True)
         elif not state.flags.usable(lease._connection, now()):
             yield from discard(runner, lease)
@@ -49,6 +50,9 @@ def after_reset(
     """The rest of a return. `fault` is what `reset` raised. If it `leaves`, another loop waits."""
     state = runner.state
     try:
+        if isinstance(fault, CaughtError):
+            learn_from(runner, lease, fault.error)
+            fault = None
         if fault is not None:
             if not isinstance(fault, Exception):
                 raise fault
@@ -122,9 +126,11 @@ def collected(runner: Runner, lease: AnyLease) -> None:
         )
 
 
-def _survives(runner: Runner, conn: object, error: object) -> bool:
-    try:
-        return bool(runner.hooks.manager.survives(conn, error))
-    except Exception as failure:
-        report(runner, "survives", failure)
-        return False
+def learn_from(runner: Runner, lease: AnyLease, error: object) -> None:
+    """If a borrower's error shows that the connection is out of date, see that it is retired."""
+    connection = lease._connection
+    if connection is None or not isinstance(error, Exception):
+        return
+    if outdated := ask(runner, "outdated", connection.conn, error):
+        runner.state.outdated(connection, error, outdated == "connection")
+        log_news(runner)

@@ -48,7 +48,10 @@ def diagnose(config: Config, now: Metrics, since: object, *, movable: bool) -> l
     window = now - since
     return [
         *_failed_dials(window),
+        *_full_backend(window, config),
         *_timeouts(window, config),
+        *_shedding(window, config),
+        *_failover(window),
         *_leaks(window),
         *_waits(window, config),
         *_poisoning(window),
@@ -62,7 +65,8 @@ def diagnose(config: Config, now: Metrics, since: object, *, movable: bool) -> l
 
 
 def _failed_dials(window: Metrics) -> Iterator[Finding]:
-    failures, dials = window.connect_failures, window.connect_failures + window.created
+    failures = window.connect_failures - window.refused_as_full
+    dials = window.connect_failures + window.created
     if failures < ENOUGH_DIAL_FAILURES or failures < 0.1 * dials:
         return
     evidence = f"{failures:,} of {dials:,} dials failed, and {window.acquires:,} acquires succeeded"
@@ -85,11 +89,53 @@ def _failed_dials(window: Metrics) -> Iterator[Finding]:
         )
 
 
+def _full_backend(window: Metrics, config: Config) -> Iterator[Finding]:
+    if window.refused_as_full:
+        yield Finding(
+            code="backend-full",
+            cause="the backend is at its limit of connections, so callers share what it admits",
+            evidence=f"it refused {window.refused_as_full:,} dials, and the pool has "
+            f"{_open(window):,} connections, with {_option(config, 'max_total')}",
+            setting="max_total",
+            advice="set max_total to what `shardpool size` gives, or raise the backend's limit",
+        )
+
+
+def _shedding(window: Metrics, config: Config) -> Iterator[Finding]:
+    if window.rejected >= max(ENOUGH_EVENTS, 0.01 * _attempts(window)):
+        limit = "max_total" if config.max_total else "max_size"
+        yield Finding(
+            code="shedding-load",
+            cause="more callers come than the pool can serve or queue, so it turns some away",
+            evidence=f"{_share(window.rejected, window)} raised TooManyWaiters, with "
+            f"{_option(config, 'max_waiters')} and {_option(config, limit)}",
+            setting=limit,
+            advice=f"hold leases for less time, or raise {limit} if the backend has room; "
+            "for short bursts, raise max_waiters",
+        )
+
+
+def _failover(window: Metrics) -> Iterator[Finding]:
+    if window.outdated:
+        yield Finding(
+            code="failover",
+            cause="connections went out of date: the primary moved, or the schema changed",
+            evidence=f"errors made the pool replace its connections {window.outdated:,} times; "
+            "the `shardpool` log names the first",
+            setting=None,
+            advice="nothing, if it has stopped; if it goes on, the address still leads to a "
+            "read-only server",
+        )
+
+
 def _timeouts(window: Metrics, config: Config) -> Iterator[Finding]:
     # A caller who is queued behind nothing but dials is waiting for the backend too.
     had_connections = _open(window) or window.closed or window.taken
-    behind_dials = not had_connections or 2 * window.waits_at_max_connecting > window.waits
+    for_dials = window.waits_at_max_connecting + window.waits_at_backend
+    behind_dials = not had_connections or 2 * for_dials > window.waits
     crowded = 0 if behind_dials else window.timeouts_at_limit
+    if behind_dials and window.refused_as_full:  # which is a finding of its own
+        return
     if stalled := window.timeouts - crowded:
         yield Finding(
             code="slow-backend",
@@ -191,7 +237,11 @@ def _churn(window: Metrics, config: Config) -> Iterator[Finding]:
     ):
         # A shorter window may show one generation ending, or a pool that shrinks after a peak.
         repeated = period is not None and window.seconds >= 3 * period
-        if repeated and _costly(min(expired, window.created), window):
+        if (
+            repeated
+            and not window.refused_as_full
+            and _costly(min(expired, window.created), window)
+        ):
             yield Finding(
                 code="churn",
                 cause="connections expire so soon that they are dialled again and again",
@@ -269,7 +319,7 @@ def _open(metrics: Metrics) -> int:
 
 
 def _attempts(window: Metrics) -> int:
-    return window.acquires + window.timeouts
+    return window.acquires + window.timeouts + window.rejected
 
 
 def _often(events: int, window: Metrics, share: float) -> bool:

@@ -18,6 +18,8 @@ from .runner import BaseRunner
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
 R = TypeVar("R", bound=BaseRunner)
 
+_USUAL_SIZE: int = type("Default", (int,), {})(16)  # this very object, so that 16 can be asked for
+
 _numbers = counter(1)  # `next` is atomic
 _pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
 
@@ -30,7 +32,7 @@ class BasePool(Generic[M, R]):
         self,
         manager: M,
         *,
-        max_size: int | None = 16,
+        max_size: int | None = _USUAL_SIZE,
         min_idle: int = 0,
         acquire_timeout: Duration | None = 30,
         max_lifetime: Duration | None = 1800,
@@ -41,13 +43,15 @@ class BasePool(Generic[M, R]):
         max_total: int | None = None,
         max_waiters: int | None = None,
         max_connecting: int | None = None,
+        retry_for: Duration | None = 5,
         leak_timeout: Duration | None = None,
         name: str | None = None,
     ) -> None:
         """Make a pool. Nothing is opened and no thread is started until it is used.
 
         `Config` describes the options. Durations are seconds or `timedelta`, and None switches a
-        limit off. A bad value raises `ValueError` or `TypeError` naming the option.
+        limit off. A bad value raises `ValueError` or `TypeError` naming the option. Unless it
+        is given, `max_size` rises to `max_total`.
         """
         check_kind(manager, self._manager_type)
         if not isinstance(reservoir, Reservoir | None):
@@ -56,6 +60,9 @@ class BasePool(Generic[M, R]):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         if (period := seconds("reap_interval", reap_interval)) is None:
             raise ValueError("reap_interval must be a finite time above 0")
+        max_total = limit("max_total", max_total)
+        if max_size is _USUAL_SIZE:
+            max_size = max(_USUAL_SIZE, max_total or 0)
         max_size = limit("max_size", max_size)
         min_idle = count("min_idle", min_idle, least=0)
         config = Config(
@@ -67,9 +74,10 @@ class BasePool(Generic[M, R]):
             max_uses=limit("max_uses", max_uses),
             reap_interval=period,
             reservoir=reservoir,
-            max_total=limit("max_total", max_total),
+            max_total=max_total,
             max_waiters=limit("max_waiters", max_waiters, least=0),
             max_connecting=limit("max_connecting", max_connecting),
+            retry_for=seconds("retry_for", retry_for, zero=True),
             leak_timeout=seconds("leak_timeout", leak_timeout),
             name=name or f"pool-{next(_numbers)}",
         )

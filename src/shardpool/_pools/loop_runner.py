@@ -21,7 +21,7 @@ from .._runtime.loop_thread import add_user
 from .._runtime.loops import Claim, current_companion_loop, shared_claim
 from .._runtime.threads import unless_short
 from .._runtime.ticker import Ticker, post
-from .._state.shard import AnyLease, Shard
+from .._state.shard import AnyLease, Dial, Shard
 from .._state.waiter import CLOSE_WAIT
 from .awaiting import LoopWaker, drive, within
 from .runner import BaseRunner, PoolShard
@@ -84,6 +84,10 @@ class LoopShard(PoolShard):
         self.running.pop(job, None)
         job.close()  # in case the task was cancelled before it began
         self._stop_if_done()
+
+    def cancel_job(self, job: Flow[None]) -> None:
+        if running := self.running.get(job):
+            running[2].cancel()
 
     def tick(self) -> None:
         self.runner.state.reap(self)
@@ -203,6 +207,10 @@ class LoopRunner(BaseRunner):
         if shard is not None:  # a loop that is shutting down waits for this
             shard.unposted.append(None)
             self.state.lock.later(shard.unposted.pop)
+
+    def cancel_dial(self, dial: Dial) -> None:
+        if isinstance(shard := dial.shard, LoopShard) and (job := dial.job()) is not None:
+            self.state.lock.later(partial(post, shard.loop, shard.cancel_job, job))
 
     def launch(self, kind: str, shard: LoopShard | None, job: Flow[None]) -> None:
         if shard is None and (claim := unless_short(shared_claim)) is not None:

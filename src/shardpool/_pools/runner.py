@@ -8,11 +8,12 @@ from itertools import count
 from math import inf
 from threading import get_ident
 from typing import Any, ClassVar
+from weakref import ref
 
 from .._config import Config
 from .._engine import Ring, now
 from .._flows import jobs
-from .._flows.flow import Flow, Hooks, Runner, log
+from .._flows.flow import Flow, Hooks, Runner, log, log_news
 from .._manager import Meta
 from .._runtime.loops import shared_claim
 from .._runtime.threads import require_real_threads, unless_short
@@ -116,7 +117,24 @@ class BaseRunner(Runner):
         self.state.lock.later(partial(self.start, kind, shard, job))
 
     def start_dial(self, dial: Dial) -> None:
-        self.start_later("dial", dial.shard, jobs.open_connection(self, dial, self.aborts))
+        job = jobs.open_connection(self, dial, self.aborts)
+        dial.job = ref(job)
+        self.start_later("dial", dial.shard, job)
+
+    def cancel_dial(self, dial: Dial) -> None:
+        """Only a task can be cancelled."""
+
+    def watch_later(self, seconds: float) -> None:
+        if self.mobility.movable or self.mobility.on_loops:  # else only their owners may act
+            self.state.lock.later(partial(self._start_watch, seconds))
+
+    def _start_watch(self, seconds: float) -> None:
+        if (claim := unless_short(shared_claim)) is not None:
+            Ticker(claim, seconds, self._watch, once=True)
+
+    def _watch(self) -> None:
+        self.state.watch()
+        log_news(self)
 
     def start_detach(self, shard: Shard, connection: Connection, transfer: Transfer | None) -> None:
         self.start_later("detach", shard, jobs.detach_idle(self, shard, connection, transfer))

@@ -21,7 +21,7 @@ def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: ob
 
 
 class Ticker:
-    """Calls the method `tick` every `period`, on a loop or on that of a claim, which it keeps.
+    """Calls the method `tick` every `period` (or `once`), on a loop or on that of a kept claim.
 
     `dropped` is called if the loop lets go of the timer, as it does when it is closed or collected,
     of which it gives no other sign. Until then the loop keeps `dropped` alive.
@@ -33,9 +33,11 @@ class Ticker:
         period: float,
         tick: Callable[[], object],
         dropped: Callable[[], object] | None = None,
+        *,
+        once: bool = False,
     ) -> None:
         self._loop = where.loop if isinstance(where, Claim) else where
-        self._period = period
+        self._period, self._once = period, once
         self._tick = weakref.WeakMethod(tick)
         self._stopped = False  # set by any thread
         self._timer: weakref.ref[asyncio.TimerHandle] | None = None  # used only on the loop
@@ -57,7 +59,8 @@ class Ticker:
 
     def _fire(self, kept: object) -> None:
         if (tick := self._tick()) is not None:
-            self._arm(kept)
+            if not self._once:
+                self._arm(kept)
             tick()
 
     def _cancel(self) -> None:

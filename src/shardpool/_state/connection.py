@@ -58,6 +58,10 @@ class Connection(ConnectionBase):
         self.checkout: Checkout | None = None
         self.check_in(born)
 
+    def retire(self) -> None:
+        """Have it closed when next it is in hand. Any holder of the pool's lock may call this."""
+        self.generation = -1
+
     def begin_close(self) -> None:
         self.state = ConnectionState.CLOSING
 

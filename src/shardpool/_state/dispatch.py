@@ -5,6 +5,7 @@ it, so whatever frees a place also wakes a waiter.
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from .._engine import SharedFlags, WaitQueue, now
 from .._engine.states import ConnectionState
@@ -16,6 +17,9 @@ from .registry import Registry
 from .shard import Dial, Jobs, Purpose, Shard, Transfer
 from .stats import Stats
 from .waiter import PATIENCE, Waiter
+
+TURN_WHEN_FULL = 1.0
+"""Seconds that a loop keeps a connection which cannot move, while a full backend refuses others."""
 
 
 def _oldest(first: Waiter | None, second: Waiter | None) -> Waiter | None:
@@ -36,11 +40,14 @@ class Dispatcher:
     _stats: Stats
     _jobs: Jobs
     closed: bool = False
+    # While dials are paced, when waiters are to look again. They read it without the lock.
+    look_at: float = inf
     _newly_queued: list[Waiter] = field(default_factory=list)  # in this transition
 
     def run(self) -> None:
         """Provide for every waiter that can be provided for."""
         queue, flags = self._queue, self._flags
+        self._dialer.review()
         if wanted := self._anyone_wants_a_return():
             # We set the flag and then look; a return publishes and then reads the flag.
             flags.busy = True
@@ -50,6 +57,29 @@ class Dispatcher:
         flags.busy = wanted or self.closed
         # If anyone is left queued, the last step looked in every cache, and no return enters one.
         queue.saturated = self._limiter.full and self._idle.empty and bool(queue.first_queued())
+        if self._dialer.pacer.active and queue.pending:
+            self._keep_pace()
+        else:
+            self.look_at = inf
+        if self._mobility.on_loops and queue.pending and self._dialer.in_flight:
+            self._dialer.make_room()
+
+    def steal_for(self, waiter: Waiter) -> bool:
+        """Serve a waiter that has dialled in vain with an idle connection, if there is one."""
+        shard = waiter.shard
+        swaps = isinstance(waiter.source, Dial) and not self._mobility.on_loops
+        fits = swaps or shard.size < shard.max_size
+        return self._mobility.movable and fits and self._steal(waiter)
+
+    def dial_for(self, waiter: Waiter) -> bool:
+        shard = waiter.shard
+        if shard.size >= shard.max_size:
+            return False
+        if (dial := self._dialer.try_dial(shard, Purpose.CALLER)) is None:
+            return False
+        shard.grow()
+        waiter.rely_on(dial)
+        return True
 
     def enqueue(self, waiter: Waiter) -> None:
         waiter.enqueue()
@@ -62,7 +92,7 @@ class Dispatcher:
                 limit = self._dialer.obstacle(waiter.shard) or "max_size"
                 self._stats.count("waits")
                 self._stats.count(f"waits_at_{limit}")
-                if limit != "max_total":  # at the cap, an idle connection would be stolen
+                if limit not in ("max_total", "backend"):  # or an idle one would have been stolen
                     self._stats.count_skew(waiter.shard, self._registry.connections())
 
     def place(self, shard: Shard, connection: Connection) -> None:
@@ -99,13 +129,24 @@ class Dispatcher:
                 break
             self._give(waiter, shard, connection)
 
+    def _keep_pace(self) -> None:
+        """No timer starts a paced dial, as there may be no thread for one. The waiters do."""
+        self._queue.saturated = False  # the engine's waiters would sleep through their turn
+        if self.look_at == inf:
+            for shard in self._registry.shards():
+                for waiter in self._queue.all_in(shard):
+                    shard.lock.later(waiter.waker.wake)
+        first = self._queue.first_queued()
+        self.look_at = self._dialer.next_look(first.shard if first else None)
+
     def _anyone_wants_a_return(self) -> bool:
         """Whether some waiter could use another shard's: the connection, or else its place."""
         return bool(self._queue.first() if self._mobility.movable else self._queue.first_queued())
 
     def _may_steal(self) -> bool:
-        """An unmovable connection can only be closed for its place, which helps only at the cap."""
-        return self._mobility.movable or (self._mobility.on_loops and self._limiter.full)
+        """An unmovable connection can only be closed for its place, which helps only at a limit."""
+        at_limit = self._limiter.full or self._dialer.health.full
+        return self._mobility.movable or (self._mobility.on_loops and at_limit)
 
     def _provide(self) -> bool:
         """Take one step for one waiter: the cheapest that there is. False if there is none."""
@@ -117,18 +158,22 @@ class Dispatcher:
         if (waiter := queue.first_queued()) is None:
             return False
         shard = waiter.shard
+        if self._dialer.in_trouble and self._mobility.movable and self._steal(waiter):
+            return True
         if waiter.takes_spare and (dial := self._spare_dial(shard)):
             waiter.rely_on(dial)
-        elif dial := self._dialer.try_dial(shard, Purpose.CALLER):
-            shard.grow()
-            waiter.rely_on(dial)
+        elif self.dial_for(waiter):
             if not waiter.waits:
                 self._stats.count_skew(shard, self._registry.connections())
-        elif self._may_steal() and (stolen := idle.steal(from_caches=not queue.saturated)):
-            self._stats.count("stolen", self._mobility.movable and stolen[0] is not shard)
-            self._give(waiter, *stolen)
         else:
+            return self._may_steal() and self._steal(waiter)
+        return True
+
+    def _steal(self, waiter: Waiter) -> bool:
+        if (stolen := self._idle.steal(from_caches=not self._queue.saturated)) is None:
             return False
+        self._stats.count("stolen", self._mobility.movable and stolen[0] is not waiter.shard)
+        self._give(waiter, *stolen)
         return True
 
     @staticmethod
@@ -144,7 +189,8 @@ class Dispatcher:
             return _oldest(own, queue.first() if dialling else queue.first_queued())
         # Serving another loop may cost a close and a dial. So a connection stays with its own
         # loop's waiters while it is new, and after that the order of arrival decides.
-        if self._may_steal() and (mobility.movable or now() - connection.born > PATIENCE):
+        turn = PATIENCE if self._limiter.full else TURN_WHEN_FULL
+        if self._may_steal() and (mobility.movable or now() - connection.born > turn):
             return _oldest(own, queue.first_queued())
         return own
 

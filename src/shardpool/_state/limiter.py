@@ -30,6 +30,10 @@ class Limiter:
     def full(self) -> bool:
         return self.in_use >= self._max_total
 
+    @property
+    def room(self) -> float:
+        return self._max_total - self.in_use
+
     def try_acquire(self) -> Permit | None:
         if self.full:
             return None

@@ -14,6 +14,8 @@ from .._metrics import Metrics
 from .connection import Checkout, Connection, Mobility
 from .dialer import Dialer
 from .dispatch import Dispatcher
+from .fallback import Fallback
+from .health import Failure
 from .idle import IdleSet
 from .limiter import Limiter
 from .lock import PoolLock
@@ -21,8 +23,10 @@ from .refill import Refiller
 from .refusals import Refusals
 from .registry import Registry
 from .shard import AnyLease, Dial, Jobs, Purpose, Shard, Transfer
+from .siblings import Siblings
 from .stats import Stats
-from .waiter import Completion, Waiter
+from .waiter import CLOSE_WAIT, Completion, Waiter
+from .watch import Watch
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,6 +66,7 @@ class PoolState:
         shield: Callable[..., Any] | None,
     ) -> None:
         most = sys.maxsize if config.max_waiters is None else min(config.max_waiters, sys.maxsize)
+        self._max_waiters = most
         self.queue = queue = WaitQueue[Waiter](most, Metrics.WAIT_BOUNDS)
         self.lock = PoolLock(queue.lock, shield)
         self.flags = flags = SharedFlags()
@@ -70,13 +75,16 @@ class PoolState:
         self._config, self._mobility, self._stats = config, mobility, Stats()
         self.registry = registry = Registry(self._stats)
         self._limiter = Limiter(config)
-        self.dialer = dialer = Dialer(config, flags, self._limiter, registry, jobs)
+        self.dialer = dialer = Dialer(config, flags, self._limiter, registry, self._stats, jobs)
         self._idle = idle = IdleSet(
             config.min_idle, mobility, ring, flags, registry, self._stats, jobs
         )
         self._dispatcher = Dispatcher(
             mobility, flags, queue, idle, self._limiter, dialer, registry, self._stats, jobs
         )
+        self._fallback = Fallback(mobility, flags, queue, dialer, self._dispatcher, registry)
+        self._siblings = Siblings(flags, dialer, idle, registry, self._stats)
+        self._watch = Watch(config, flags, queue, dialer, idle, registry, jobs)
         self._refiller = Refiller(config.min_idle, queue, idle, dialer)
         self.refusals = Refusals(config, dialer, registry)
         self._early_turns = count(-(2**62))
@@ -87,9 +95,16 @@ class PoolState:
     def closed(self) -> bool:
         return self._dispatcher.closed
 
+    @property
+    def look_at(self) -> float:
+        """When waiters are to call `look_again`, though nobody wakes them. Needs no lock."""
+        return self._dispatcher.look_at
+
     def _finish(self) -> None:
         self._dispatcher.run()
         self._dispatcher.start_clocks()
+        if self.dialer.health.state != "healthy" and not self.closed:
+            self._watch.keep_up()
         self._tell_closers()
 
     def _tell_closers(self) -> None:
@@ -115,24 +130,33 @@ class PoolState:
         self._dispatcher.run()
         if waiter.state != WaiterState.QUEUED:
             return None
-        queued, most = self.queue.queued, self._config.max_waiters
+        queued, most = self.queue.queued, self._max_waiters
         place_is_coming = queued <= self.registry.closing and shard.size < shard.max_size
+        place_is_coming |= self.dialer.obstacle(shard) == "backend"
         if (newcomer and not waiter.queues and not place_is_coming) or waiter.deadline <= now():
             self._time_out(waiter)
-        elif newcomer and most is not None and queued > most:
+        elif newcomer and queued > most and not self._fallback.answer_is_near(waiter):
+            self._stats.count("rejected")
             waiter.refuse(self.refusals.too_many(shard))
         return None
 
     @transition
-    def lose_patience(self, waiter: Waiter) -> None:
-        """Stop relying on a dial, a transfer or a close that is taking too long."""
+    def look_again(self, waiter: Waiter) -> None:
+        """Start any paced dial that is due, and stop relying on what is taking too long."""
         if waiter.patient_until > now():
             return
+        self.dialer.review()
+        source = waiter.source
         if waiter.state == WaiterState.QUEUED:
-            self._time_out(waiter)
-        else:
+            if self.dialer.obstacle(waiter.shard) == "backend":
+                waiter.patient_until = now() + CLOSE_WAIT
+            else:
+                self._time_out(waiter)
+        elif isinstance(source, Transfer) or (source and source.purpose is Purpose.SPARE):
             waiter.takes_spare = False
             self._dispatcher.enqueue(waiter)
+        else:
+            self._fallback.look_again(waiter)
 
     @transition
     def time_out(self, waiter: Waiter) -> None:
@@ -157,18 +181,27 @@ class PoolState:
     def count(self, counter: str) -> None:
         self._stats.count(counter)
 
+    @transition
+    def check_failed(self, connection: Connection, silent_since: float | None) -> None:
+        self._stats.count("recycle_failures")
+        self._fallback.connection_lost()
+        if silent_since is not None:
+            self._siblings.of_silent(connection, silent_since)
+
     def _drop_grant(self, waiter: Waiter) -> bool:
         if (connection := _empty(waiter.lease)) is not None:
             self._idle.schedule_close(waiter.shard, connection)
         return connection is not None
 
     def _time_out(self, waiter: Waiter) -> None:
+        if (error := self._fallback.explains_timeout(waiter)) is not None:
+            return waiter.refuse(error, shared=True)
         at_limit = waiter.state == WaiterState.QUEUED
         self._stats.count("timeouts")
         self._stats.count("timeouts_at_limit", at_limit)
         phase, others = self.refusals.phase(waiter), self.queue.queued - at_limit
         self._drop_grant(waiter)
-        waiter.refuse(self.refusals.timeout(phase, parked=self._idle.parked, waiting=others))
+        return waiter.refuse(self.refusals.timeout(phase, parked=self._idle.parked, waiting=others))
 
     # Returning
 
@@ -197,6 +230,13 @@ class PoolState:
         if (connection := _empty(lease)) is not None:
             self._stats.count("poisoned", poisoned)
             self._idle.schedule_close(lease._shard, connection, None, completion)
+
+    @transition
+    def outdated(self, connection: Connection, error: BaseException, alone: bool) -> None:
+        if alone:
+            connection.retire()
+        else:
+            self._siblings.of_outdated(connection, error)
 
     @transition
     def give_away(self, lease: AnyLease, leaked: bool) -> bool:
@@ -230,20 +270,24 @@ class PoolState:
         return self._outgrew_max_size()
 
     @transition
-    def dial_failed(self, dial: Dial, error: BaseException, counts: bool) -> bool:
-        """Refund a dial. Says whether some caller will see the error."""
+    def dial_failed(self, dial: Dial, failure: Failure) -> bool:
+        """Refund a dial. Says whether its error is one that nobody would otherwise hear of."""
         if dial not in dial.shard.dials:
             return False
-        if counts:
-            self._stats.count("connect_failures")
-            self.dialer.last_error = error
         seen = bool(dial.warmers)
+        self._tell_warmers(dial, failure.error)
+        seen |= self._fallback.dial_failed(dial, self.dialer.failed(dial, failure))
+        return not seen and self.dialer.health.state == "healthy"
+
+    @transition
+    def dial_called_off(self, dial: Dial, error: BaseException) -> None:
+        if dial not in dial.shard.dials:
+            return
         self._tell_warmers(dial, error)
-        if self.dialer.failed(dial) and dial.waiter is not None:
+        self.dialer.called_off(dial)
+        if dial.waiter is not None and dial.waiter.has_own_dial:
             dial.waiter.refuse(error)
-            return True
         self._requeue(dial)
-        return seen
 
     @transition
     def detached(
@@ -262,6 +306,7 @@ class PoolState:
         if connection.state == ConnectionState.GONE:
             return
         self.registry.remove(connection)
+        self._watch.closed(connection)
         self._requeue(transfer)
         self._tell_closers()  # first, as a `close()` that sees `completion` done asks at once
         if completion is not None:
@@ -292,6 +337,11 @@ class PoolState:
         return not self.closed and self._refiller.warm(shard, completion)
 
     @transition
+    def warm_awaits_pace(self, shard: Shard) -> bool:
+        short = shard.idle_count < self._config.min_idle and not self.queue.queued
+        return short and not shard.ended and self.dialer.obstacle(shard) == "backend"
+
+    @transition
     def warm_timed_out(self, shard: Shard) -> Exception:
         shard.top_up = None  # the next call dials afresh
         self._stats.count("timeouts")
@@ -304,7 +354,7 @@ class PoolState:
         """Close what has expired in a shard, and refill it."""
         self._idle.reap(shard)
         self._dispatcher.offer_idle(shard, dialling=False)
-        if now() >= shard.refill_after and not self.closed:
+        if now() >= shard.refill_after and not (self.closed or self.dialer.health.full):
             self._refiller.refill(shard)
 
     @transition
@@ -313,6 +363,11 @@ class PoolState:
         for shard in list(self._idle.orphaned):
             self._idle.reap(shard)
         self._idle.reap_ring()
+
+    @transition
+    def watch(self) -> None:
+        if not self.closed:
+            self._watch.look()
 
     @transition
     def overdue(self, longer_than: float) -> list[Checkout]:
@@ -387,6 +442,7 @@ class PoolState:
         """No transition: it changes nothing. Where the lock cannot be taken, it does without."""
 
         def read() -> Metrics:
-            return self._stats.metrics(self.registry.shards(), self.queue, self._idle.parked)
+            shards, backend = self.registry.shards(), self.dialer.health.state
+            return self._stats.metrics(shards, self.queue, self._idle.parked, backend)
 
         return self.lock.run(read) or read()

@@ -40,7 +40,7 @@ class Refusals:
             f"{self._registry.open} open, {parked} parked, "
             f"{self._dialer.in_flight} dialling, {waiting} more waiting"
         )
-        cause = self._dialer.last_error
+        cause = failure.error if (failure := self._dialer.health.failure) else None
         hint = f"; the last dial raised {type(cause).__name__}" if cause is not None else ""
         error = PoolTimeout(f"pool {self._config.name!r} timed out {phase} ({counts}){hint}")
         error.__cause__ = cause
@@ -48,6 +48,8 @@ class Refusals:
 
     def _limit(self, shard: Shard) -> str:
         option = self._dialer.obstacle(shard) or "max_size"
+        if option == "backend":
+            return f"the backend is {'full' if self._dialer.health.full else 'not answering dials'}"
         reached = f"{option}={getattr(self._config, option)} reached"
         held = shard.size - shard.reserved - shard.idle_count
         if held and option != "max_connecting":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -41,12 +42,19 @@ class Purpose(Enum):
     SPARE = auto()  # that waiter was served first, so the shard's next may rely on it
     WARM = auto()
     REFILL = auto()
+    CANCELLED = auto()  # it was stuck, and its place is needed
 
 
 class Dial:
     """A connection that is being opened. It is in flight for as long as its shard lists it."""
 
-    __slots__ = ("shard", "permit", "generation", "purpose", "waiter", "warmers")
+    __slots__ = (
+        "shard", "permit", "generation", "purpose", "waiter", "warmers", "number", "started", "job",
+    )  # fmt: skip
+
+    number: int  # in order of starting
+    started: float
+    job: Callable[[], Any]  # a weak reference to its flow
 
     def __init__(self, shard: Shard, permit: Permit, generation: int, purpose: Purpose) -> None:
         self.shard = shard
@@ -76,6 +84,10 @@ class Jobs(Protocol):
     """Asked under the lock for I/O, which it starts in the background once that is released."""
 
     def start_dial(self, dial: Dial) -> None: ...
+
+    def cancel_dial(self, dial: Dial) -> None: ...
+
+    def watch_later(self, seconds: float) -> None: ...
 
     def start_detach(
         self, shard: Shard, connection: Connection, transfer: Transfer | None

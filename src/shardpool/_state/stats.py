@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._engine import SharedFlags, WaitQueue, now
 from .._engine.states import ConnectionState
-from .._metrics import Metrics
+from .._metrics import BackendState, Metrics
 from .connection import Connection
 from .shard import Shard
-from .waiter import Waiter
+
+if TYPE_CHECKING:
+    from .waiter import Waiter
 
 SKEW_SAMPLE = 32
 """How many connections a slow acquire looks at, for the `skewed` counter."""
@@ -42,7 +44,9 @@ class Stats:
         elif moment - connection.idle_since >= flags.idle_timeout:
             self.count("expired_by_idleness")
 
-    def metrics(self, shards: list[Shard], queue: WaitQueue[Waiter], parked: int) -> Metrics:
+    def metrics(
+        self, shards: list[Shard], queue: "WaitQueue[Waiter]", parked: int, backend: BackendState
+    ) -> Metrics:
         counts: dict[str, Any] = self._counts.copy()
         counts["waits"] += queue.joined
         counts["waits_at_max_total"] += queue.joined
@@ -54,6 +58,7 @@ class Stats:
         return Metrics(
             **counts,
             parked=parked,
+            backend=backend,
             waiting=queue.queued,
             pending=queue.pending,
             wait_seconds=queue.wait_seconds,

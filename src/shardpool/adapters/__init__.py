@@ -1,11 +1,15 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
+from .._errors import CaughtError
+from .._manager import Outdated
 from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully
-from ._borrowing import acquire, drain, require_commit
+from ._borrowing import acquire, drain, report_error, require_commit
+from ._dialing import CONNECT_TIMEOUT, libpq_timeout, retryable
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
 from ._options import Duration, callback, flag, seconds, time_limit
+from ._outdated import OutdatedErrors
 from ._settings import TUNING, all_from_text, from_text, unwrap
 from ._urls import clean_url
 
@@ -20,6 +24,13 @@ __all__ = [
     "all_from_text",
     "unwrap",
     "clean_url",
+    "CONNECT_TIMEOUT",
+    "libpq_timeout",
+    "retryable",
+    "Outdated",
+    "OutdatedErrors",
+    "CaughtError",
+    "report_error",
     "LONGEST_PING",
     "watch",
     "ping_threshold",

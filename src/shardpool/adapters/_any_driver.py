@@ -91,6 +91,9 @@ def _cut_off(descriptor: int, *, after: float) -> Iterator[None]:
         timer.start()
         try:
             yield
+        except Exception:
+            if not expired.is_set():
+                raise
         finally:
             timer.cancel()
             timer.join()

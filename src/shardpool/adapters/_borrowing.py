@@ -4,7 +4,7 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .._errors import PoolError
-from .._flows import lifecycle
+from .._flows import lifecycle, returns
 from .._flows.checkout import NO_QUEUE
 from .._pools.pool import Lease, Pool
 from .._state.lock import put_off
@@ -25,6 +25,13 @@ def drain(pool: Pool[Any]) -> None:
     """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
     if not put_off(drain, pool):  # Some libraries call it from a finalizer.
         pool._runner.run(lifecycle.drain(pool._runner, pool._runner.current_shard()))
+
+
+def report_error(lease: Lease[Any], error: BaseException) -> None:
+    """Show the pool an error that the holder met, in case the manager finds it `outdated`."""
+    runner = lease._shard.runner
+    if not runner.state.lock.defunct() and not put_off(report_error, lease, error):
+        returns.learn_from(runner, lease, error)
 
 
 def require_commit(lease: Lease[Any]) -> None:

@@ -30,8 +30,9 @@ def watch(descriptor: int) -> Readable:
 
 
 def ping_timeout(time_left: float | None) -> float:
-    """Return how long a ping may take, given what is left of the acquire's timeout."""
-    return LONGEST_PING if time_left is None else min(max(time_left, SHORTEST_PING), LONGEST_PING)
+    """Return how long a ping may take: half of what the acquire has left, so that it can dial."""
+    half = math.inf if time_left is None else time_left / 2
+    return min(max(half, SHORTEST_PING), LONGEST_PING)
 
 
 def ping_threshold(ping_after: Duration | None) -> float:

@@ -10,6 +10,7 @@ TUNING = (
     "reap_interval",
     "max_waiters",
     "max_connecting",
+    "retry_for",
     "leak_timeout",
     "name",
 )

@@ -23,6 +23,7 @@ COUNTERS = {
     "acquires": "Leases handed out.",
     "timeouts": "Acquires that raised PoolTimeout.",
     "timeouts_at_limit": "Acquires that timed out in the queue.",
+    "rejected": "Acquires that raised TooManyWaiters.",
     "poisoned": "Connections that came back in an unknown state.",
     "recycle_failures": "Connections that recycle rejected.",
     "reset_failures": "Connections closed because reset raised.",
@@ -32,12 +33,17 @@ COUNTERS = {
     "taken": "Connections given up, by take() or a leak.",
     "leaked": "Leases collected without a release.",
     "connect_failures": "Dials that raised.",
+    "refused_as_full": "Dials that the backend refused because it was full.",
+    "retries": "Dials begun when the last to end had failed.",
+    "outages": "Times that the backend began failing.",
+    "outdated": "Times that an error showed the connections to be out of date.",
     "expired_by_age": "Connections retired at max_lifetime.",
     "expired_by_idleness": "Connections retired at idle_timeout.",
     "expired_by_uses": "Connections retired at max_uses.",
-    "invalidated": "Connections retired by invalidate() or close().",
+    "invalidated": "Connections retired by invalidate() or close(), or for the backend's sake.",
 }
 WAITS = "Acquires that queued, by the limit that they met."
+BACKEND = "1 for the state that the backend is in, and 0 for the others."
 CAP = "The pool's max_total, where it has one."
 
 
@@ -47,8 +53,12 @@ class Reading(NamedTuple):
     metrics: Metrics
 
     def waits_by_limit(self) -> list[tuple[str, int]]:
-        limits = ("max_size", "max_total", "max_connecting")
+        limits = ("max_size", "max_total", "max_connecting", "backend")
         return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
+
+    def backend_states(self) -> list[tuple[str, int]]:
+        states = ("healthy", "failing", "full")
+        return [(state, int(state == self.metrics.backend)) for state in states]
 
     def wait_buckets(self) -> list[tuple[str, int]]:
         """For each upper bound, as Prometheus spells it, the waits that were no longer."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import redis
 
-from shardpool import Manager, Meta
+from shardpool import Manager, Meta, adapters
 from shardpool.adapters import PerProcess
 from shardpool.integrations._redis_metrics import IDLE, Tally, record_dial
 
@@ -23,6 +23,7 @@ class Connections(Manager[Any]):
         # An entry is added by the dial, and removed by whoever closes the connection or gives it
         # away. The dict's own lock guards those single steps.
         self.open = PerProcess(dict[Any, Tally])
+        self._outdated = adapters.OutdatedErrors()
 
     def connect(self) -> Any:
         if (owner := self._owner()) is None:  # Someone kept `.shardpool`, and dropped the rest.
@@ -31,6 +32,9 @@ class Connections(Manager[Any]):
             return conn
         started = time.monotonic()
         conn = owner.make_connection()
+        unlimited = getattr(conn, "socket_connect_timeout", 0) is None
+        if unlimited and "socket_connect_timeout" not in owner.connection_kwargs:
+            conn.socket_connect_timeout = adapters.CONNECT_TIMEOUT
         # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
         tally = self.open()[conn] = Tally(owner)
         try:
@@ -41,6 +45,12 @@ class Connections(Manager[Any]):
         tally.count_as(IDLE)
         record_dial(owner, started)
         return conn
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
+        return self._outdated(conn, error)
 
     def recycle(self, conn: Any, meta: Meta) -> None:
         if not hasattr(conn, "_sock"):

@@ -51,6 +51,7 @@ class Records(Manager[ConnectionPoolEntry]):
         self.spares = PerProcess(SimpleQueue[Record])
         # Each caller of `close_idle` adds its own list and removes it, in single steps.
         self._closers = PerProcess(dict[int, list[Record]])
+        self._outdated = adapters.OutdatedErrors()
         self._retired = False  # set once, by `retire`
         self._abandoned = False  # set once, by `abandon`
         self.pool = make_pool(self)
@@ -150,9 +151,16 @@ class Records(Manager[ConnectionPoolEntry]):
                 record.reusable = spare is not None
                 self.disconnect(record)
                 raise
+            self._outdated.opened(record.dbapi_connection)
         if self._most_idle is not None:
             self.returned()[record] = None  # Its caller may have gone.
         return record
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(getattr(error, "orig", None) or error)
+
+    def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
+        return self._outdated(record.dbapi_connection, error)
 
     def _spare(self) -> Record | None:
         """The pool closes a connection on one thread while it dials the next on another."""

@@ -18,7 +18,7 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from ._exported import BACKEND, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["instrument"]
 
@@ -66,6 +66,7 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
 
     level("shardpool.waiting", _figure("waiting"), "{request}", GAUGES["waiting"])
     level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
+    level("shardpool.backend", _backend, "", BACKEND)
     for figure, text in COUNTERS.items():
         if figure != "timeouts":
             total(f"shardpool.{figure}", _figure(figure), "", text)
@@ -93,6 +94,10 @@ def _by_state(reading: Reading) -> _Points:
 def _cap(reading: Reading) -> _Points:
     if reading.config.max_total is not None:
         yield reading.config.max_total, {}
+
+
+def _backend(reading: Reading) -> _Points:
+    return [(value, {"state": state}) for state, value in reading.backend_states()]
 
 
 def _waits(reading: Reading) -> _Points:

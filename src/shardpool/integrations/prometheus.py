@@ -10,7 +10,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ._exported import CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from ._exported import BACKEND, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["PoolCollector"]
 
@@ -49,12 +49,15 @@ def _families(readings: list[Reading]) -> Iterator[Metric]:
             yield family
 
     cap = GaugeMetricFamily("shardpool_max_connections", CAP, labels=["pool"])
+    backend = GaugeMetricFamily("shardpool_backend", BACKEND, labels=["pool", "state"])
     waits = CounterMetricFamily("shardpool_waits", WAITS, labels=["pool", "limit"])
     times = HistogramMetricFamily("shardpool_wait_seconds", "Time spent queued.", labels=["pool"])
     for reading in readings:
         if reading.config.max_total is not None:
             cap.add_metric([reading.name], reading.config.max_total)
+        for state, value in reading.backend_states():
+            backend.add_metric([reading.name, state], value)
         for limit, count in reading.waits_by_limit():
             waits.add_metric([reading.name, limit], count)
         times.add_metric([reading.name], reading.wait_buckets(), reading.metrics.wait_seconds)
-    yield from (cap, waits, times)
+    yield from (cap, backend, waits, times)

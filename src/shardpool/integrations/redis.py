@@ -27,6 +27,7 @@ from shardpool.adapters import (
     clean_url,
     drain,
     from_text,
+    report_error,
 )
 from shardpool.integrations._redis_connections import Connections, is_reusable
 from shardpool.integrations._redis_metrics import IDLE, USED, record_timeout, record_wait
@@ -56,8 +57,8 @@ class ConnectionPool(BlockingConnectionPool):
         connection_class: What `make_connection` makes.
         queue_class: Ignored, since idle connections are kept by thread and not in one queue.
         kwargs: `min_idle`, `max_lifetime`, `idle_timeout`, `max_uses`, `reap_interval`,
-            `max_waiters`, `max_connecting`, `leak_timeout` and `name` go to `shardpool.Pool`, and
-            the rest to each connection.
+            `max_waiters`, `max_connecting`, `retry_for`, `leak_timeout` and `name` go to
+            `shardpool.Pool`, and the rest to each connection.
     """
 
     _pool: Pool[Connection]  # Replaced whole, by `reset`.
@@ -161,6 +162,8 @@ class ConnectionPool(BlockingConnectionPool):
         finished = error is None or error is earlier_error or isinstance(error, _WHOLE_REPLY)
         keep = False
         try:
+            if error is not earlier_error and isinstance(error, redis.RedisError):
+                report_error(lease, error)
             if not finished:
                 connection.disconnect()  # Before a listener can take the late reply for its own.
             if self.owns_connection(connection):

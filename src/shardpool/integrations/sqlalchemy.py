@@ -24,6 +24,7 @@ from shardpool.adapters import (
     time_limit,
 )
 from shardpool.integrations._sqlalchemy_check import has_server
+from shardpool.integrations._sqlalchemy_events import listen_to
 from shardpool.integrations._sqlalchemy_record import ForkGuard, Record
 from shardpool.integrations._sqlalchemy_records import Records
 
@@ -40,6 +41,7 @@ class ShardPool(sqlalchemy.pool.Pool):
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         idle_timeout, leak_timeout, max_waiters, max_connecting: As for `shardpool.Pool`, all off
             by default.
+        retry_for: As for `shardpool.Pool`: how long callers wait for a server that has gone away.
     """
 
     _is_asyncio = False  # which `create_async_engine` refuses
@@ -57,6 +59,7 @@ class ShardPool(sqlalchemy.pool.Pool):
         leak_timeout: Duration | None = None,
         max_waiters: int | None = None,
         max_connecting: int | None = None,
+        retry_for: Duration | None = 5,
         **kw: Any,
     ) -> None:
         size = _whole_number("pool_size", pool_size, least=0)
@@ -73,9 +76,11 @@ class ShardPool(sqlalchemy.pool.Pool):
                 "leak_timeout": leak_timeout,
                 "max_waiters": max_waiters,
                 "max_connecting": max_connecting,
+                "retry_for": retry_for,
             }
         )
         self._records = self._new_records()  # Replaced whole by `dispose`.
+        listen_to(self._dialect)
 
     def _new_records(self) -> Records:
         size, overflow = self._size, self._max_overflow

@@ -11,7 +11,6 @@ from contextlib import suppress
 from ssl import SSLContext, create_default_context
 from typing import NamedTuple
 
-CONNECT_TIMEOUT = 10.0
 BACKLOG_PAUSE = 0.005
 
 

@@ -90,7 +90,8 @@ def needs_commit(conn: _AnyConnection) -> bool:
     if conn.closed:
         return False
     require_at_rest(conn)
-    return True
+    # A failed transaction can only roll back. `reset` does that, and first reads why it failed.
+    return can_commit(conn) or bool(conn._num_transactions or conn._tpc)
 
 
 def can_commit(conn: _AnyConnection) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from psycopg import ProgrammingError
+from psycopg import DatabaseError, ProgrammingError
 from psycopg.adapt import AdaptersMap
 
-from shardpool.adapters import callback, flag, watch
+from shardpool.adapters import CaughtError, OutdatedErrors, callback, flag, watch
 from shardpool.managers._psycopg_rules import can_commit, deliver_notifications, require_at_rest
 from shardpool.managers._steps import Steps
 
@@ -27,7 +27,7 @@ client_state = attrgetter(
 
 
 class Sessions:
-    """Applies a manager's `configure`, `reset`, `check` and `clean_session`. Never changes."""
+    """Applies a manager's `configure`, `reset`, `check` and `clean_session`. Any thread may."""
 
     def __init__(
         self, configure: _Hook, reset: _Hook, check: _Hook, clean_session: bool, *, awaited: bool
@@ -38,11 +38,13 @@ class Sessions:
         self._clean = flag("clean_session", clean_session)
         self.always_resets = self._clean or reset is not None
         self.always_checks = check is not None
+        self.outdated = OutdatedErrors()
 
     def set_up(self, conn: Any) -> Steps:
         as_dialed = _DriverSide(conn) if self._clean else None
         yield from self._run_configure(conn)
         conn._pool = _Baseline(conn, as_dialed)
+        self.outdated.opened(conn)
 
     def check(self, conn: Any) -> Steps:
         yield from _run_hook("check", self._check, conn)
@@ -50,6 +52,7 @@ class Sessions:
     def reset(self, conn: Any) -> Steps:
         baseline: _Baseline = conn._pool
         require_at_rest(conn)
+        caught = conn.pgconn.error_message
         yield conn.rollback()
         if baseline.as_dialed is None:
             yield from baseline.settings.restore(conn)
@@ -59,6 +62,8 @@ class Sessions:
             yield from baseline.as_dialed.restore(conn)
             yield from self._run_configure(conn)
         yield from _run_hook("reset", self._reset, conn)
+        if caught:
+            raise CaughtError(DatabaseError(caught.decode(errors="replace")))
 
     def _run_configure(self, conn: Any) -> Steps:
         if self._configure:

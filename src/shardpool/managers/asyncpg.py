@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import asyncpg
 
-from shardpool import AsyncManager, Meta
-from shardpool.adapters import LONGEST_PING, Duration, callback, flag, ping_threshold, watch
+from shardpool import AsyncManager, Meta, adapters
+from shardpool.adapters import Duration, callback, flag, ping_threshold, ping_timeout, watch
 from shardpool.managers._asyncpg_session import (
     at_rest,
     discard_session,
@@ -41,7 +41,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         check: Called before a connection is lent again. If it raises, the caller gets another.
         clean_session: At each return, discard the session's state and run `configure` again.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
-        connect_kwargs: Passed to `asyncpg.connect`.
+        connect_kwargs: Passed to `asyncpg.connect`. `timeout` is 10 s unless it is set.
     """
 
     immovable_reason = "an asyncpg connection works only on the event loop that opened it"
@@ -63,7 +63,9 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         self._check = callback("check", check, awaited=True)
         self._clean_session = flag("clean_session", clean_session)
         self._ping_after = ping_threshold(ping_after)
+        self._outdated = adapters.OutdatedErrors()
         self._connect_kwargs = connect_kwargs
+        connect_kwargs.setdefault("timeout", adapters.CONNECT_TIMEOUT)
         if clean_session:
             connection_class = connect_kwargs.get("connection_class", asyncpg.Connection)
             connect_kwargs["connection_class"] = tracking_codecs(connection_class)
@@ -80,6 +82,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         except BaseException:
             conn.terminate()
             raise
+        self._outdated.opened(conn)
         return conn
 
     async def recycle(self, conn: asyncpg.Connection, meta: Meta) -> None:
@@ -87,9 +90,15 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         # asyncpg reads whenever the loop turns, but the loop may not have turned since a close.
         readable = watch(conn._transport.get_extra_info("socket").fileno())
         if readable(0) or meta.idle_for >= self._ping_after:
-            await _ping(conn)
+            await _ping(conn, ping_timeout(meta.time_left))
         if self._check:
             await _run_hook("check", self._check, conn)
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def outdated(self, conn: asyncpg.Connection, error: Exception) -> adapters.Outdated:
+        return self._outdated(conn, error)
 
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
         return at_rest(conn)
@@ -163,9 +172,9 @@ async def _end_transaction(conn: asyncpg.Connection, verb: str) -> object:
     return await conn.execute(verb)
 
 
-async def _ping(conn: asyncpg.Connection) -> None:
+async def _ping(conn: asyncpg.Connection, seconds: float) -> None:
     try:
-        await conn.execute("select", timeout=LONGEST_PING)
+        await conn.execute("select", timeout=seconds)
     except (TimeoutError, asyncio.CancelledError):
         conn.terminate()  # A polite close would wait on the same silent network.
         raise

@@ -73,6 +73,7 @@ class DBAPI(Manager[_C]):
         self._defaults = adapters.PerProcess(dict[int, _Settings])
         # For a connection that a subclass has wrapped. Each dial replaces it whole.
         self._latest_defaults: _Settings = {}
+        self._outdated = adapters.OutdatedErrors()
 
     def connect(self) -> _C:
         conn = self._connect()
@@ -84,7 +85,14 @@ class DBAPI(Manager[_C]):
             raise
         defaults = {name: value for name, value in found if value is not _ABSENT}
         self._latest_defaults = self._defaults()[id(conn)] = defaults
+        self._outdated.opened(conn)
         return conn
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
+        return self._outdated(conn, error)
 
     def recycle(self, conn: _C, meta: Meta) -> None:
         adapters.check_connection(conn, meta, self._ping, self._ping_after)

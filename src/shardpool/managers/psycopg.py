@@ -12,10 +12,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingError
+from psycopg import AsyncConnection, Connection, ProgrammingError
 
-from shardpool import AsyncManager, Manager, Meta
-from shardpool.adapters import LONGEST_PING, Duration, callback, ping_threshold, ping_timeout
+from shardpool import AsyncManager, Manager, Meta, adapters
+from shardpool.adapters import Duration, callback, ping_threshold, ping_timeout
 from shardpool.managers._conninfo import dialing, require_text
 from shardpool.managers._psycopg_conninfo import parse
 from shardpool.managers._psycopg_rules import (
@@ -52,7 +52,7 @@ class Psycopg(Manager[_C]):
         clean_session: At each return, discard the session's state and run `configure` again.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connection_class: The class to open.
-        connect_kwargs: Passed to `psycopg.connect`.
+        connect_kwargs: Passed to `psycopg.connect`. `connect_timeout` is 10 s unless it is set.
     """
 
     def __init__(
@@ -75,7 +75,9 @@ class Psycopg(Manager[_C]):
 
     def connect(self) -> _C:
         with _dialing(self._conninfo(), self._connect_kwargs) as conninfo:
-            conn = self._connection_class.connect(conninfo, **self._connect_kwargs)
+            conn = self._connection_class.connect(
+                conninfo, **_timed(conninfo, self._connect_kwargs)
+            )
         try:
             run(self._sessions.set_up(conn))
         except BaseException:
@@ -93,7 +95,7 @@ class Psycopg(Manager[_C]):
             for _ in ping(conn):
                 left = deadline - time.monotonic()
                 if left <= 0 or not readable(left * 1000):
-                    raise OperationalError("the server did not answer a ping in time")
+                    raise TimeoutError("the server did not answer a ping in time")
         if self._sessions.always_checks:
             run(self._sessions.check(conn))
 
@@ -107,8 +109,15 @@ class Psycopg(Manager[_C]):
             or conn.pgconn.transaction_status
             or client_state(conn) != conn._pool.state
             or conn.lock.locked()
+            or conn.pgconn.error_message
         ):
             run(self._sessions.reset(conn))
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
+        return self._sessions.outdated(conn, error)
 
     def survives(self, conn: _C, error: Exception) -> bool:
         return at_rest(conn)
@@ -148,7 +157,9 @@ class AsyncPsycopg(AsyncManager[_A]):
         if inspect.isawaitable(conninfo := self._conninfo()):
             conninfo = await conninfo
         with _dialing(conninfo, self._connect_kwargs) as conninfo:
-            conn = await self._connection_class.connect(conninfo, **self._connect_kwargs)
+            conn = await self._connection_class.connect(
+                conninfo, **_timed(conninfo, self._connect_kwargs)
+            )
         try:
             await run_async(self._sessions.set_up(conn))
         except BaseException:
@@ -160,7 +171,7 @@ class AsyncPsycopg(AsyncManager[_A]):
         readable = conn._pool.readable
         if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
             loop, descriptor, arrived = asyncio.get_running_loop(), conn.fileno(), asyncio.Event()
-            async with asyncio.timeout(LONGEST_PING):
+            async with asyncio.timeout(ping_timeout(meta.time_left)):
                 for _ in ping(conn):
                     # Watched only while waiting: a read that fails closes the descriptor.
                     loop.add_reader(descriptor, arrived.set)
@@ -182,8 +193,15 @@ class AsyncPsycopg(AsyncManager[_A]):
             or conn.pgconn.transaction_status
             or client_state(conn) != conn._pool.state
             or conn.lock.locked()
+            or conn.pgconn.error_message
         ):
             await run_async(self._sessions.reset(conn))
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def outdated(self, conn: _A, error: Exception) -> adapters.Outdated:
+        return self._sessions.outdated(conn, error)
 
     def survives(self, conn: _A, error: Exception) -> bool:
         return at_rest(conn)
@@ -211,3 +229,7 @@ def _as_function(conninfo: str | Callable[[], Any]) -> Callable[[], Any]:
 
 def _dialing(conninfo: object, keywords: dict[str, Any]) -> AbstractContextManager[str]:
     return dialing("conninfo", conninfo, keywords, parse, ProgrammingError)
+
+
+def _timed(conninfo: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    return keywords | adapters.libpq_timeout(conninfo, keywords)

@@ -23,6 +23,9 @@ class _Sockets(Manager[socket.socket]):
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._timeout = adapters.time_limit("timeout", timeout)
 
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
     def recycle(self, conn: socket.socket, meta: Meta) -> None:
         # Read rather than poll: a healthy TLS socket is readable while session tickets wait on it.
         conn.setblocking(False)
@@ -56,7 +59,7 @@ class TCP(_Sockets):
         *,
         ssl: SSLContext | bool | None = None,
         server_hostname: str | None = None,
-        connect_timeout: float | timedelta | None = _endpoints.CONNECT_TIMEOUT,
+        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
         timeout: float | timedelta | None = None,
     ) -> None:
         super().__init__(connect_timeout, timeout)
@@ -90,7 +93,7 @@ class Unix(_Sockets):
         self,
         path: str | bytes | os.PathLike[str],
         *,
-        connect_timeout: float | timedelta | None = _endpoints.CONNECT_TIMEOUT,
+        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
         timeout: float | timedelta | None = None,
     ) -> None:
         super().__init__(connect_timeout, timeout)

@@ -30,6 +30,9 @@ class _Streams(AsyncManager[_Stream]):
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._limit = limit
 
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
     async def recycle(self, conn: _Stream, meta: Meta) -> None:
         # The kernel may hold what the loop has yet to see. Only the loop can tell a TLS session
         # ticket from data, so it gets a turn to read, and then we look again.
@@ -116,7 +119,7 @@ class TCP(_Streams):
         *,
         ssl: SSLContext | bool | None = None,
         server_hostname: str | None = None,
-        connect_timeout: float | timedelta | None = _endpoints.CONNECT_TIMEOUT,
+        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
         limit: int = _BUFFER_LIMIT,
     ) -> None:
         super().__init__(connect_timeout, limit)
@@ -148,7 +151,7 @@ class Unix(_Streams):
         self,
         path: str | bytes | os.PathLike[str],
         *,
-        connect_timeout: float | timedelta | None = _endpoints.CONNECT_TIMEOUT,
+        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
         limit: int = _BUFFER_LIMIT,
     ) -> None:
         super().__init__(connect_timeout, limit)

@@ -120,6 +120,7 @@ typedef struct {
     bool moves_freely, direct, coarse;
 
     _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked;
+    coarse_clock clock;
     queue_shard in_queue;
     cache cache;
 } Shard;

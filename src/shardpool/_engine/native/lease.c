@@ -111,7 +111,7 @@ return_clean(Lease *lease, bool commit)
     if (commit && shard->commit && (trouble = call_hook(shard, shard->commit, conn, NULL)))
         return resume_return(lease, names.after_commit, trouble);
     Connection *connection = PEEK(lease->connection);
-    double moment = shard->coarse ? COARSE_NOW() : now();
+    double moment = shard->coarse ? coarse_now(&shard->clock) : now();
     if (connection == NULL || !usable(flags_of(shard), connection, moment))
         return slow_return(lease, false, Py_None);
     trouble = shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;

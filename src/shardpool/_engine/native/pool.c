@@ -149,7 +149,7 @@ checkout(Pool *pool, const void *loop, PyObject *timeout)
     else if (result != NULL && direct) {
         Lease *lease = (Lease *)result;
         PyObject *time_left = timeout == Py_Ellipsis ? shard->timeout : timeout, *trouble = NULL;
-        double moment = shard->coarse ? COARSE_NOW() + coarse_tick : now();
+        double moment = shard->coarse ? coarse_now(&shard->clock) + coarse_tick : now();
         if (!check_and_hand_out(lease, time_left, moment, &trouble)) {
             double started = shard->coarse ? now() : moment;
             Py_SETREF(result, slow_checkout(pool, timeout, started, lease, trouble, NULL));

@@ -75,6 +75,20 @@ queue_first_in(WaitQueue *Py_UNUSED(self), PyObject *shard)
 }
 
 static PyObject *
+queue_all_in(WaitQueue *Py_UNUSED(self), PyObject *shard)
+{
+    if (!expect(shard, &ShardType) || !shard_ready((Shard *)shard))
+        return NULL;
+    queue_shard *listed = &((Shard *)shard)->in_queue;
+    PyObject *all = PyList_New(0);
+    for (node *at = listed->waiters.next; all != NULL && at != &listed->waiters; at = at->next) {
+        if (PyList_Append(all, (PyObject *)waiter_of((waiter *)at)) < 0)
+            Py_CLEAR(all);
+    }
+    return all;
+}
+
+static PyObject *
 queue_lock(PyObject *self, void *Py_UNUSED(closure))
 {
     return Py_NewRef(self);
@@ -108,6 +122,7 @@ PyTypeObject WaitQueueType = {
         {"first", METHOD(queue_first), METH_NOARGS, NULL},
         {"first_queued", METHOD(queue_first_queued), METH_NOARGS, NULL},
         {"first_in", METHOD(queue_first_in), METH_O, NULL},
+        {"all_in", METHOD(queue_all_in), METH_O, NULL},
         {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
         {0},
     },

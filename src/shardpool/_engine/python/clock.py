@@ -1,6 +1,17 @@
-"""The clock."""
+"""The clock. It counts the time that the machine sleeps, in which connections age and die."""
 
-from time import monotonic
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+monotonic: Callable[[], float]
+if sys.platform == "linux":
+    monotonic = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+elif sys.platform == "darwin":
+    monotonic = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+else:
+    monotonic = time.monotonic
 
 skew = 0.0  # written only by tests
 

@@ -1,12 +1,11 @@
 """A lease's one-shot state, and the clean return."""
 
-from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..._errors import PoolError
 from . import clock
-from .clock import now
+from .clock import monotonic, now
 
 if TYPE_CHECKING:
     from .shard import ShardBase

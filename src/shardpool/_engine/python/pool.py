@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from time import monotonic
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
 from . import clock
-from .clock import now
+from .clock import monotonic, now
 from .shard import ShardBase
 
 L = TypeVar("L")

@@ -64,6 +64,9 @@ class WaitQueue(Generic[W]):
     def first_in(self, shard: "ShardBase[Any]") -> W | None:
         return shard.waiters[0] if shard.waiters else None  # type: ignore[return-value]
 
+    def all_in(self, shard: "ShardBase[Any]") -> list[W]:
+        return shard.waiters.copy()  # type: ignore[return-value]
+
     def try_join(self, waiter: W) -> bool:
         """Queue a newcomer, if all that it can do is to wait for a return."""
         shard = waiter.shard

@@ -8,7 +8,7 @@ from typing import Any
 from psycopg import Connection
 
 from shardpool import Lease
-from shardpool.adapters import PerProcess
+from shardpool.adapters import PerProcess, report_error
 
 this_process = PerProcess(object)
 """Gives an object that stands for this process, and another in each forked child."""
@@ -34,6 +34,11 @@ class Loan:
     def active(self) -> bool:
         """Whether the borrower may still use the connection."""
         return self._process is this_process() and bool(self._open)
+
+    def report(self, error: BaseException) -> None:
+        """Show the pool an error that the borrower met. This does not end the loan."""
+        for lease in self._open.copy():
+            report_error(lease, error)
 
     def release(self) -> None:
         """Return the connection to the pool."""

@@ -27,7 +27,7 @@ _UNSUPPORTED = {
     "configure": _SET_BY_DJANGO,
     "open": _SET_BY_DJANGO,
     "close_returns": "Django would go on using a connection that had returned to the pool",
-    "reconnect_failed": "a failed dial raises in the caller, and is not retried in the background",
+    "reconnect_failed": "the pool never gives up; after retry_for, its callers get the error",
 }
 _WORDS = {"true": True, "1": True, "false": False, "0": False, "none": None, "": None}
 

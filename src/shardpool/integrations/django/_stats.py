@@ -16,10 +16,10 @@ def gauges(now: Metrics) -> dict[str, int]:
 def counters(window: Metrics) -> dict[str, int]:
     """As in psycopg_pool, those that are 0 are left out."""
     counts = {
-        "requests_num": window.acquires + window.timeouts,
+        "requests_num": window.acquires + window.timeouts + window.rejected,
         "requests_queued": window.waits,
         "requests_wait_ms": int(window.wait_seconds * 1000),
-        "requests_errors": window.timeouts,
+        "requests_errors": window.timeouts + window.rejected,
         "returns_bad": window.poisoned + window.reset_failures,
         "connections_num": window.created + window.connect_failures,
         "connections_errors": window.connect_failures,

@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.postgresql import base as postgresql
+from django.db.utils import DatabaseErrorWrapper
+from django.utils.functional import cached_property
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
@@ -55,6 +57,16 @@ class _CheckedForFork(Generic[_T]):
         wrapper.__dict__.pop(self._name, None)
 
 
+class _ReportingErrors(DatabaseErrorWrapper):  # type: ignore[misc]
+    """Django handles its views' errors, so the pool would not see them otherwise."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            if loan := Loan.of(self.wrapper.connection):
+                loan.report(error)
+            super().__exit__(kind, error, traceback)
+
+
 class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
     """One thread's handle on one database, as Django makes them. One thread uses it at a time."""
 
@@ -73,6 +85,10 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
             return None
         key = self._pool_key()
         return _pools.get(key) or _pools.setdefault(key, self._make_pool())
+
+    @cached_property  # type: ignore[untyped-decorator]
+    def wrap_database_errors(self) -> _ReportingErrors:
+        return _ReportingErrors(self)
 
     def close_pool(self) -> None:
         # Other aliases of the database go too: a test mirror's connections would stop its DROP.

@@ -1,0 +1,97 @@
+"""Is the backend well? The results of dials say. Guarded by the pool's lock."""
+
+from collections import deque
+from math import inf
+from typing import NamedTuple
+
+from .._config import Config
+from .._engine import now
+from .._metrics import BackendState
+from .stats import Stats
+
+KEEPS_FAILING = 5
+"""Failed dials in a row from which dials are paced."""
+
+FULL_FOR = 10.0
+"""Seconds for which a backend counts as full, after it has said so."""
+
+HANGS_UP_FOR = 2.0
+"""Seconds after such a refusal in which a broken dial is another: Redis hangs up as it refuses."""
+
+NEW_OUTAGE_AFTER = 120.0
+"""Seconds without a dial after which a failure begins a new outage, as the last may have ended."""
+
+
+class Failure(NamedTuple):
+    """What a dial raised, and what the manager makes of it."""
+
+    error: BaseException
+    retryable: bool = False
+    full: bool = False
+
+
+class Health:
+    def __init__(self, config: Config, stats: Stats) -> None:
+        self.state: BackendState = "healthy"
+        self.has_answered = False
+        self.failure: Failure | None = None  # the latest, until a dial succeeds
+        self.failures = 0  # in a row
+        self.failed_at = self.changed_at = -inf
+        # Log records, as nothing logs under the lock. Whoever pops one, without it, logs it.
+        self.news: deque[tuple[str, BaseException | None]] = deque()
+        self._retry_for = inf if config.retry_for is None else config.retry_for
+        self._stats = stats
+        self._failing_since = self._refused_at = -inf
+
+    @property
+    def full(self) -> bool:
+        return self.state == "full"
+
+    def will_retry(self, failure: Failure) -> bool:
+        """Whether callers should wait for a later dial to succeed."""
+        in_time = self.failure is None or now() - self._failing_since < self._retry_for
+        return failure.full or (failure.retryable and self.has_answered and in_time)
+
+    def succeeded(self) -> None:
+        self.has_answered, self.failure, self.failures = True, None, 0
+        if self.state == "failing":
+            self._recover("the backend is back")
+
+    def failed(self, failure: Failure) -> Failure:
+        """Gives the failure as it is to be understood."""
+        moment, last = now(), self.failure
+        if failure.full:
+            self.has_answered, self._refused_at = True, moment
+            self._stats.count("refused_as_full")
+        elif failure.retryable and moment - self._refused_at < HANGS_UP_FOR:
+            failure = failure._replace(full=True)
+        if last is None or last.full or moment - self.failed_at > NEW_OUTAGE_AFTER:
+            self._failing_since = moment
+        self.failure, self.failed_at = failure, moment
+        self.failures += 1
+        cause = type(failure.error).__name__  # its text may hold a password
+        if failure.full:
+            self._decline("full", f"the backend is full ({cause})", failure.error)
+        elif (failure.retryable and self.has_answered) or self.failures >= KEEPS_FAILING:
+            self._decline("failing", f"dials are failing ({cause})", failure.error)
+        return failure
+
+    def dials_hang(self) -> None:
+        if self.state == "healthy" and self.has_answered:
+            self._decline("failing", "dials get no answer", None)
+
+    def review(self) -> None:
+        """A backend never says that it has room again, so its refusal lapses."""
+        if self.full and now() - self._refused_at >= FULL_FOR:
+            self.failure, self.failures = None, 0
+            self._recover("the backend has stopped refusing dials")
+
+    def _decline(self, state: BackendState, why: str, error: BaseException | None) -> None:
+        if state != self.state:
+            self.state, self.changed_at = state, now()
+            self._stats.count("outages", state == "failing")
+            self.news.append((why, error))
+
+    def _recover(self, what: str) -> None:
+        self.state = "healthy"
+        self.news.append((f"{what}, after {now() - self.changed_at:.1f} s", None))

@@ -1,0 +1,288 @@
+"""Dials that fail: who waits, who gets the error, and how often the backend is asked."""
+
+import logging
+from itertools import pairwise
+
+import pytest
+
+from shardpool import PoolTimeout, TooManyWaiters, adapters
+from shardpool._engine import advance_clock
+from shardpool._state.health import KEEPS_FAILING
+from tests.faults.checks import assert_full_capacity, cappable, movable, results
+from tests.support.backend import CHECKS, Down, Fault
+from tests.support.threads import PATIENCE, eventually
+
+LONG = 100  # seconds that pass only when a test moves the clock
+
+
+def go_down(rig, actor, error=Down):
+    """Let the backend work, and then lose it and its connections."""
+    actor.discard(actor.acquire())
+    rig.backend.outage = error
+
+
+def more_dials(rig, count):
+    failures = rig.pool.metrics().connect_failures
+    eventually(lambda: rig.pool.metrics().connect_failures >= failures + count)
+
+
+def errors(futures):
+    return [future.exception(PATIENCE) for future in futures]
+
+
+@movable
+@pytest.mark.parametrize("error", [Fault, Down])
+def test_a_caller_whose_dial_fails_gets_another_shards_idle_connection(rig, error):
+    a, b = rig.start(2, retry_for=0)
+    conns = a.use()
+    rig.backend.outage = error
+    assert b.use() == conns
+    rig.expect(connect_failures=1, stolen=1)
+
+
+@movable
+@pytest.mark.parametrize("error", [Fault, Down])
+def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error):
+    a, b = rig.start(2, retry_for=0, max_size=1)
+    conn = (lease := a.acquire()).conn
+    rig.backend.outage = error
+    waiting = b.start_acquire()
+    rig.expect(connect_failures=1, pending=1)
+    a.release(lease)
+    assert waiting.result(PATIENCE).conn is conn
+    rig.expect(connect_failures=1)
+    b.release(waiting.result())
+
+
+@movable
+def test_a_lease_that_never_comes_back_does_not_keep_callers_waiting(rig):
+    a, b = rig.start(2, acquire_timeout=None)
+    lease = a.acquire()
+    rig.backend.outage = Fault
+    waiting = b.start_acquire()
+    rig.expect(connect_failures=1, pending=1)
+    advance_clock(6)
+    assert type(waiting.exception(PATIENCE)) is Fault
+    a.release(lease)
+
+
+@movable
+def test_a_caller_who_waited_for_a_working_connection_gets_a_timeout(rig):
+    a, b = rig.start(2)
+    lease = a.acquire()
+    rig.backend.outage = Fault
+    waiting = b.start_acquire(3)
+    rig.expect(connect_failures=1, pending=1)
+    advance_clock(3)
+    error = waiting.exception(PATIENCE)
+    assert (type(error), type(error.__cause__)) == (PoolTimeout, Fault)
+    a.release(lease)
+
+
+@movable
+def test_leases_are_not_waited_for_once_their_siblings_have_died(rig):
+    a, b = rig.start(2, hooks=CHECKS, retry_for=0, acquire_timeout=None)
+    lease = a.acquire()
+    b.use()
+    rig.backend.fail("recycle")
+    rig.backend.outage = Down
+    with pytest.raises(Down):
+        b.acquire()
+    rig.expect(connect_failures=1)
+    a.release(lease)
+
+
+@pytest.mark.kinds("threads", "bound-threads")
+def test_a_thread_does_not_wait_for_what_it_holds_itself(rig):
+    a = rig.start(acquire_timeout=None)
+    lease = a.acquire()
+    rig.backend.fail("connect")
+    with pytest.raises(Fault):
+        a.acquire()
+    a.release(lease)
+
+
+@movable
+def test_a_refusal_that_outruns_a_success_fails_nobody(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.SLOW", LONG)
+    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", LONG)
+    a, b = rig.start(2, acquire_timeout=None)
+    slow = rig.backend.hang("connect")
+    first = a.start_acquire()
+    slow.reached()
+    rig.backend.outage = Fault
+    second = b.start_acquire()
+    rig.expect(connect_failures=1)
+    slow.open()
+    a.release(first.result(PATIENCE))
+    b.release(second.result(PATIENCE))
+
+
+def test_a_short_outage_fails_nobody_and_is_logged_twice(rig, caplog):
+    actors = rig.start(4, retry_for=LONG, name="db")
+    go_down(rig, actors[0])
+    waiting = [actor.start_acquire() for actor in actors]
+    more_dials(rig, KEEPS_FAILING + 4)
+    rig.expect(backend="failing", pending=4)
+
+    rig.backend.outage = None
+
+    for actor, lease in zip(actors, results(waiting), strict=True):
+        actor.release(lease)
+    rig.expect(backend="healthy", outages=1, timeouts=0)
+    assert rig.pool.metrics().retries >= KEEPS_FAILING
+    eventually(lambda: len(caplog.records) >= 2)
+    start, end = caplog.records
+    assert (start.levelno, start.message) == (
+        logging.WARNING,
+        "pool 'db': dials are failing (Down)",
+    )
+    assert end.message.startswith("pool 'db': the backend is back, after ")
+
+
+def test_past_retry_for_every_caller_gets_the_next_dials_error(rig):
+    actors = rig.start(6, retry_for=LONG, acquire_timeout=None)
+    go_down(rig, actors[0])
+    waiting = [actor.start_acquire() for actor in actors]
+    more_dials(rig, KEEPS_FAILING + 6)
+    advance_clock(LONG)
+
+    raised = errors(waiting) + errors([actor.start_acquire() for actor in actors])
+
+    assert {(type(error), str(error)) for error in raised} == {(Down, "refused")}
+    assert len(set(map(id, raised))) == len(raised)
+    rig.expect(timeouts=0)
+    rig.backend.outage = None
+    eventually(lambda: not rig.backend.running["connect"])
+    actors[0].use()  # and no refusal is left over
+
+
+@cappable
+def test_probing_goes_on_with_no_callers(rig):
+    a = rig.start(retry_for=0)
+    go_down(rig, a)
+    with pytest.raises(Down):
+        a.acquire()
+    more_dials(rig, 2)
+    rig.backend.outage = None
+    rig.expect(backend="healthy", idle=1)
+
+
+def test_a_caller_whose_time_ends_in_an_outage_gets_the_drivers_error(rig):
+    a = rig.start(retry_for=None)
+    go_down(rig, a)
+    waiting = a.start_acquire(LONG)
+    more_dials(rig, KEEPS_FAILING + 1)
+    advance_clock(LONG)
+    assert type(waiting.exception(PATIENCE)) is Down
+
+
+@pytest.mark.parametrize(
+    ("error", "worked", "retry_for"), [(Fault, True, 5), (Down, False, 5), (Down, True, 0)]
+)
+def test_a_wrong_password_or_address_fails_on_the_first_dial(rig, error, worked, retry_for):
+    a = rig.start(retry_for=retry_for)
+    if worked:
+        go_down(rig, a)
+    rig.backend.fail("connect", error=(raised := error()))
+    assert a.start_acquire().exception(PATIENCE) is raised
+
+
+@pytest.mark.parametrize("error", [Fault, Down])
+def test_failing_dials_are_paced_with_jitter_however_many_call(rig, error):
+    actors = rig.start(8, retry_for=0, max_waiters=0)
+    go_down(rig, actors[0], error)
+    while rig.pool.metrics().connect_failures < KEEPS_FAILING:
+        errors([actors[0].start_acquire()])
+    starts = []
+    pacer = rig.pool._runner.state.dialer.pacer
+    started = pacer.started
+    pacer.started = lambda dial: (started(dial), starts.append(dial.started))
+
+    while len(starts) < 6:
+        raised = errors([actor.start_acquire() for actor in actors])
+        assert set(map(type, raised)) == {error}
+
+    pauses = [later - earlier for earlier, later in pairwise(starts)]
+    assert min(pauses) >= 0.1
+    assert max(pauses) - min(pauses) > 0.001
+
+
+@cappable
+def test_the_end_of_an_outage_lets_the_crowd_in_by_degrees(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.RAMP", LONG)
+    actors = rig.start(8, retry_for=LONG, max_total=8)
+    go_down(rig, actors[0])
+    waiting = [actor.start_acquire() for actor in actors]
+    more_dials(rig, KEEPS_FAILING + 8)
+    monkeypatch.setattr("shardpool._state.pacer.PACE", 1)
+    rig.expect(waiting=8)
+    with rig.backend.lock:
+        rig.backend.plan("connect", [None])
+        gate = rig.backend.go_silent()
+    gate.reached(2)
+    rig.expect(created=2, waiting=5)
+    gate.open()
+    for actor, lease in zip(actors, results(waiting), strict=True):
+        actor.release(lease)
+    assert_full_capacity(rig, actors[0])
+
+
+@cappable
+def test_the_failure_of_a_dial_from_before_the_recovery_is_old_news(rig):
+    a, b = rig.start(2, retry_for=0, max_size=2)
+    go_down(rig, a, None)
+    old = rig.backend.hang("connect")
+    waiting = a.start_acquire()
+    old.reached()
+    b.discard(b.acquire())
+    old.open(Down())
+    a.release(waiting.result(PATIENCE))
+    rig.expect(backend="healthy", outages=0, connect_failures=1)
+
+
+def test_max_waiters_holds_in_an_outage(rig):
+    a, b = rig.start(2, retry_for=LONG, max_waiters=0)
+    go_down(rig, a)
+    waiting = a.start_acquire()
+    more_dials(rig, KEEPS_FAILING)
+    eventually(lambda: type(b.start_acquire(0.01).exception(PATIENCE)) is TooManyWaiters)
+    rig.expect(rejected=1)
+    rig.backend.outage = None
+    a.release(waiting.result(PATIENCE))
+
+
+@pytest.mark.kinds("threads")
+def test_a_caller_who_will_not_queue_gets_the_next_dials_result(rig):
+    a = rig.start(retry_for=LONG)
+    go_down(rig, a)
+    for _ in range(KEEPS_FAILING + 2):
+        with pytest.raises(Down):
+            adapters.acquire(rig.pool, 0)
+    rig.backend.outage = None
+    eventually(lambda: not rig.backend.running["connect"])
+    adapters.acquire(rig.pool, 0).release()
+
+
+def test_warm_waits_for_its_turn_to_dial(rig):
+    a = rig.start(min_idle=2)
+    rig.backend.outage = Fault
+    for _ in range(KEEPS_FAILING + 2):
+        with pytest.raises(Fault):
+            a.do(rig.pool.warm)
+    rig.backend.outage = None
+    a.do(rig.pool.warm)
+    rig.expect(idle=2)
+
+
+def test_an_error_that_cannot_be_copied_is_shared_as_it_is(rig):
+    class Odd(Down):
+        def __init__(self, text, *, code=None):
+            super().__init__(text, code)
+
+    a = rig.start(retry_for=None)
+    go_down(rig, a, Odd)
+    waiting = a.start_acquire(LONG)
+    more_dials(rig, KEEPS_FAILING + 1)
+    advance_clock(LONG)
+    assert type(waiting.exception(PATIENCE)) is Odd
