@@ -266,6 +266,14 @@ def bench(session, version):
 
 
 @nox.session(default=False)
+def drills(session):
+    """Put shardpool and its peers through restarts, full servers and failovers."""
+    environment = with_shardpool(session, "3.13t")
+    environment.install("-r", "stress/drills/requirements.txt")
+    environment.run("-m", "stress.drills", *session.posargs)
+
+
+@nox.session(default=False)
 def charts(session):
     """Draw docs/charts, and print the table, from results saved by `bench -- --json FILE`."""
     environment = Environment(session, "3.14t").install("matplotlib")

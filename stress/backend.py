@@ -1,6 +1,7 @@
 """What a pool's manager talks to: it keeps the books, and is slow or fails when told to."""
 
 from contextlib import contextmanager
+from math import inf
 
 CHECKS = ("recycle", "commit", "reset")
 MOVES = ("detach", "attach")
@@ -8,6 +9,10 @@ MOVES = ("detach", "attach")
 
 class Fault(Exception):
     """A failure made on purpose."""
+
+
+class Unreachable(Fault):
+    """The one kind that the manager calls retryable."""
 
 
 class NoWire:
@@ -32,14 +37,32 @@ class Backend:
         self._side = side
         self._random = random  # shared: each draw is atomic
         self._delay, self._flakiness = delay, flakiness  # anyone may zero them
+        # What dials meet. One thread at a time replaces these.
+        self.down = False
+        self.admits = inf
+        self.hangs = None  # an event; a dial that finds one waits for it
 
     def heal(self):
         self._delay = self._flakiness = 0
+        self.down, self.admits = False, inf
+        hangs, self.hangs = self.hangs, None
+        if hangs is not None:
+            hangs.set()
+
+    def retryable(self, error):
+        return isinstance(error, Unreachable)
 
     async def connect(self):
         conn = self.books.begin_dial()
         try:
             await self._misbehave(10)
+            hangs = self.hangs
+            while hangs is not None and not hangs.is_set():
+                await self._side.sleep(0.005)
+            if self.down:
+                raise Unreachable("connection refused")
+            if len(self.books.open) >= self.admits:
+                raise Unreachable("too many connections")
             conn.wire = await self.wire.connect()
         except BaseException:
             self.books.end_dial(conn, opened=False)
@@ -58,6 +81,8 @@ class Backend:
     async def recycle(self, conn, meta):
         with self._call("recycle", conn):
             await self._misbehave(1)
+            if self.down:
+                raise Fault
             await self.wire.recycle(conn.wire, meta)
 
     async def commit(self, conn):

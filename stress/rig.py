@@ -97,7 +97,7 @@ class Rig:
             try:
                 await self.side.sleep(pause)
             finally:
-                await self._end(lease, ending)
+                await self.end(lease, ending)
 
     def invalidate(self):
         self.books.retire_all(self.pool.invalidate)
@@ -122,7 +122,7 @@ class Rig:
             if ending == "raise":
                 raise Fault
 
-    async def _end(self, lease, ending):
+    async def end(self, lease, ending):
         conn = lease.conn
         if ending == "take":
             self._keep(conn)

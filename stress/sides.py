@@ -34,6 +34,7 @@ def _blocking(hook):
 
 class _Manager(shardpool.Manager):
     def __init__(self, backend, hooks):
+        self.retryable = backend.retryable
         for name in ("connect", "disconnect", *hooks):
             setattr(self, name, _blocking(getattr(backend, name)))
 
@@ -42,6 +43,7 @@ class _Manager(shardpool.Manager):
 
 class _AsyncManager(shardpool.AsyncManager):
     def __init__(self, backend, hooks):
+        self.retryable = backend.retryable
         for name in ("connect", "disconnect", *hooks):
             hook = getattr(backend, name)
             setattr(self, name, _blocking(hook) if name in PLAIN_HOOKS else hook)

@@ -4,12 +4,13 @@ from .executor import threadpool
 from .interruptions import cancellation, signals
 from .load import churn, crowd, reservoir, skewed, steady, wakeups
 from .network import fork, restart, silence
+from .outages import flapping, full, hanging
 from .races import close, faults, invalidate
 
 WORKLOADS = {
     workload.__name__: workload
     for workload in (
         steady, skewed, crowd, churn, wakeups, reservoir, faults, cancellation, invalidate, close,
-        signals, fork, restart, silence, threadpool,
+        signals, fork, restart, silence, flapping, full, hanging, threadpool,
     )
 }  # fmt: skip

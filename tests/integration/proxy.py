@@ -4,6 +4,7 @@ import asyncio
 import socket
 import struct
 import threading
+import time
 
 from tests.integration.servers import HOST
 
@@ -11,11 +12,17 @@ from tests.integration.servers import HOST
 class Proxy:
     """Forwards `port` to a server on this machine, until told to misbehave.
 
-    All state belongs to the proxy's own loop thread. Other threads only read `sent`.
+    All state belongs to the proxy's own loop thread. Other threads only read `sent` and `dials`,
+    and replace `target`.
     """
 
     def __init__(self, server_port):
-        self._server_port = server_port
+        self.target = server_port
+        self.dials = []
+        """When each client came."""
+        self._forgotten = set()  # both writers of each flow
+        self._forgets_new = False
+        self._give_up_after = None
         self._clients = []
         self._writers = []
         self._flowing = asyncio.Event()
@@ -43,6 +50,20 @@ class Proxy:
 
     def resume(self):
         self._call(self._flowing.set)
+        self._forgets_new = False
+
+    def forget(self, *, new_too=False, give_up_after=None):
+        """Drop all that the present flows send, for good, as a NAT does; new ones until `resume`.
+
+        `give_up_after` stands for a client's `tcp_user_timeout`, which a proxy would defeat: a flow
+        is reset that many seconds after it first sends in vain.
+        """
+
+        def forget():
+            self._forgotten.update(self._writers)
+            self._forgets_new, self._give_up_after = new_too, give_up_after
+
+        self._call(forget)
 
     def inject(self, data):
         """Send the newest client `data`, as if from the server."""
@@ -74,35 +95,48 @@ class Proxy:
     async def _serve(self, from_client, to_client):
         self._clients.append(to_client)
         self._writers.append(to_client)
+        self.dials.append(time.monotonic())
+        if self._forgets_new:
+            self._forgotten.add(to_client)
+            await self._copy(from_client, to_client, to_client)
+            return
         try:
-            from_server, to_server = await asyncio.open_connection(HOST, self._server_port)
+            from_server, to_server = await asyncio.open_connection(HOST, self.target)
         except OSError:
             to_client.close()
             return
         self._writers.append(to_server)
         await asyncio.gather(
-            self._copy(from_client, to_server, counted=True), self._copy(from_server, to_client)
+            self._copy(from_client, to_server, to_client), self._copy(from_server, to_client)
         )
 
-    async def _copy(self, reader, writer, counted=False):
+    async def _copy(self, reader, writer, client=None):
         try:
             while data := await reader.read(65536):
-                if counted:
+                if client:
                     self.sent += len(data)
                 await self._flowing.wait()
-                if not writer.is_closing():
+                if writer in self._forgotten:
+                    if client and self._give_up_after is not None:
+                        self._loop.call_later(self._give_up_after, client.transport.abort)
+                elif not writer.is_closing():
                     writer.write(data)
         except OSError:
             pass
         await self._flowing.wait()
-        writer.close()
+        if client or writer not in self._forgotten:
+            writer.close()
+
+    def _abort_all(self):
+        """Gives the tasks that are still at work."""
+        for writer in self._writers:
+            writer.transport.abort()
+        return asyncio.all_tasks() - {asyncio.current_task()}
 
     async def _shut_down(self):
         self._listener.close()
         self._flowing.set()
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for writer in self._writers:
-                writer.transport.abort()
+        while tasks := self._abort_all():
             await asyncio.wait(tasks, timeout=0.05)
         # Collects the resets, which asyncio would log as never retrieved.
         await asyncio.gather(*(w.wait_closed() for w in self._writers), return_exceptions=True)

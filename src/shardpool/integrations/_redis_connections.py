@@ -5,6 +5,8 @@ They are typed `Any` here: `connection_class` can be any class, and redis-py's o
 
 import time
 import weakref
+from contextlib import suppress
+from socket import socket
 from typing import Any
 
 import redis
@@ -17,7 +19,8 @@ from shardpool.integrations._redis_metrics import IDLE, Tally, record_dial
 class Connections(Manager[Any]):
     """Gets each connection from its owner's `make_connection()`, and knows which are open."""
 
-    def __init__(self, owner: redis.ConnectionPool) -> None:
+    def __init__(self, owner: redis.ConnectionPool, ping_after: float) -> None:
+        self._ping_after = ping_after
         self._owner = weakref.ref(owner)  # so that dropping the owner closes its connections
         self._class, self._kwargs = owner.connection_class, owner.connection_kwargs
         # An entry is added by the dial, and removed by whoever closes the connection or gives it
@@ -58,6 +61,8 @@ class Connections(Manager[Any]):
         # `can_read` raises if the server has closed, and would dial if we had.
         if not is_reusable(conn) or conn.can_read():
             raise redis.ConnectionError("the connection is closed, or has an unread reply")
+        if meta.idle_for >= self._ping_after and isinstance(getattr(conn, "_sock", None), socket):
+            _ping(conn, adapters.ping_timeout(meta.time_left))
         conn.re_auth()
 
     def disconnect(self, conn: Any) -> None:
@@ -71,6 +76,14 @@ class Connections(Manager[Any]):
     def count_as(self, conn: Any, state: object) -> None:
         if tally := self.open().get(conn):
             tally.count_as(state)
+
+
+def _ping(conn: Any, seconds: float) -> None:
+    conn.send_command("PING", check_health=False)
+    if not conn.can_read(timeout=seconds):
+        raise TimeoutError("the server did not answer a ping in time")
+    with suppress(redis.ResponseError):  # A user who may not ping has had an answer all the same.
+        conn.read_response()
 
 
 def is_reusable(conn: Any) -> bool:

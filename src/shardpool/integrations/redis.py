@@ -27,6 +27,7 @@ from shardpool.adapters import (
     clean_url,
     drain,
     from_text,
+    ping_threshold,
     report_error,
 )
 from shardpool.integrations._redis_connections import Connections, is_reusable
@@ -56,6 +57,7 @@ class ConnectionPool(BlockingConnectionPool):
             a caller waits for a new connection to open, but not for a busy one.
         connection_class: What `make_connection` makes.
         queue_class: Ignored, since idle connections are kept by thread and not in one queue.
+        ping_after: A connection idle for this long is pinged at checkout. None never pings.
         kwargs: `min_idle`, `max_lifetime`, `idle_timeout`, `max_uses`, `reap_interval`,
             `max_waiters`, `max_connecting`, `retry_for`, `leak_timeout` and `name` go to
             `shardpool.Pool`, and the rest to each connection.
@@ -70,8 +72,11 @@ class ConnectionPool(BlockingConnectionPool):
         timeout: Duration | str | None = 20,
         connection_class: type[Any] = Connection,
         queue_class: type[Any] = LifoQueue,
+        *,
+        ping_after: Duration | str | None = 1.0,
         **kwargs: Any,
     ) -> None:
+        self._ping_after = ping_threshold(from_text("ping_after", ping_after))
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
                 raise ValueError(f"in the Redis pool, {ours} is called {theirs}")
@@ -194,7 +199,7 @@ class ConnectionPool(BlockingConnectionPool):
         """
         cap = None if self.max_connections == _NO_CAP else self.max_connections
         if not hasattr(self, "_pool"):
-            self._manager = Connections(self)
+            self._manager = Connections(self, self._ping_after)
             self._pool = self._make_pool(cap)
         else:
             drain(self._pool)
