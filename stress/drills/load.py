@@ -49,7 +49,7 @@ class Load:
             arrivals = threads.submit(self._arrive, threads)
             try:
                 self.resume()
-                time.sleep(1)
+                time.sleep(1 + 0.75 / RATE)  # between two requests, so that luck plays no part
                 began = time.monotonic()
                 event(self)
                 over = time.monotonic()

@@ -72,4 +72,5 @@ def sqlstate(error: BaseException) -> str | None:
 
 
 def _refuses_login(error: Exception) -> bool:
-    return bool(_REFUSED_LOGIN.search(_NAMES.sub("", str(error))))
+    """Names are left out, as a host may be called anything."""
+    return any(_REFUSED_LOGIN.search(_NAMES.sub("", str(part))) for part in error.args)

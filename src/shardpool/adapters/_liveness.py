@@ -16,7 +16,7 @@ Readable = Callable[[float], object]
 SHORTEST_PING = 0.05
 """What a ping gets when the acquire has no time left, so that `timeout=0` spares a healthy peer."""
 
-LONGEST_PING = 5.0
+LONGEST_PING = 2.0
 """After this, the rest of the acquire's time is better spent on a new connection."""
 
 

@@ -1,0 +1,107 @@
+"""What the kit makes of drivers' errors. The integration tests meet the real ones."""
+
+import errno
+import socket
+import sqlite3
+import ssl
+from types import SimpleNamespace
+
+import pytest
+
+from shardpool import Pool, adapters
+from shardpool.managers.sqlite import SQLite
+
+
+class OperationalError(Exception):
+    pass
+
+
+def coded(sqlstate, text=""):
+    return type("Error", (Exception,), {"sqlstate": sqlstate})(text)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ConnectionRefusedError(),
+        TimeoutError(),
+        socket.gaierror(),
+        FileNotFoundError(errno.ENOENT, "no socket"),
+        OSError(errno.EHOSTUNREACH, "no route"),
+        OSError("Multiple exceptions: [Errno 111] Connect call failed"),
+        ssl.SSLEOFError(),
+        coded("57P03", "the database system is starting up"),
+        Exception({"C": "53300"}),
+        OperationalError('connection to server at "passwords.internal" failed: Connection refused'),
+        OperationalError(2003, "Can't connect to MySQL server"),
+    ],
+    ids=repr,
+)
+def test_what_may_pass(error):
+    assert adapters.retryable(error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError(),
+        PermissionError(errno.EACCES, "denied"),
+        ssl.SSLCertVerificationError(),
+        coded("28P01"),
+        coded("3D000"),
+        coded("08P01", "SASL authentication failed"),
+        OperationalError('FATAL:  password authentication failed for user "app"'),
+        OperationalError('FATAL:  database "shop" does not exist'),
+        OperationalError("SSL error: certificate verify failed"),
+        OperationalError(1045, "Access denied for user 'app'"),
+        sqlite3.OperationalError("unable to open database file"),
+    ],
+    ids=repr,
+)
+def test_what_will_not(error):
+    assert not adapters.retryable(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("The MySQL server is running with the --read-only option so it cannot", "all"),
+        ("Running in read-only mode", "all"),
+        ("Prepared statement needs to be re-prepared", "all"),
+        ("cache lookup failed for type 16391", "all"),
+        ("cannot execute UPDATE in a read-only transaction", "all"),
+        ('prepared statement "_pg3_0" does not exist', "connection"),
+        ('prepared statement "mine" does not exist', None),
+        ("duplicate key\nDETAIL: (cached plan must not change result type) exists", None),
+    ],
+)
+def test_what_is_out_of_date(text, verdict):
+    wrapped = RuntimeError("a framework's own")
+    wrapped.__cause__ = OperationalError(text)
+    assert adapters.OutdatedErrors()(object(), wrapped) == verdict
+
+
+def test_a_pool_that_was_always_read_only_is_renewed_now_and_then(monkeypatch):
+    standby = SimpleNamespace(info=SimpleNamespace(parameter_status=lambda name: "on"))
+    outdated, error = adapters.OutdatedErrors(), coded("25006")
+    outdated.opened(standby)
+    assert [outdated(standby, error) for _ in range(3)] == [None] * 3
+    monkeypatch.setattr("shardpool.adapters._outdated.RARELY", 0)
+    assert outdated(standby, error) == "all"
+
+
+def test_a_sqlite_file_that_was_replaced_costs_one_request(tmp_path):
+    def write():
+        with pool.acquire() as conn:
+            conn.execute("insert into items values (1)")
+
+    for name in "live.db", "new.db":
+        conn = sqlite3.connect(tmp_path / name)
+        conn.execute("create table items (n)")
+        conn.close()
+    with Pool(SQLite(tmp_path / "live.db", wal=False)) as pool:
+        write()
+        (tmp_path / "new.db").replace(tmp_path / "live.db")
+        with pytest.raises(sqlite3.OperationalError, match="readonly"):
+            write()
+        write()

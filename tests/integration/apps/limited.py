@@ -1,0 +1,27 @@
+"""A Django project in one file. It logs in as the role that has its database's name."""
+
+import os
+
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.db import connection
+from django.http import HttpResponse
+from django.urls import path
+
+database = {
+    "ENGINE": "shardpool.integrations.django",
+    "NAME": os.environ["PGDATABASE"],
+    "USER": os.environ["PGDATABASE"],
+    "OPTIONS": {"pool": {"max_size": 8}},
+}
+settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], DATABASES={"default": database})
+
+
+def slow(request):
+    with connection.cursor() as cursor:
+        cursor.execute("select pg_sleep(0.05)")
+    return HttpResponse(str(os.getpid()))
+
+
+urlpatterns = [path("", slow)]
+application = get_wsgi_application()
