@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, generate_latest, parser
 from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
 
-from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir
+from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir, TooManyWaiters
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
 from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
@@ -24,7 +24,8 @@ from tests.support.threads import eventually
 
 class Prometheus:
     acquires, cap = "shardpool_acquires_total", "shardpool_max_connections"
-    waits = "shardpool_waits_total"
+    waits, backend = "shardpool_waits_total", "shardpool_backend"
+    rejected = "shardpool_rejected_total"
     buckets, waited = "shardpool_wait_seconds_bucket", "shardpool_wait_seconds_sum"
 
     def __init__(self):
@@ -48,7 +49,8 @@ class OpenMetrics(Prometheus):
 
 class OpenTelemetry:
     acquires, cap = "shardpool.acquires", "db.client.connection.max"
-    waits = "shardpool.waits"
+    waits, backend = "shardpool.waits", "shardpool.backend"
+    rejected = "shardpool.rejected"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
 
     def __init__(self):
@@ -72,7 +74,7 @@ class OpenTelemetry:
 
 def series(labels, pool):
     """The value of the one label besides the pool's, or else the pool's name."""
-    others = ("le", "limit", "db.client.connection.state")
+    others = ("le", "limit", "state", "db.client.connection.state")
     return next((labels[other] for other in others if other in labels), labels[pool])
 
 
@@ -113,6 +115,22 @@ def test_waits_by_limit_and_by_length(exporter):
         assert len(buckets) == len(Metrics.WAIT_BOUNDS)
         assert [buckets[bound] for bound in ("1.0", "10.0", "30.0", "+Inf")] == [0, 2, 3, 4]
         assert exporter.read(exporter.waited) == {"db": pytest.approx(pool.metrics().wait_seconds)}
+
+
+@pytest.mark.kinds("threads")
+def test_a_full_backend_and_the_callers_turned_away(exporter, rig):
+    a, b = rig.start(2, name="db", max_waiters=1)
+    exporter.add(rig.pool)
+    assert exporter.read(exporter.backend) == {"healthy": 1, "failing": 0, "full": 0}
+    rig.backend.admits = 0
+    waiting = a.start_acquire()
+    rig.expect(waits_at_backend=1)
+    eventually(lambda: type(b.start_acquire(0.01).exception()) is TooManyWaiters)
+    assert exporter.read(exporter.backend) == {"healthy": 0, "failing": 0, "full": 1}
+    assert exporter.read(exporter.rejected) == {"db": 1}
+    assert exporter.read(exporter.waits)["backend"] >= 1
+    rig.backend.admits = None
+    a.release(waiting.result())
 
 
 @pytest.mark.parametrize(
@@ -167,7 +185,7 @@ def test_prometheus_publishes_every_other_figure():
         now = pool.metrics()
         published = {family.name: family.samples for family in exporter.families()}
     for name in {
-        field.name for field in fields(now) if not re.match("wait[s_]|seconds", field.name)
+        field.name for field in fields(now) if not re.match("wait[s_]|seconds|backend", field.name)
     }:
         assert [sample.value for sample in published[f"shardpool_{name}"]] == [getattr(now, name)]
 

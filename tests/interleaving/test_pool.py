@@ -102,6 +102,20 @@ def test_a_return_and_a_dial_both_find_a_home(race):
         newcomer(world, world.use)
 
 
+def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
+    @race(1, max_total=2)
+    def _(world):
+        def refuse():
+            raise ConnectionRefusedError
+
+        def release(lease):
+            world.release(lease)
+            world.expected["created"] = 1
+
+        holder(world, release)
+        newcomer(world, lambda: (world.backend.faults.append(refuse), world.use()))
+
+
 def test_a_failed_dial_passes_its_place_on(race):
     @race(1, max_total=1)
     def _(world):

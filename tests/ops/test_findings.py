@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir, run
+from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir, TooManyWaiters, run
 from shardpool._engine import advance_clock
 from tests.ops.support import (
     AsyncBackend,
@@ -49,6 +49,15 @@ def test_threads_that_queue_at_the_cap():
         for _ in range(20):
             queue_once(pool, other)
         assert verdict(pool) == [("max-total-too-small", "max_total")]
+
+
+def test_an_overload_that_sheds_its_callers():
+    with Pool(Backend(), max_total=1, max_waiters=0) as pool, pool.acquire():
+        for _ in range(20):
+            with pytest.raises(TooManyWaiters):
+                pool.acquire()
+        assert verdict(pool) == [("shedding-load", "max_total")]
+        assert "20 of 21 acquires" in findings(pool)[0].evidence
 
 
 def test_replacements_that_queue_for_their_dials():

@@ -129,6 +129,7 @@ class Dialer:
                 continue
             if not dial.warmers:
                 dial.purpose = Purpose.CANCELLED
+                self.pacer.cancelled(dial)
                 self._jobs.cancel_dial(dial)
                 return
 

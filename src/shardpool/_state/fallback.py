@@ -39,11 +39,10 @@ class Fallback:
 
     def dial_failed(self, dial: Dial, failure: Failure) -> bool:
         """Decide for the dial's waiter, and for those that it speaks for. True if any is told."""
-        health, waiter = self._dialer.health, dial.waiter
+        health, pacer, waiter = self._dialer.health, self._dialer.pacer, dial.waiter
         latest = health.failure is failure
         if latest:
-            stuck = next(self._dialer.pacer.stuck(), dial)
-            self._answers_until = max(dial.started, stuck.started)
+            self._answers_until = max(dial.started, pacer.last_stuck_start())
             if health.failures == 1:
                 went_away = failure.retryable and now() - self._lost_at < RETURNS_EXPECTED_FOR
                 self._returns_until = -inf if went_away else now() + RETURNS_EXPECTED_FOR
@@ -53,7 +52,7 @@ class Fallback:
             told = self._own_dial_failed(waiter, failure)
         elif waiter is not None:
             self._dispatcher.enqueue(waiter)
-        if latest and self._dialer.pacer.active:
+        if latest and (pacer.active or pacer.last_stuck_start() > -inf):
             self._dispatcher.run()  # first, what is idle
             told |= self._share(failure)
         return told
@@ -108,12 +107,12 @@ class Fallback:
     def _share(self, failure: Failure) -> bool:
         """Under pacing one dial answers for many, or a crowd would wait its turns to fail."""
         retrying, told = self._dialer.health.will_retry(failure), False
-        stuck = set(self._dialer.pacer.stuck())
+        stuck_start = self._dialer.pacer.last_stuck_start()
         for shard in self._registry.shards():
             waiters = [
                 waiter
                 for waiter in self._queue.all_in(shard)
-                if (waiter.state == WaiterState.QUEUED or waiter.source in stuck)
+                if (waiter.state == WaiterState.QUEUED or waiter.since <= stuck_start)
                 and not (retrying and waiter.queues)
                 and self._concerns(waiter)
             ]

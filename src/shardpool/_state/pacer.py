@@ -39,7 +39,7 @@ class Pacer:
         # The numbers of the newest dial to start, to be answered for, and to succeed.
         self._started = self._answered = self._succeeded = 0
         self._usual = 0.0  # about how long a dial takes
-        self._last_start = self._ramp_until = -inf
+        self._last_start = self._ramp_until = self._cancelled_start = -inf
         self._jitter = 1.0
         self._credit = 0  # dials that may start ahead of the pace
 
@@ -57,6 +57,7 @@ class Pacer:
         self._usual = min(took, 2 * self._usual or inf)  # one that hung is not the new normal
         self._answered = self._started  # those still in flight now say nothing of the backend
         self._succeeded = max(self._succeeded, dial.number)
+        self._cancelled_start = -inf
         if self._health.failures >= KEEPS_FAILING:
             self._ramp_until = now() + RAMP
         if self.active and not self._health.full:
@@ -119,6 +120,14 @@ class Pacer:
         """The dials that are not worth waiting for, newest first. None, until one has hung."""
         if self.dials and self._is_hung(next(iter(self.dials))):
             yield from (dial for dial in reversed(self.dials) if self._older_than(dial, REDIAL))
+
+    def last_stuck_start(self) -> float:
+        """Callers who came before this have seen a dial get nowhere."""
+        newest = next(self.stuck(), None)
+        return max(self._cancelled_start, -inf if newest is None else newest.started)
+
+    def cancelled(self, dial: Dial) -> None:
+        self._cancelled_start = max(self._cancelled_start, dial.started)
 
     def expendable(self) -> Iterator[Dial]:
         """The stuck dials that may be cancelled. In case they are only slow, just the newest."""

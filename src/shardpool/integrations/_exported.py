@@ -53,7 +53,8 @@ class Reading(NamedTuple):
     metrics: Metrics
 
     def waits_by_limit(self) -> list[tuple[str, int]]:
-        limits = ("max_size", "max_total", "max_connecting", "backend")
+        limits: tuple[str, ...] = ("max_size", "max_total", "max_connecting")
+        limits += ("backend",) if self.metrics.waits_at_backend else ()
         return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
 
     def backend_states(self) -> list[tuple[str, int]]:
