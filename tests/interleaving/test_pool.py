@@ -108,12 +108,13 @@ def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
         def refuse():
             raise ConnectionRefusedError
 
-        def release(lease):
-            world.release(lease)
-            world.expected["created"] = 1
+        def use():
+            world.backend.faults.append(refuse)
+            world.use()
+            world.backend.faults.clear()
 
-        holder(world, release)
-        newcomer(world, lambda: (world.backend.faults.append(refuse), world.use()))
+        holder(world, world.release)
+        newcomer(world, use)
 
 
 def test_a_failed_dial_passes_its_place_on(race):
