@@ -15,14 +15,3 @@ class PoolClosed(PoolError):
 
 class TooManyWaiters(PoolError):
     """The call would have had to queue, and `max_waiters` callers already do."""
-
-
-class CaughtError(Exception):
-    """Raised by a `reset` that has done its work, and found that the borrower caught `error`.
-
-    The pool treats the connection as clean, and asks the manager's `outdated` about that error.
-    """
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(error)
-        self.error = error

@@ -12,7 +12,11 @@ from shardpool import Pool, adapters
 from shardpool.managers.sqlite import SQLite
 
 
-class OperationalError(Exception):
+class DatabaseError(Exception):
+    pass
+
+
+class OperationalError(DatabaseError):
     pass
 
 
@@ -63,21 +67,25 @@ def test_what_will_not(error):
 
 
 @pytest.mark.parametrize(
-    ("text", "verdict"),
+    ("error", "verdict"),
     [
-        ("The MySQL server is running with the --read-only option so it cannot", "all"),
-        ("Running in read-only mode", "all"),
-        ("Prepared statement needs to be re-prepared", "all"),
-        ("cache lookup failed for type 16391", "all"),
-        ("cannot execute UPDATE in a read-only transaction", "all"),
-        ('prepared statement "_pg3_0" does not exist', "connection"),
-        ('prepared statement "mine" does not exist', None),
-        ("duplicate key\nDETAIL: (cached plan must not change result type) exists", None),
+        (OperationalError(1290, "The MySQL server is running with the --read-only option"), "all"),
+        (OperationalError(1290, "The MySQL server is running with --secure-file-priv"), None),
+        (OperationalError(1615, "Prepared statement needs to be re-prepared"), "all"),
+        (OperationalError("cache lookup failed for type 16391"), "all"),
+        (OperationalError({"C": "0A000", "M": "cached plan must not change result type"}), "all"),
+        (OperationalError("ERROR:  cannot execute UPDATE in a read-only transaction"), "all"),
+        (OperationalError('prepared statement "_pg3_0" does not exist'), "connection"),
+        (OperationalError('prepared statement "mine" does not exist'), None),
+        (OperationalError('invalid input: "cached plan must not change result type"'), None),
+        (PermissionError("Authentication required"), None),
+        (ValueError("cached plan must not change result type"), None),
     ],
+    ids=repr,
 )
-def test_what_is_out_of_date(text, verdict):
+def test_what_is_out_of_date(error, verdict):
     wrapped = RuntimeError("a framework's own")
-    wrapped.__cause__ = OperationalError(text)
+    wrapped.__cause__ = error
     assert adapters.OutdatedErrors()(object(), wrapped) == verdict
 
 

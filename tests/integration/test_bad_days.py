@@ -165,6 +165,18 @@ def test_an_error_that_the_borrower_catches_is_seen_too(db, fence, autocommit):
         assert (pool.metrics().outdated, pool.metrics().reset_failures) == (1, 0)
 
 
+def test_a_subclasss_reset_runs_whole_after_an_error(db):
+    class Tidy(Psycopg):
+        def reset(self, conn):
+            super().reset(conn)
+            resets.append(conn)
+
+    resets = []
+    with Pool(Tidy(db.url())) as pool, pool.acquire() as conn, suppress(psycopg.Error):
+        conn.execute("select 1 / 0")
+    assert resets == [conn]
+
+
 def test_a_migration_under_prepared_statements_costs_one_request(db):
     db.query(INSERT)
     with closing(PsycopgClient(db.url())) as client:

@@ -42,7 +42,8 @@ def test_a_caller_whose_dial_fails_gets_another_shards_idle_connection(rig, erro
 
 @movable
 @pytest.mark.parametrize("error", [Fault, Down])
-def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error):
+def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error, monkeypatch):
+    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", LONG)
     a, b = rig.start(2, retry_for=0, max_size=1)
     conn = (lease := a.acquire()).conn
     rig.backend.outage = error
@@ -55,12 +56,56 @@ def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error)
 
 
 @movable
+def test_one_failed_dial_does_not_leave_a_caller_waiting_for_a_long_lease(rig):
+    a, b = rig.start(2, acquire_timeout=None)
+    lease = a.acquire()
+    rig.backend.fail("connect")
+    b.use()
+    a.release(lease)
+
+
+def test_a_flaky_backend_is_one_outage_in_the_log(rig, caplog):
+    a = rig.start(max_uses=1)
+    rig.backend.plan("connect", [None, Down()] * 20)
+    for _ in range(20):
+        a.use()
+    rig.expect(outages=1, connect_failures=19)
+    assert len(caplog.records) <= 2
+
+
+@pytest.mark.kinds("threads")
+def test_probing_outlives_the_threads_that_called(rig):
+    a = rig.start(retry_for=0)
+    go_down(rig, a)
+    with pytest.raises(Down):
+        a.acquire()
+    a.end()
+    more_dials(rig, 2)
+    rig.backend.outage = None
+    rig.expect(backend="healthy", idle=1)
+
+
+@pytest.mark.kinds("bound-threads")
+def test_an_outage_that_ended_unseen_does_not_shorten_the_next(rig):
+    a = rig.start(retry_for=LONG)
+    go_down(rig, a)
+    waiting = a.start_acquire(LONG / 2)
+    more_dials(rig, 2)
+    advance_clock(LONG / 2)
+    assert waiting.exception(PATIENCE)
+    advance_clock(2 * LONG)
+    rig.backend.outage = None
+    rig.backend.fail("connect", error=Down())
+    a.use()
+
+
+@movable
 def test_a_lease_that_never_comes_back_does_not_keep_callers_waiting(rig):
     a, b = rig.start(2, acquire_timeout=None)
     lease = a.acquire()
     rig.backend.outage = Fault
     waiting = b.start_acquire()
-    rig.expect(connect_failures=1, pending=1)
+    more_dials(rig, 2)
     advance_clock(6)
     assert type(waiting.exception(PATIENCE)) is Fault
     a.release(lease)
@@ -72,7 +117,7 @@ def test_a_caller_who_waited_for_a_working_connection_gets_a_timeout(rig):
     lease = a.acquire()
     rig.backend.outage = Fault
     waiting = b.start_acquire(3)
-    rig.expect(connect_failures=1, pending=1)
+    more_dials(rig, 2)
     advance_clock(3)
     error = waiting.exception(PATIENCE)
     assert (type(error), type(error.__cause__)) == (PoolTimeout, Fault)

@@ -109,6 +109,56 @@ def test_a_task_that_hangs_is_cancelled_for_its_place(rig, limit, monkeypatch):
     assert_full_capacity(rig, a)
 
 
+@on_loops
+def test_a_lone_task_that_hangs_is_given_ever_longer(rig):
+    a = rig.start(max_total=1)
+    a.discard(a.acquire())
+    gate = rig.backend.go_silent()
+    waiting = a.start_acquire(None)
+    for dials, seconds in (1, 2), (2, 4):
+        gate.reached(dials)
+        advance_clock(seconds)
+    gate.reached(3)
+    started = rig.backend.dialled_at
+    assert started[3] - started[2] >= 4
+    gate.open()
+    a.release(waiting.result(PATIENCE))
+
+
+@on_loops
+def test_dials_that_have_all_become_slow_are_left_to_finish(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.SLOW", 100)
+    a = rig.start(max_total=8)
+    a.discard(a.acquire())
+    first, rest = rig.backend.hang("connect"), rig.backend.hang("connect", 7)
+    waiting = [a.start_acquire() for _ in range(8)]
+    rest.reached(7)
+    advance_clock(0.8)
+    first.open()
+    rig.expect(created=2)
+    advance_clock(0.8)
+    a.do(rig.pool._runner.state.settle, a.do(rig.pool._runner.current_shard))
+    rest.open()
+    for lease in results(waiting):
+        a.release(lease)
+    assert rig.backend.calls["connect"] == 9
+
+
+@cappable
+def test_after_one_dial_has_timed_out_callers_do_not_wait_for_the_next_to(rig):
+    a = rig.start(acquire_timeout=None)
+    a.discard(a.acquire())
+    first = rig.backend.hang("connect")
+    rig.backend.go_silent()
+    with pytest.raises(PoolTimeout):
+        a.acquire(0)
+    first.reached()
+    advance_clock(10)
+    first.open(Down("timed out"))
+    rig.expect(connect_failures=1)
+    assert type(a.start_acquire().exception(PATIENCE)) is Down
+
+
 @cappable
 def test_past_retry_for_a_dials_timeout_fails_the_callers_whose_own_hang(rig):
     a, b = rig.start(2, retry_for=0, max_size=1, acquire_timeout=None)

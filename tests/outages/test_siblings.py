@@ -95,11 +95,13 @@ def test_a_second_failover_soon_after_a_cured_one_is_not_ignored(rig):
 
 def test_reset_can_report_an_error_that_the_borrower_caught(rig):
     a = rig.start(hooks=CHECKS)
-    for rig.backend.outdates, closes in (None, False), ("all", True):
-        rig.backend.fail("reset", error=adapters.CaughtError(Fault()))
-        [conn] = a.use()
-        assert (a.use() != [conn]) is closes
-    rig.expect(reset_failures=0)
+    older, newer = (leases := [a.acquire(), a.acquire()])[0].conn, leases[1].conn
+    a.release(leases[0])
+    rig.backend.outdates = "all"
+    rig.backend.fail("reset")
+    a.release(leases[1])
+    assert not {older, newer} & set(a.use())
+    rig.expect(reset_failures=0, outdated=1)
 
 
 @pytest.mark.kinds("threads")

@@ -111,7 +111,7 @@ def _wait(runner: Runner, waiter: Waiter) -> Flow[None]:
         longest = runner.before_wait(waiter.shard, waiter.waker)
         if waiter.state not in IN_QUEUE:
             return
-        wake_at = min(waiter.deadline, waiter.patient_until, runner.state.look_at)
+        wake_at = min(waiter.deadline, runner.state.look_at(waiter))
         if (left := wake_at - (moment := now())) > 0:
             yield waiter.waker.wait(min(left, longest))
         elif runner.state.lock.defunct():

@@ -1,7 +1,7 @@
 """The flows that end a lease. Each starts with the lease in custody, and leaves it empty."""
 
 from .._engine import now
-from .._errors import CaughtError, PoolError
+from .._errors import PoolError
 from .._runtime.tls import recover_from_tls
 from .._state.shard import AnyLease
 from .._state.waiter import CLOSE_WAIT, Completion
@@ -50,14 +50,12 @@ def after_reset(
     """The rest of a return. `fault` is what `reset` raised. If it `leaves`, another loop waits."""
     state = runner.state
     try:
-        if isinstance(fault, CaughtError):
-            learn_from(runner, lease, fault.error)
-            fault = None
         if fault is not None:
             if not isinstance(fault, Exception):
                 raise fault
-            state.count("reset_failures")
-            report(runner, "reset", fault)
+            if not learn_from(runner, lease, fault):
+                state.count("reset_failures")
+                report(runner, "reset", fault)
             yield from discard(runner, lease)
         elif leaves or state.put_back(lease):
             if not detach(runner, lease._connection):
@@ -126,11 +124,12 @@ def collected(runner: Runner, lease: AnyLease) -> None:
         )
 
 
-def learn_from(runner: Runner, lease: AnyLease, error: object) -> None:
+def learn_from(runner: Runner, lease: AnyLease, error: object) -> bool:
     """If a borrower's error shows that the connection is out of date, see that it is retired."""
     connection = lease._connection
     if connection is None or not isinstance(error, Exception):
-        return
+        return False
     if outdated := ask(runner, "outdated", connection.conn, error):
         runner.state.outdated(connection, error, outdated == "connection")
         log_news(runner)
+    return bool(outdated)

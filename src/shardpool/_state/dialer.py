@@ -42,6 +42,11 @@ class Dialer:
         return len(self.pacer.dials)
 
     @property
+    def room(self) -> float:
+        """How many more dials the pool's own limits allow."""
+        return min(self._limiter.room, (self._config.max_connecting or inf) - self.in_flight)
+
+    @property
     def held_back(self) -> bool:
         """Whether no shard may dial as it likes. Without the lock, it is a hint."""
         return self._limiter.full or self._at_bound() or self.pacer.active
@@ -104,7 +109,8 @@ class Dialer:
         self._stats.count("connect_failures")
         # Of a burst that fills a backend, the refusals may have begun before the last success.
         if failure.full or not self.pacer.overtaken(dial):
-            failure = self.health.failed(failure)
+            wanted = min(dial.started, dial.waiter.since if dial.waiter else inf)
+            failure = self.health.failed(failure, wanted=wanted, started=dial.started)
             self.pacer.failed(dial)
         self.pacer.review()
         return failure
@@ -125,7 +131,7 @@ class Dialer:
         for dial in self.pacer.expendable():
             shard = dial.shard
             full = shard.size >= shard.max_size and shard.waiting
-            if dial.purpose is Purpose.CANCELLED or not (full or self._room() <= 0):
+            if dial.purpose is Purpose.CANCELLED or not (full or self.room <= 0):
                 continue
             if not dial.warmers:
                 dial.purpose = Purpose.CANCELLED
@@ -136,11 +142,8 @@ class Dialer:
     def _next_start(self, shard: Shard) -> float:
         room = inf  # where a hung dial can be cancelled, it keeps no place
         if shard.loop is None:
-            room = min(self._room(), max(shard.max_size - shard.size, 1))
+            room = min(self.room, max(shard.max_size - shard.size, 1))
         return self.pacer.next_start(room=room, sharing=self._registry.open > 0)
-
-    def _room(self) -> float:
-        return min(self._limiter.room, (self._config.max_connecting or inf) - self.in_flight)
 
     def _at_bound(self) -> bool:
         return self.in_flight >= (self._config.max_connecting or inf)

@@ -18,6 +18,9 @@ from .shard import Dial, Jobs, Purpose, Shard, Transfer
 from .stats import Stats
 from .waiter import PATIENCE, Waiter
 
+STAND_BY = 0.5
+"""Seconds after which the other waiters start a paced dial that the oldest has not."""
+
 TURN_WHEN_FULL = 1.0
 """Seconds that a loop keeps a connection which cannot move, while a full backend refuses others."""
 
@@ -130,13 +133,15 @@ class Dispatcher:
             self._give(waiter, shard, connection)
 
     def _keep_pace(self) -> None:
-        """No timer starts a paced dial, as there may be no thread for one. The waiters do."""
+        """The oldest waiter starts a paced dial, as there may be no thread for a timer."""
         self._queue.saturated = False  # the engine's waiters would sleep through their turn
         if self.look_at == inf:
             for shard in self._registry.shards():
                 for waiter in self._queue.all_in(shard):
                     shard.lock.later(waiter.waker.wake)
-        first = self._queue.first_queued()
+        if (first := self._queue.first_queued()) and not first.keeps_pace:
+            first.keeps_pace = True
+            first.shard.lock.later(first.waker.wake)
         self.look_at = self._dialer.next_look(first.shard if first else None)
 
     def _anyone_wants_a_return(self) -> bool:

@@ -66,14 +66,19 @@ class Fallback:
         if isinstance(dial, Dial):
             if dial in self._dialer.pacer.stuck():
                 self._dispatcher.dial_for(waiter)
-        elif self._dialer.health.failure is None:  # a dial has succeeded since
+        elif (
+            failure is None or self._dialer.health.failure is None or self._could_be_served(waiter)
+        ):
             self._dispatcher.enqueue(waiter)
-        elif self._could_be_served(waiter):
-            waiter.failure = None  # by the time that changes, it will be old news
-        elif failure is not None:
-            waiter.refuse(failure.error)
         else:
-            self._dispatcher.enqueue(waiter)
+            waiter.refuse(failure.error)
+
+    def review_hang(self) -> None:
+        """Once a dial has timed out, one that hangs too answers its callers with that error."""
+        failure, stuck_start = self._dialer.health.failure, self._dialer.pacer.last_stuck_start()
+        if failure is not None and failure.retryable and stuck_start > self._answers_until:
+            self._answers_until = stuck_start
+            self._share(failure)
 
     def explains_timeout(self, waiter: Waiter) -> BaseException | None:
         """The dial error that is the reason for this waiter's timeout, if one is."""

@@ -18,8 +18,11 @@ FULL_FOR = 10.0
 HANGS_UP_FOR = 2.0
 """Seconds after such a refusal in which a broken dial is another: Redis hangs up as it refuses."""
 
-NEW_OUTAGE_AFTER = 120.0
-"""Seconds without a dial after which a failure begins a new outage, as the last may have ended."""
+QUIET_FOR = 10.0
+"""Seconds after a recovery in which an odd failure is no outage, as a flaky host has many."""
+
+SHORTEST_GAP = 2.0
+"""Seconds without a dial, if `retry_for` is less, in which an outage may have ended unseen."""
 
 
 class Failure(NamedTuple):
@@ -41,7 +44,7 @@ class Health:
         self.news: deque[tuple[str, BaseException | None]] = deque()
         self._retry_for = inf if config.retry_for is None else config.retry_for
         self._stats = stats
-        self._failing_since = self._refused_at = -inf
+        self._failing_since = self._refused_at = self._recovered_at = -inf
 
     @property
     def full(self) -> bool:
@@ -57,27 +60,31 @@ class Health:
         if self.state == "failing":
             self._recover("the backend is back")
 
-    def failed(self, failure: Failure) -> Failure:
-        """Gives the failure as it is to be understood."""
+    def failed(self, failure: Failure, *, wanted: float, started: float) -> Failure:
+        """Gives the failure as it is to be understood. The times are those of its dial."""
         moment, last = now(), self.failure
         if failure.full:
             self.has_answered, self._refused_at = True, moment
             self._stats.count("refused_as_full")
         elif failure.retryable and moment - self._refused_at < HANGS_UP_FOR:
             failure = failure._replace(full=True)
-        if last is None or last.full or moment - self.failed_at > NEW_OUTAGE_AFTER:
-            self._failing_since = moment
+        if (
+            last is None
+            or last.full
+            or wanted - self.failed_at > max(self._retry_for, SHORTEST_GAP)
+        ):
+            self._failing_since = started
         self.failure, self.failed_at = failure, moment
         self.failures += 1
         cause = type(failure.error).__name__  # its text may hold a password
         if failure.full:
             self._decline("full", f"the backend is full ({cause})", failure.error)
-        elif (failure.retryable and self.has_answered) or self.failures >= KEEPS_FAILING:
+        elif self.failures >= KEEPS_FAILING or (failure.retryable and self._is_news()):
             self._decline("failing", f"dials are failing ({cause})", failure.error)
         return failure
 
     def dials_hang(self) -> None:
-        if self.state == "healthy" and self.has_answered:
+        if self.state == "healthy" and self._is_news():
             self._decline("failing", "dials get no answer", None)
 
     def review(self) -> None:
@@ -86,6 +93,13 @@ class Health:
             self.failure, self.failures = None, 0
             self._recover("the backend has stopped refusing dials")
 
+    def is_unremarked(self) -> bool:
+        """Whether a failure just now is one that the log would otherwise have no word of."""
+        return self.state == "healthy" and now() - self._recovered_at >= QUIET_FOR
+
+    def _is_news(self) -> bool:
+        return self.has_answered and now() - self._recovered_at >= QUIET_FOR
+
     def _decline(self, state: BackendState, why: str, error: BaseException | None) -> None:
         if state != self.state:
             self.state, self.changed_at = state, now()
@@ -93,5 +107,5 @@ class Health:
             self.news.append((why, error))
 
     def _recover(self, what: str) -> None:
-        self.state = "healthy"
+        self.state, self._recovered_at = "healthy", now()
         self.news.append((f"{what}, after {now() - self.changed_at:.1f} s", None))

@@ -41,6 +41,7 @@ class Pacer:
         self._usual = 0.0  # about how long a dial takes
         self._last_start = self._ramp_until = self._cancelled_start = -inf
         self._jitter = 1.0
+        self._lone_cancels = 0  # of a dial that had no rival, since the last success
         self._credit = 0  # dials that may start ahead of the pace
 
     def started(self, dial: Dial) -> None:
@@ -53,8 +54,9 @@ class Pacer:
 
     def succeeded(self, dial: Dial) -> None:
         """Call it before `Health` hears."""
-        took = now() - dial.started
-        self._usual = min(took, 2 * self._usual or inf)  # one that hung is not the new normal
+        if not self.overtaken(dial):
+            self._usual = min(now() - dial.started, 2 * HUNG)  # in case it hung for a while
+        self._lone_cancels = 0
         self._answered = self._started  # those still in flight now say nothing of the backend
         self._succeeded = max(self._succeeded, dial.number)
         self._cancelled_start = -inf
@@ -127,13 +129,19 @@ class Pacer:
         return max(self._cancelled_start, -inf if newest is None else newest.started)
 
     def cancelled(self, dial: Dial) -> None:
+        self._lone_cancels += len(self.dials) == 1
         self._cancelled_start = max(self._cancelled_start, dial.started)
 
     def expendable(self) -> Iterator[Dial]:
-        """The stuck dials that may be cancelled. In case they are only slow, just the newest."""
-        newest, oldest = next(reversed(self.dials), None), self._oldest_unanswered()
+        """The stuck dials that may be cancelled. In case they are only slow, few are.
+
+        Those that a later one has overtaken; the newest; and a lone one, ever more patiently.
+        """
+        newest = next(reversed(self.dials), None)
+        patience = HUNG * 2 ** min(self._lone_cancels + (1 if self._succeeded else 2), 10)
         for dial in self.stuck():
-            if dial.number <= self._answered or (dial is newest and dial is not oldest):
+            has_had_its_chance = len(self.dials) > 1 or self._older_than(dial, patience)
+            if self.overtaken(dial) or (dial is newest and has_had_its_chance):
                 yield dial
 
     def _oldest_unanswered(self) -> Dial | None:

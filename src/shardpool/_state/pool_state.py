@@ -13,7 +13,7 @@ from .._engine.states import IN_QUEUE, ConnectionState, WaiterState
 from .._metrics import Metrics
 from .connection import Checkout, Connection, Mobility
 from .dialer import Dialer
-from .dispatch import Dispatcher
+from .dispatch import STAND_BY, Dispatcher
 from .fallback import Fallback
 from .health import Failure
 from .idle import IdleSet
@@ -95,15 +95,16 @@ class PoolState:
     def closed(self) -> bool:
         return self._dispatcher.closed
 
-    @property
-    def look_at(self) -> float:
-        """When waiters are to call `look_again`, though nobody wakes them. Needs no lock."""
-        return self._dispatcher.look_at
+    def look_at(self, waiter: Waiter) -> float:
+        """When a waiter is to call `look_again`, though nobody wakes it. Needs no lock."""
+        return min(
+            waiter.patient_until, self._dispatcher.look_at + STAND_BY * (not waiter.keeps_pace)
+        )
 
     def _finish(self) -> None:
         self._dispatcher.run()
         self._dispatcher.start_clocks()
-        if self.dialer.health.state != "healthy" and not self.closed:
+        if (self._watch.sheds or self.dialer.health.state != "healthy") and not self.closed:
             self._watch.keep_up()
         self._tell_closers()
 
@@ -143,9 +144,10 @@ class PoolState:
     @transition
     def look_again(self, waiter: Waiter) -> None:
         """Start any paced dial that is due, and stop relying on what is taking too long."""
+        self.dialer.review()
+        self._fallback.review_hang()
         if waiter.patient_until > now():
             return
-        self.dialer.review()
         source = waiter.source
         if waiter.state == WaiterState.QUEUED:
             if self.dialer.obstacle(waiter.shard) == "backend":
@@ -275,9 +277,10 @@ class PoolState:
         if dial not in dial.shard.dials:
             return False
         seen = bool(dial.warmers)
+        self._watch.last_shard = None if self._mobility.on_loops else dial.shard
         self._tell_warmers(dial, failure.error)
         seen |= self._fallback.dial_failed(dial, self.dialer.failed(dial, failure))
-        return not seen and self.dialer.health.state == "healthy"
+        return not seen and self.dialer.health.is_unremarked()
 
     @transition
     def dial_called_off(self, dial: Dial, error: BaseException) -> None:
@@ -413,6 +416,7 @@ class PoolState:
     def close(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
         """Drain for good. `whole` follows every close."""
         self.start_closed()
+        self.dialer.health.failure = None  # its traceback holds a caller's frames
         for shard in self.registry.shards():
             self._refuse_waiters(shard)
             for dial in shard.dials:

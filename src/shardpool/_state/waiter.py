@@ -28,9 +28,10 @@ class Waiter(WaiterBase[Shard]):
     queues = True  # else it waits for a dial or a close, but never for a return
     # Written under the pool's lock, once it is in the queue.
     takes_spare = True  # it may rely on a dial that it did not start
+    keeps_pace = False  # it is to wake when the next paced dial is due
     source: Dial | Transfer | None = None  # what it relies on, while DIALLING
     patient_until = inf  # when it stops relying on that, or on a close
-    failure: Failure | None = None  # of its own dial, while that is news and it is DIALLING
+    failure: Failure | None = None  # of its own dial, while it awaits a return
     error: BaseException | None = None  # once REFUSED
     error_is_shared = False  # other callers get the same one
 
@@ -54,7 +55,7 @@ class Waiter(WaiterBase[Shard]):
         self._wait_for(OWN_DIAL_PATIENCE if self.has_own_dial else PATIENCE)
 
     def await_a_return(self, failure: Failure) -> None:
-        """Its dial has failed, and another would too. But a connection may be on its way back."""
+        """Its dial has failed. But a connection may be on its way, so give that a moment."""
         self._become(WaiterState.DIALLING)
         self.failure = failure
         self._wait_for(PATIENCE)

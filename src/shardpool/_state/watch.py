@@ -15,7 +15,7 @@ from .idle import IdleSet
 from .limiter import Permit
 from .pacer import JITTER, entropy
 from .registry import Registry
-from .shard import Jobs, Purpose
+from .shard import Jobs, Purpose, Shard
 from .waiter import Waiter
 
 PERIOD = 0.25
@@ -40,6 +40,8 @@ class Watch:
     _idle: IdleSet
     _registry: Registry
     _jobs: Jobs
+    sheds: bool = False  # it has shortened the idle timeout
+    last_shard: Shard | None = None  # of a `Pool`'s last failed dial, whose thread may end
     _due: float = -inf  # when the next look is expected
     _wanted_at: float = -inf  # when a caller was last seen waiting
     _turn_ends: float = inf
@@ -48,6 +50,10 @@ class Watch:
     def keep_up(self) -> None:
         """See that a look is coming, if one is needed. A timer that was not to be had is redone."""
         health, moment = self._dialer.health, now()
+        if self.sheds != health.full:
+            self.sheds, self._turn_ends = health.full, inf
+            usual = self._config.idle_timeout or inf
+            self._flags.idle_timeout = min(usual, IDLE_WHEN_FULL) if health.full else usual
         if health.full or self._should_probe():
             self._wanted_at = moment if self._queue.pending else self._wanted_at
             if moment > self._due + 1:
@@ -57,15 +63,12 @@ class Watch:
     def look(self) -> None:
         self._due = -inf
         self._dialer.review()
-        usual = self._config.idle_timeout or inf
         if self._dialer.health.full:
-            self._flags.idle_timeout = min(usual, IDLE_WHEN_FULL)
             for shard in list(self._registry.owners()):
                 self._idle.reap(shard)
             self._idle.reap_ring()
             self._take_turns()
         else:
-            self._flags.idle_timeout, self._turn_ends = usual, inf
             self._probe()
 
     def closed(self, connection: Connection) -> None:
@@ -87,20 +90,25 @@ class Watch:
 
     def _should_probe(self) -> bool:
         health = self._dialer.health
-        return health.state == "failing" and health.failure is not None and health.failure.retryable
+        may_pass = health.failure is None or health.failure.retryable
+        return health.state == "failing" and health.has_answered and may_pass
 
     def _probe(self) -> None:
         """Dial, so that the state is true without callers. The longer they stay away, the rarer."""
         health, moment = self._dialer.health, now()
-        if not (self._should_probe() and health.has_answered) or self._queue.pending:
+        if not self._should_probe() or self._queue.pending:
             return
         unwanted = moment - max(self._wanted_at, health.changed_at)
         pause = min(max(unwanted / 20, PERIOD / 2), self._config.reap_interval)
-        if moment - health.failed_at < pause or self._dialer.in_flight:
+        in_flight = self._dialer.in_flight  # if one hangs, one more may be spent beside it
+        spare = not in_flight or (in_flight == 1 and self._dialer.room > 1)
+        if moment - health.failed_at < pause or not spare:
             return
-        for shard in self._registry.shards():
+        for shard in filter(None, [*self._registry.shards(), self.last_shard]):
             runs = shard.loop is None or (shard.loop.is_running() and not shard.ended)
             if runs and shard.try_grow():
                 if self._dialer.try_dial(shard, Purpose.SPARE) is None:
                     shard.shrink()
+                else:
+                    self._registry.add_shard(shard)
                 return

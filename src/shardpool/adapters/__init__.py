@@ -1,6 +1,5 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
-from .._errors import CaughtError
 from .._manager import Outdated
 from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
@@ -29,7 +28,6 @@ __all__ = [
     "retryable",
     "Outdated",
     "OutdatedErrors",
-    "CaughtError",
     "report_error",
     "LONGEST_PING",
     "watch",

@@ -14,24 +14,22 @@ RARELY = 60.0
 
 _LONGEST_CHAIN = 8
 
+# PostgreSQL's messages are matched from their start, as a user's data can follow.
 _READ_ONLY_STATE = "25006"
-_POSTGRES_READ_ONLY = re.compile(r"cannot execute .* in a read-only transaction")
-_SHARED = re.compile(
-    # PostgreSQL: a standby; a change of schema under a prepared statement, or under a known type
-    r"read-write mode during recovery"
-    r"|cached plan must not change result type|cached statement plan is invalid"
+_READ_ONLY = re.compile(r"cannot execute .* in a read-only transaction")
+_SHARED = re.compile(  # a standby; a change of schema under a prepared statement, or a known type
+    r"cannot set transaction read-write mode during recovery"
+    r"|cached plan must not change result type"
     r"|cache lookup failed for type|type with OID \d+ does not exist"
-    # MySQL: errors 1290, 1836, 1792 and 1615
-    r"|running with the --(super-)?read-only|Running in read-only mode"
-    r"|Cannot execute statement in a READ ONLY|needs to be re-prepared"
-    # Redis: a master that is now a replica, and a server that now wants a password
-    r"|write against a read only (replica|slave)|Link with MASTER is down"
-    r"|force unblock from blocking operation|^Authentication required"
 )
-_SHARED_KINDS = {"OutdatedSchemaCacheError", "InvalidCachedStatementError"}  # asyncpg's
-_SQLITE_FILE_MOVED = 1032
 # The driver and the server disagree on what is prepared.
 _ALONE = re.compile(r'prepared statement "(_pg3_|__asyncpg_)\w+" (does not exist|already exists)')
+_ASYNCPG_KINDS = {"OutdatedSchemaCacheError", "InvalidCachedStatementError"}
+# Redis's, for a master that is now a replica and a server that now wants a password.
+_REDIS_KINDS = {"ReadOnlyError", "MasterDownError", "AuthenticationError"}
+_MYSQL_CODES = 1615, 1792, 1836  # prepare it again; a read-only transaction, and server
+_MYSQL_OPTION_FORBIDS = 1290
+_SQLITE_FILE_MOVED = 1032
 
 
 class OutdatedErrors:
@@ -48,13 +46,13 @@ class OutdatedErrors:
 
     def __call__(self, conn: object, error: Exception) -> Outdated:
         for each in _chain(error):
-            text = str(each).partition("\n")[0]  # later lines quote the query, and its data
-            if sqlstate(each) == _READ_ONLY_STATE or _POSTGRES_READ_ONLY.search(text):
+            kinds = {kind.__name__ for kind in type(each).__mro__}
+            text = _message(each) if "DatabaseError" in kinds or sqlstate(each) else ""
+            if sqlstate(each) == _READ_ONLY_STATE or _READ_ONLY.match(text):
                 return "all" if self._was_demoted(conn) or self._is_time_to_try() else None
-            moved = getattr(each, "sqlite_errorcode", None) == _SQLITE_FILE_MOVED
-            if moved or type(each).__name__ in _SHARED_KINDS or _SHARED.search(text):
+            if _SHARED.match(text) or kinds & _ASYNCPG_KINDS or _is_anothers(each, kinds):
                 return "all"
-            if _ALONE.search(text):
+            if _ALONE.match(text):
                 return "connection"
         return None
 
@@ -68,6 +66,22 @@ class OutdatedErrors:
         if due := since is None or moment - since >= RARELY:
             self._tolerated_since = moment
         return due and since is not None
+
+
+def _message(error: BaseException) -> str:
+    """What PostgreSQL said, from any of its drivers."""
+    first = error.args[0] if error.args else ""
+    return str(first.get("M") if isinstance(first, dict) else first).removeprefix("ERROR:").lstrip()
+
+
+def _is_anothers(error: BaseException, kinds: set[str]) -> bool:
+    """Whether it is an out-of-date error of Redis, SQLite or MySQL."""
+    if "RedisError" in kinds:
+        return bool(kinds & _REDIS_KINDS) or "UNBLOCKED force unblock" in str(error)
+    if getattr(error, "sqlite_errorcode", None) == _SQLITE_FILE_MOVED:
+        return True
+    code = error.args[0] if "DatabaseError" in kinds and error.args else None
+    return code in _MYSQL_CODES or (code == _MYSQL_OPTION_FORBIDS and "read-only" in str(error))
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,5 +1,6 @@
 """What a psycopg session is given when it opens, and how each return brings it back to that."""
 
+import time
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 from psycopg import DatabaseError, ProgrammingError
 from psycopg.adapt import AdaptersMap
 
-from shardpool.adapters import CaughtError, OutdatedErrors, callback, flag, watch
+from shardpool.adapters import OutdatedErrors, callback, flag, watch
 from shardpool.managers._psycopg_rules import can_commit, deliver_notifications, require_at_rest
 from shardpool.managers._steps import Steps
 
 _Hook = Callable[[Any], object] | None
+
+_CAUGHT_PAUSE = 0.5
+"""Seconds between reports of an error that a borrower caught, as each costs its connection."""
 
 # What every return puts back, read in one call. These are the fields behind psycopg's properties,
 # each of which would cost a Python call on every return.
@@ -39,6 +43,7 @@ class Sessions:
         self.always_resets = self._clean or reset is not None
         self.always_checks = check is not None
         self.outdated = OutdatedErrors()
+        self._quiet_until = 0.0  # Replaced whole by any thread. A race costs one connection.
 
     def set_up(self, conn: Any) -> Steps:
         as_dialed = _DriverSide(conn) if self._clean else None
@@ -53,6 +58,11 @@ class Sessions:
         baseline: _Baseline = conn._pool
         require_at_rest(conn)
         caught = conn.pgconn.error_message
+        if caught and time.monotonic() >= self._quiet_until:
+            error = DatabaseError(caught.decode(errors="replace"))
+            if self.outdated(conn, error):  # The pool will ask again, and retire the others.
+                self._quiet_until = time.monotonic() + _CAUGHT_PAUSE
+                raise error
         yield conn.rollback()
         if baseline.as_dialed is None:
             yield from baseline.settings.restore(conn)
@@ -62,8 +72,6 @@ class Sessions:
             yield from baseline.as_dialed.restore(conn)
             yield from self._run_configure(conn)
         yield from _run_hook("reset", self._reset, conn)
-        if caught:
-            raise CaughtError(DatabaseError(caught.decode(errors="replace")))
 
     def _run_configure(self, conn: Any) -> Steps:
         if self._configure:
