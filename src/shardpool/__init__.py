@@ -1,5 +1,6 @@
 """A connection pool and thread pool for free-threaded Python."""
 
+from ._budget import Budget
 from ._config import Config, Reservoir
 from ._engine import name as _engine_name
 from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
@@ -8,6 +9,7 @@ from ._metrics import Metrics
 from ._ops.diagnosis import Finding
 from ._ops.sizing import Sizing, sizing
 from ._pools.async_pool import AsyncLease, AsyncPool
+from ._pools.keyed import AsyncKeyedPool, KeyedPool
 from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
 from ._runtime.loops import set_max_loops
@@ -24,6 +26,9 @@ __all__ = [
     "AsyncPool",
     "AsyncLease",
     "AsyncManager",
+    "KeyedPool",
+    "AsyncKeyedPool",
+    "Budget",
     "ThreadPool",
     "Reservoir",
     "Config",

@@ -1,4 +1,4 @@
-"""A pool's options, checked once and then fixed."""
+"""A pool's options, and the checks on them."""
 
 import math
 import operator
@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 Duration = float | timedelta
 
@@ -41,6 +41,16 @@ class Reservoir:
         return f"Reservoir({self._capacity})"
 
 
+class SharedLimit(Protocol):
+    """A `Budget`."""
+
+    @property
+    def limit(self) -> int: ...
+
+    @property
+    def path(self) -> str | None: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
     """The settled options of a pool. Durations are in seconds, and None means no limit."""
@@ -63,6 +73,10 @@ class Config:
     """The queue through which threads share surplus connections."""
     max_total: int | None
     """The cap for the whole process, counting dials and closes in flight."""
+    min_total: int = 0
+    """Connections that the whole pool keeps open, once it has been used."""
+    budget: SharedLimit | None = None
+    """The limit that the pool shares with other pools and processes."""
     max_waiters: int | None
     """Callers that may queue before the next gets `TooManyWaiters`."""
     max_connecting: int | None

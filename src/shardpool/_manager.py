@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import socket
 from abc import ABC, abstractmethod
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ Outdated = Literal["connection", "all"] | None
 
 PLAIN_HOOKS = (
     "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
+    "socket_of",
 )  # fmt: skip
 
 _FULL = re.compile(
@@ -74,6 +76,13 @@ class _Hooks(ABC, Generic[C]):
         Override it where a commit can do nothing and report nothing. The WSGI middleware asks.
         """
         return True
+
+    def socket_of(self, conn: C) -> int | None:
+        """Give the descriptor of the socket that `conn` alone uses, if it has one.
+
+        Under a `Budget`, the pool then sees the server hang up before it passes the place on.
+        """
+        return conn.fileno() if isinstance(conn, socket.socket) else None
 
     def disown(self, conn: C) -> None:
         """Undo what marks `conn` as pooled, now that `take()` or a leak has given it away."""

@@ -86,6 +86,8 @@ class Metrics:
     """Those of `waits` that met the process-wide cap."""
     waits_at_max_connecting: int = 0
     """Those of `waits` that met the limit on dials in flight."""
+    waits_at_budget: int = 0
+    """Those of `waits` that found every place of the budget taken."""
     waits_at_backend: int = 0
     """Those of `waits` that met no limit of the pool's, but a backend that was full or failing."""
     timeouts_at_limit: int = 0
@@ -100,6 +102,8 @@ class Metrics:
     """Connections retired at `max_uses`."""
     invalidated: int = 0
     """Connections retired by `invalidate()` or `close()`, or because of the backend's state."""
+    yielded: int = 0
+    """Connections closed to free their places for others in the budget, or by `resize()`."""
     seconds: float = field(default=0.0, compare=False)
     """What the counters cover, which is the pool's age in this process or a window's length."""
 

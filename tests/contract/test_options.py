@@ -38,6 +38,7 @@ def test_the_defaults(make):
         "idle_timeout": 600,
         "reap_interval": 30,
         "retry_for": 5,
+        "min_total": 0,
     }
     assert pool.metrics() == Metrics()
     with pytest.raises(AttributeError):

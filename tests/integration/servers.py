@@ -1,10 +1,10 @@
-"""Throw-away PostgreSQL and Redis servers, on free loopback ports, for tests and benchmarks.
+"""Throw-away PostgreSQL, PgBouncer and Redis servers on loopback, for tests and benchmarks.
 
     with Postgres() as server:
         psycopg.connect(server.url())
 
-Programs come from the machine, or else from conda-forge. A server keeps its files in a temporary
-directory, which goes when the block ends. Needs only the standard library.
+Programs come from the machine, or else from conda-forge or Debian. A server keeps its files in a
+temporary directory, which goes when the block ends. Needs only the standard library.
 """
 
 import os
@@ -14,6 +14,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -63,6 +64,30 @@ def find(program, package, *, also_in=(), cache=CACHE):
     channel = "--override-channels", "-c", "conda-forge"
     run("micromamba", "create", "-y", "-p", prefix, *channel, package)
     return prefix / "bin" / program
+
+
+def unpack(package):
+    """Give a folder with Debian's `package` and what the machine lacks for it, not installed."""
+    if not (root := CACHE / package).exists():
+        if not shutil.which("apt-get"):
+            raise RuntimeError(f"{package} is not installed, and there is no apt-get to fetch it")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            for part in "lists/partial", "archives/partial", "root":
+                (Path(folder) / part).mkdir(parents=True)
+            settings = (
+                f"Dir::State::lists={folder}/lists",
+                f"Dir::Cache={folder}",
+                "Debug::NoLocking=1",
+            )
+            apt = ["apt-get", *(f"-o{setting}" for setting in settings)]
+            run(*apt, "update")
+            run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", package)
+            for archive in Path(folder).glob("archives/*.deb"):
+                run("dpkg-deb", "--extract", archive, f"{folder}/root")
+            with suppress(OSError):  # another process has got there first
+                os.rename(f"{folder}/root", root)
+    return root
 
 
 class Server:
@@ -173,6 +198,44 @@ class Postgres(Server):
     def _ready(self):
         command = [self._programs / "pg_isready", "-q", "-h", HOST, "-p", str(self.port)]
         return subprocess.run([*command, "-U", self.user, "-d", "postgres"]).returncode == 0
+
+
+class PgBouncer(Server):
+    """PgBouncer before a `Postgres`, in "session" or "transaction" mode."""
+
+    def __init__(self, postgres, mode, pool_size, **settings):
+        self._postgres = postgres
+        self._settings = {"pool_mode": mode, "default_pool_size": pool_size, **settings}
+
+    def _prepare(self):
+        self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if self._program is None:
+            root = unpack("pgbouncer")
+            self._program = root / "usr/sbin/pgbouncer"
+            libraries = ":".join(map(str, [*root.glob("usr/lib/*-gnu*"), *root.glob("lib/*-gnu*")]))
+            self._account = {"env": os.environ | {"LD_LIBRARY_PATH": libraries}}
+        server = self._postgres
+        (self.directory / "users").write_text(f'"{server.user}" "{server.password}"\n')
+        settings = {
+            "listen_addr": HOST,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "scram-sha-256",
+            "auth_file": "users",
+            **self._settings,
+        }
+        lines = ["[databases]", f"* = host={HOST} port={server.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.directory / "ini").write_text("\n".join(lines) + "\n")
+        if os.geteuid() == 0:
+            for path in (self.directory, *self.directory.iterdir()):
+                shutil.chown(path, "nobody")
+
+    def _command(self):
+        return [self._program, *(["--user=nobody"] if os.geteuid() == 0 else []), "ini"]
+
+    def _ready(self):
+        return listening(self.port)
 
 
 class Redis(Server):

@@ -401,9 +401,13 @@ def test_what_cannot_work_is_refused_by_name(connect, name):
     assert "hunter2" not in str(caught.value)
 
 
-def test_resize_is_refused_by_name(connect):
-    with pytest.raises(NotImplementedError, match="resize"):
-        connect(ONE).pool.resize(2)
+def test_resize_changes_the_cap(connect):
+    pool = connect(ONE).pool
+    pool.resize(2)
+    with pool.connection(), pool.connection():
+        assert (pool.min_size, pool.max_size) == (2, 2)
+    with pytest.raises(ValueError, match="max_size"):
+        pool.resize(3, 2)
 
 
 def test_without_psycopg_pool_a_timeout_is_still_an_operational_error(db):

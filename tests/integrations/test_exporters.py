@@ -15,17 +15,17 @@ from prometheus_client import CollectorRegistry, generate_latest, parser
 from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
 
-from shardpool import AsyncPool, Metrics, Pool, PoolTimeout, Reservoir, TooManyWaiters
+from shardpool import AsyncPool, Budget, Metrics, Pool, PoolTimeout, Reservoir, TooManyWaiters
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
 from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
-from tests.support.threads import eventually
+from tests.support.threads import eventually, run_script
 
 
 class Prometheus:
     acquires, cap = "shardpool_acquires_total", "shardpool_max_connections"
     waits, backend = "shardpool_waits_total", "shardpool_backend"
-    rejected = "shardpool_rejected_total"
+    rejected, budget = "shardpool_rejected_total", "shardpool_budget_limit"
     buckets, waited = "shardpool_wait_seconds_bucket", "shardpool_wait_seconds_sum"
 
     def __init__(self):
@@ -50,7 +50,7 @@ class OpenMetrics(Prometheus):
 class OpenTelemetry:
     acquires, cap = "shardpool.acquires", "db.client.connection.max"
     waits, backend = "shardpool.waits", "shardpool.backend"
-    rejected = "shardpool.rejected"
+    rejected, budget = "shardpool.rejected", "shardpool.budget.limit"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
 
     def __init__(self):
@@ -188,6 +188,44 @@ def test_prometheus_publishes_every_other_figure():
         field.name for field in fields(now) if not re.match("wait[s_]|seconds|backend", field.name)
     }:
         assert [sample.value for sample in published[f"shardpool_{name}"]] == [getattr(now, name)]
+
+
+def test_the_budgets_limit_is_published_with_its_waits(exporter):
+    with Pool(Backend(), name="db", budget=Budget(9)) as pool:
+        exporter.add(pool)
+        assert exporter.read(exporter.budget) == {"db": 9}
+        assert exporter.read(exporter.waits)["budget"] == 0
+
+
+def test_a_group_leaves_out_a_worker_that_is_stopped_or_dead(tmp_path):
+    printed = run_script(f"""
+        import os, signal
+        from shardpool import Pool
+        from shardpool.integrations.prometheus import PoolCollector
+        from tests.ops.support import Backend
+
+        def scrape():
+            [family] = [each for each in collector.collect() if each.name == "shardpool_acquires"]
+            print(sorted(int(sample.value) for sample in family.samples))
+
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = {str(tmp_path)!r}
+        collector = PoolCollector(pool := Pool(Backend()))
+        ready, done = os.pipe()
+        if not (child := os.fork()):
+            pool.acquire().release()
+            os.write(done, b"x")
+            signal.alarm(30)
+            signal.pause()
+        os.read(ready, 1)
+        scrape()
+        os.kill(child, signal.SIGSTOP)
+        os.waitpid(child, os.WUNTRACED)
+        scrape()
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        scrape()
+    """)
+    assert printed.splitlines() == ["[0, 1]", "[0]", "[0]"]
 
 
 def test_a_registry_refuses_a_second_collector():

@@ -142,6 +142,8 @@ def install(monkeypatch):
         for name, value in list(vars(module).items()):
             if id(value) in replacements:
                 monkeypatch.setattr(module, name, replacements[id(value)])
+    # Unless a scenario is about it, as it would rescue a waiter that its dial had forgotten.
+    monkeypatch.setattr("shardpool._state.waiter.OWN_DIAL_PATIENCE", 1000)
     monkeypatch.setitem(sys.modules, "atomics", SimpleNamespace(atomic=Word, UINT=None))
 
 

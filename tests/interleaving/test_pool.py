@@ -117,6 +117,23 @@ def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
         newcomer(world, use)
 
 
+def test_a_caller_whose_dial_is_slow_and_the_owner_never_share(race, monkeypatch):
+    monkeypatch.setattr("shardpool._state.waiter.OWN_DIAL_PATIENCE", 0.25)
+
+    @race(1, max_total=2)
+    def _(world):
+        owner(world, world.use)
+        newcomer(world, world.use)
+
+
+def test_a_resize_and_a_return_leave_the_new_limit(race):
+    @race(1, max_total=2)
+    def _(world):
+        holder(world, world.release)
+        holder(world, world.release)
+        newcomer(world, lambda: world.pool.resize(max_total=1))
+
+
 def test_a_failed_dial_passes_its_place_on(race):
     @race(1, max_total=1)
     def _(world):

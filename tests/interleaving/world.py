@@ -80,6 +80,7 @@ class World:
             name="pool",
             **options,
         )
+        self._first_cap = self.pool.config.max_total
         self.closed = False  # a call of `close` has returned
         self.acquires = 0
         self.timeouts = 0
@@ -179,7 +180,8 @@ class World:
     def _check_books(self):
         backend, metrics = self.backend, self.pool.metrics()
         assert not backend.violations, backend.violations
-        assert backend.most <= (self.pool.config.max_total or inf), "max_total was passed"
+        assert backend.most <= (self._first_cap or inf), "max_total was passed"
+        assert len(backend.open) <= (self.pool.config.max_total or inf), "a resize was lost"
         assert metrics.live + metrics.parked == len(backend.open), f"the books are off: {metrics}"
         expected = {
             "created": len(backend.connections),

@@ -131,7 +131,7 @@ def test_a_busy_pool_gives_up_one_connection_now_and_then(rig):
         refused = rig.pool.metrics().refused_as_full
         advance_clock(1)
         eventually(lambda: rig.pool.metrics().refused_as_full > refused)
-        return lease._connection.generation < 0
+        return lease._connection.retired_as
 
     eventually(turn_is_over)
     a.release(lease)

@@ -68,8 +68,8 @@ class Rig:
     def check(self):
         config, backend = self.pool.config, self.backend
         assert not backend.violations
-        if config.max_total is not None:
-            assert backend.peak_open <= config.max_total + self.pool.metrics().taken
+        for cap in filter(None, [config.max_total, config.budget and config.budget.limit]):
+            assert backend.peak_open <= cap + self.pool.metrics().taken
         if config.max_connecting is not None:
             assert backend.peak_dials <= config.max_connecting
 

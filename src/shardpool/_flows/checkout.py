@@ -76,7 +76,7 @@ def checkout(
             if waiter.state in IN_QUEUE:
                 yield from _wait(runner, waiter)
             if waiter.error is not None:
-                raise _own_copy(waiter.error) if waiter.error_is_shared else waiter.error
+                raise own_copy(waiter.error) if waiter.error_is_shared else waiter.error
             if waiter.state == WaiterState.GRANTED:
                 yield from _check(runner, waiter, lease._connection)
             if waiter.state in (WaiterState.GRANTED, WaiterState.DIALLED) and lease._hand_out():
@@ -100,6 +100,7 @@ def _ask_again(runner: Runner, waiter: Waiter, *, patient: bool) -> None:
     if waiter.state == WaiterState.REFUSED:
         return
     require_open(runner)
+    runner.prepare()
     if patient and waiter.state == WaiterState.CHECKING and now() >= waiter.deadline:
         runner.state.time_out(waiter)
     else:
@@ -160,7 +161,7 @@ def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException, beg
         runner.state.time_out(waiter)
 
 
-def _own_copy(error: BaseException) -> BaseException:
+def own_copy(error: BaseException) -> BaseException:
     """Raising an exception writes to it, so callers who share one would mix their tracebacks."""
     with suppress(Exception):  # not every exception can be rebuilt from its arguments
         twin = copy.copy(error)

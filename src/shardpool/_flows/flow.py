@@ -43,10 +43,17 @@ class Hooks:
 class Runner(ABC):
     """Runs one pool's flows in one process, by blocking or by awaiting."""
 
-    config: Config
     state: PoolState
     hooks: Hooks
     mobility: Mobility
+
+    @property
+    def config(self) -> Config:
+        return self.state.config
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Before a call that may dial: join the pool's budget, and see to its `min_total`."""
 
     @abstractmethod
     def waker(self) -> Waker:
@@ -101,7 +108,7 @@ def ask(runner: Runner, hook: str, *args: object) -> object:
     """Put a question to the manager. One that raises has said no."""
     try:
         answer = getattr(runner.hooks.manager, hook)(*args)
-        return answer if type(answer) is str else bool(answer)
+        return answer if type(answer) in (str, int) else bool(answer)
     except Exception as failure:
         report(runner, hook, failure)
         return False

@@ -4,13 +4,20 @@ Each pauses once before it starts. From then on, closing it settles the books wi
 manager, which is how a job ends when its thread or loop is gone.
 """
 
+import socket
+
+from .._engine import now
 from .._errors import PoolError
+from .._runtime import sockets
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Connection, Form
 from .._state.health import Failure
 from .._state.shard import Dial, Shard, Transfer
 from .._state.waiter import Completion
 from .flow import Flow, Runner, ask, log, log_news, report
+
+HANG_UP_WAIT = 0.1
+"""Seconds for which a budget's place is kept after a close, until the server has hung up too."""
 
 
 def detach(runner: Runner, connection: Connection) -> bool:
@@ -53,7 +60,9 @@ def open_connection(
             else:
                 recover_from_tls(error)
         else:
-            if state.dialled(dial, conn):
+            shared = config.budget is not None and config.budget.path is not None
+            identity = sockets.identify(ask(runner, "socket_of", conn)) if shared else None
+            if state.dialled(dial, conn, identity):
                 log.warning(
                     "pool %r has more than max_size=%d connections, as that is a limit per "
                     "thread; set max_total to limit the process",
@@ -96,7 +105,11 @@ def close(
             except Exception as error:
                 report(runner, "attach", error)
         if connection.form is not Form.LOST:
-            yield runner.hooks.manager.disconnect(connection.conn)
+            descriptor = runner.config.budget and ask(runner, "socket_of", connection.conn)
+            with sockets.duplicate(descriptor) as sock:
+                yield runner.hooks.manager.disconnect(connection.conn)
+                if sock is not None:
+                    yield from _await_hang_up(runner, sock)
     except Exception as error:
         report(runner, "disconnect", error)
     finally:
@@ -105,3 +118,10 @@ def close(
         except BaseException:  # a signal, on a bound main thread
             runner.state.disconnected(connection, transfer, completion)
             raise
+
+
+def _await_hang_up(runner: Runner, sock: socket.socket) -> Flow[None]:
+    """A server counts a session until it has seen it end, and the next dial could overtake that."""
+    deadline, waker = now() + HANG_UP_WAIT, runner.waker()
+    while not sockets.has_hung_up(sock) and now() < deadline:
+        yield waker.wait(0.001)

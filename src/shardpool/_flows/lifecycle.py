@@ -7,7 +7,7 @@ from .._engine import now
 from .._state.pacer import PACE
 from .._state.shard import Shard
 from .._state.waiter import CLOSE_WAIT, Completion
-from .checkout import CHECK_GRACE, require_open
+from .checkout import CHECK_GRACE, own_copy, require_open
 from .flow import Flow, Runner, wait_for
 
 
@@ -30,6 +30,7 @@ def _begin_step(
 ) -> Flow[bool]:
     while True:
         require_open(runner)
+        runner.prepare()
         if runner.state.warm(shard, completion):
             return True
         if not runner.state.warm_awaits_pace(shard):
@@ -37,6 +38,21 @@ def _begin_step(
         if now() >= deadline:
             raise runner.state.warm_timed_out(shard) or runner.state.refusals.closed()
         yield completion.waker.wait(min(PACE / 4, max(deadline - now(), 0)))
+
+
+def await_total(runner: Runner, timeout: float | None) -> Flow[None]:
+    """It looks again and again, since a readiness probe is rare and gains nothing by haste."""
+    started, waker, pause = now(), runner.waker(), 0.001
+    while True:
+        require_open(runner)
+        runner.prepare()
+        if isinstance(answer := runner.state.await_total(started), BaseException):
+            raise own_copy(answer)
+        if answer:
+            return
+        if timeout is not None and now() >= started + timeout:
+            raise runner.state.total_timed_out() or runner.state.refusals.closed()
+        yield waker.wait(pause := min(2 * pause, PACE / 4, runner.before_wait(None, waker)))
 
 
 def drain(runner: Runner, own: Shard | None) -> Flow[None]:

@@ -6,6 +6,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from .._budget.status import status
+from .._errors import PoolError
 from .sizing import sizing
 
 _SIZE_OPTIONS = {
@@ -23,7 +25,8 @@ _SIZE_OPTIONS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="shardpool")
-    size = parser.add_subparsers(title="commands", required=True).add_parser(
+    commands = parser.add_subparsers(title="commands", required=True)
+    size = commands.add_parser(
         "size",
         help="work out connection counts",
         description="Give --max-size or --max-total to see how many connections the backend may "
@@ -38,14 +41,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
             default=SUPPRESS,
             help=text,
         )
-    size.add_argument("--json", action="store_true", help="print the answer as JSON")
+    budget = commands.add_parser(
+        "status",
+        help="show who holds a budget's places, and who waits",
+        description="Read the file of a Budget. Run it as the user whose processes share that.",
+    )
+    budget.add_argument("path", metavar="PATH", help="the path that the Budget was given")
+    for command, work in (size, sizing), (budget, status):
+        command.add_argument("--json", action="store_true", help="print the answer as JSON")
+        command.set_defaults(command=command, work=work)
 
     options = vars(parser.parse_args(arguments))
-    as_json = options.pop("json")
+    as_json, command, work = (options.pop(name) for name in ("json", "command", "work"))
     try:
-        answer = sizing(**options)
-    except ValueError as error:
-        size.exit(2, f"{size.prog}: error: {error}\n")
+        answer = work(**options)
+    except (ValueError, PoolError) as error:
+        command.exit(2, f"{command.prog}: error: {error}\n")
     print(json.dumps(asdict(answer), indent=2) if as_json else answer)
 
 

@@ -95,15 +95,16 @@ def _full_backend(window: Metrics, config: Config) -> Iterator[Finding]:
             code="backend-full",
             cause="the backend is at its limit of connections, so callers share what it admits",
             evidence=f"it refused {window.refused_as_full:,} dials, and the pool has "
-            f"{_open(window):,} connections, with {_option(config, 'max_total')}",
-            setting="max_total",
-            advice="set max_total to what `shardpool size` gives, or raise the backend's limit",
+            f"{_open(window):,} connections, with {_option(config, 'budget')}",
+            setting="budget",
+            advice="give all the processes one Budget that is below the backend's limit, "
+            "as `shardpool size` advises",
         )
 
 
 def _shedding(window: Metrics, config: Config) -> Iterator[Finding]:
     if window.rejected >= max(ENOUGH_EVENTS, 0.01 * _attempts(window)):
-        limit = "max_total" if config.max_total else "max_size"
+        limit = "max_total" if config.max_total else "budget" if config.budget else "max_size"
         yield Finding(
             code="shedding-load",
             cause="more callers come than the pool can serve or queue, so it turns some away",
@@ -130,7 +131,7 @@ def _failover(window: Metrics) -> Iterator[Finding]:
 
 def _timeouts(window: Metrics, config: Config) -> Iterator[Finding]:
     # A caller who is queued behind nothing but dials is waiting for the backend too.
-    had_connections = _open(window) or window.closed or window.taken
+    had_connections = _open(window) or window.closed or window.taken or window.waits_at_budget
     for_dials = window.waits_at_max_connecting + window.waits_at_backend
     behind_dials = not had_connections or 2 * for_dials > window.waits
     crowded = 0 if behind_dials else window.timeouts_at_limit
@@ -150,6 +151,8 @@ def _timeouts(window: Metrics, config: Config) -> Iterator[Finding]:
         # With timeout=0 nobody queues, and the cap, if there is one, is the likelier limit.
         at_cap = config.max_total and window.waits_at_max_total >= window.waits_at_max_size
         limit = "max_total" if at_cap else "max_size"
+        if config.budget and window.waits_at_budget >= getattr(window, f"waits_at_{limit}"):
+            limit = "budget"
         first = "cure the slow backend first, as its dials hold places; then " if stalled else ""
         yield Finding(
             code="oversubscribed",
@@ -180,6 +183,7 @@ def _waits(window: Metrics, config: Config) -> Iterator[Finding]:
     for limit, waits, wanted in (
         ("max_size", window.waits_at_max_size, "connections than one thread may hold"),
         ("max_total", window.waits_at_max_total, "connections than the process may hold"),
+        ("budget", window.waits_at_budget, "connections than their pools may hold together"),
         ("max_connecting", 0 if growing else window.waits_at_max_connecting, "dials at once"),
     ):
         if _often(waits, window, 0.1):

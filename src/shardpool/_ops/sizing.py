@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 from .. import _config as check
 
+_ADVICE = (
+    "If the processes are on one host, give every pool budget=Budget({}, path=...) instead.\n"
+    "A busy process can then use them all, and a deploy needs none set aside."
+)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizing:
@@ -24,9 +29,12 @@ class Sizing:
     """The arithmetic, a line for each figure."""
     notes: tuple[str, ...]
     """What to do about figures that do not fit."""
+    budget: int | None = None
+    """The limit of one `Budget` for all the processes, if a backend's `limit` was given."""
 
     def __str__(self) -> str:
-        return "\n\n".join(["\n".join(self.steps), *self.notes])
+        advice = [] if self.budget is None else [_ADVICE.format(self.budget)]
+        return "\n\n".join(["\n".join(self.steps), *self.notes, *advice])
 
 
 def sizing(
@@ -80,6 +88,7 @@ def sizing(
         steady_idle=sheet.steady_idle(min(min_idle, max_size or min_idle), each),
         steps=tuple(sheet.steps),
         notes=tuple(sheet.notes),
+        budget=None if limit is None else limit - reserved,
     )
 
 
@@ -107,7 +116,8 @@ class _Sheet:
         if usable < self.peak:
             raise ValueError(
                 f"{usable} usable connections are not even one each for {self.at_peak}: run fewer "
-                "processes, overlap fewer in a deploy, or put a pooling proxy before the backend"
+                "processes, overlap fewer in a deploy, or put a pooling proxy before the backend. "
+                f"On one host, they can take turns under Budget({usable}, path=...)"
             )
         return self.show("max_total", usable // self.peak, f"{usable} // {self.at_peak}")
 

@@ -141,6 +141,11 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C], LoopRunner]):
         """Fill the running loop's shard to `min_idle`, as `Pool.warm` does a thread's."""
         await drive(lifecycle.warm(self._runner, self._shard()))
 
+    async def wait(self, timeout: Duration | EllipsisType | None = ...) -> None:
+        """Open `min_total` connections on the loops that use the pool, as `Pool.wait` does."""
+        runner = self._shard().runner
+        await drive(lifecycle.await_total(runner, resolve_timeout(runner, timeout)))
+
     async def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, as `Pool.close` does. Each loop closes its own connections."""
         runner, patience = self._runner, lifecycle.resolve_wait(wait)

@@ -2,23 +2,26 @@
 
 import atexit
 import weakref
+from dataclasses import replace
 from itertools import count as counter
+from types import EllipsisType
 from typing import Any, ClassVar, Generic, TypeVar
 
-from .._config import Config, Duration, Reservoir, count, limit, seconds
+from .._budget import Budget
+from .._config import Config, Duration, Reservoir, limit, seconds
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, diagnose
 from .._runtime.process import in_forked_child, keep_forever, this_process
-from .._state.connection import Mobility
+from .._runtime.sockets import let_go
+from .._state.connection import Connection, Mobility
 from .._state.lock import put_off
+from .limits import LIMITS, USUAL_SIZE, check_limits, require_movable, settle_limits
 from .runner import BaseRunner
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
 R = TypeVar("R", bound=BaseRunner)
-
-_USUAL_SIZE: int = type("Default", (int,), {})(16)  # this very object, so that 16 can be asked for
 
 _numbers = counter(1)  # `next` is atomic
 _pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
@@ -32,7 +35,7 @@ class BasePool(Generic[M, R]):
         self,
         manager: M,
         *,
-        max_size: int | None = _USUAL_SIZE,
+        max_size: int | None = USUAL_SIZE,
         min_idle: int = 0,
         acquire_timeout: Duration | None = 30,
         max_lifetime: Duration | None = 1800,
@@ -41,6 +44,8 @@ class BasePool(Generic[M, R]):
         reap_interval: Duration = 30,
         reservoir: Reservoir | None = None,
         max_total: int | None = None,
+        min_total: int = 0,
+        budget: Budget | None = None,
         max_waiters: int | None = None,
         max_connecting: int | None = None,
         retry_for: Duration | None = 5,
@@ -51,7 +56,7 @@ class BasePool(Generic[M, R]):
 
         `Config` describes the options. Durations are seconds or `timedelta`, and None switches a
         limit off. A bad value raises `ValueError` or `TypeError` naming the option. Unless it
-        is given, `max_size` rises to `max_total`.
+        is given, `max_size` rises to `max_total`, or else to the budget.
         """
         check_kind(manager, self._manager_type)
         if not isinstance(reservoir, Reservoir | None):
@@ -60,26 +65,29 @@ class BasePool(Generic[M, R]):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         if (period := seconds("reap_interval", reap_interval)) is None:
             raise ValueError("reap_interval must be a finite time above 0")
-        max_total = limit("max_total", max_total)
-        if max_size is _USUAL_SIZE:
-            max_size = max(_USUAL_SIZE, max_total or 0)
-        max_size = limit("max_size", max_size)
-        min_idle = count("min_idle", min_idle, least=0)
+        if not isinstance(budget, Budget | None):
+            raise TypeError(f"budget must be a Budget, not {type(budget).__name__}")
+        limits = {
+            "max_size": max_size,
+            "min_idle": min_idle,
+            "max_total": max_total,
+            "min_total": min_total,
+            "max_waiters": max_waiters,
+            "max_connecting": max_connecting,
+        }
+        self._size_is_given = max_size is not USUAL_SIZE  # set again by `resize`
         config = Config(
-            max_size=max_size,
-            min_idle=min(min_idle, max_size or min_idle),
             acquire_timeout=seconds("acquire_timeout", acquire_timeout, zero=True),
             max_lifetime=seconds("max_lifetime", max_lifetime),
             idle_timeout=seconds("idle_timeout", idle_timeout),
             max_uses=limit("max_uses", max_uses),
             reap_interval=period,
             reservoir=reservoir,
-            max_total=max_total,
-            max_waiters=limit("max_waiters", max_waiters, least=0),
-            max_connecting=limit("max_connecting", max_connecting),
+            budget=budget,
             retry_for=seconds("retry_for", retry_for, zero=True),
             leak_timeout=seconds("leak_timeout", leak_timeout),
             name=name or f"pool-{next(_numbers)}",
+            **settle_limits(check_limits(limits), budget, size_is_given=self._size_is_given),
         )
         mobility = _mobility(manager, config)
         # Replaced only by the fork hook.
@@ -109,6 +117,39 @@ class BasePool(Generic[M, R]):
         None of them is handed out again. Leases keep working, and close on return.
         """
         self._runner.state.invalidate()
+
+    def resize(
+        self,
+        *,
+        max_total: int | EllipsisType | None = ...,
+        min_total: int | EllipsisType = ...,
+        max_size: int | EllipsisType | None = ...,
+        min_idle: int | EllipsisType = ...,
+        max_waiters: int | EllipsisType | None = ...,
+        max_connecting: int | EllipsisType | None = ...,
+    ) -> None:
+        """Change the limits that are given. A bad value raises, and changes nothing.
+
+        Waiters get any new room at once. Surplus connections close now if they are idle, and else
+        as they come back: no lease is cut short.
+        """
+        values = max_size, min_idle, max_total, min_total, max_waiters, max_connecting
+        given = {
+            name: value for name, value in zip(LIMITS, values, strict=True) if value is not ...
+        }
+        changes, runner = check_limits(given), self._runner
+        require_movable(runner.hooks.manager, runner.mobility, changes)
+
+        def change(config: Config) -> Config:
+            limits = {name: getattr(config, name) for name in LIMITS} | changes
+            size_is_given = self._size_is_given or "max_size" in changes
+            settled = settle_limits(limits, config.budget, size_is_given=size_is_given)
+            self._size_is_given = size_is_given
+            return replace(config, **settled)
+
+        runner.state.resize(change)
+        if changes.get("min_total") and not runner.state.closed:
+            runner.prepare()
 
     def metrics(self) -> Metrics:
         """The figures of the whole process."""
@@ -145,7 +186,10 @@ class BasePool(Generic[M, R]):
 
     def _after_fork(self) -> None:
         old = self._latest
-        keep_forever((old, old.state.registry.everything()))
+        keep_forever((old, inherited := old.state.registry.everything()))
+        for each in inherited:
+            if isinstance(each, Connection) and each.socket is not None:
+                let_go(each.socket)
         self._latest = self._runner_type(old.config, old.hooks, old.mobility)
         if old.state.closed:
             self._latest.state.start_closed()
@@ -165,16 +209,14 @@ def _mobility(manager: Manager[Any] | AsyncManager[Any], config: Config) -> Mobi
     obstacle = manager.immovable_reason
     if manager.thread_bound:
         obstacle = obstacle or "the manager is thread_bound"
-        if config.max_total is not None:
-            raise ValueError(
-                "max_total cannot be used with a thread_bound manager: one thread's idle "
-                "connections could keep all the others waiting"
-            )
     elif on_loops and not all(hooks):
         obstacle = obstacle or "the manager does not define both detach and attach"
     if obstacle and config.reservoir is not None:
         raise ValueError(f"a reservoir is of no use, as these connections cannot move: {obstacle}")
-    return Mobility(movable=not obstacle, hooked=not obstacle and any(hooks), on_loops=on_loops)
+    mobility = Mobility(movable=not obstacle, hooked=not obstacle and any(hooks), on_loops=on_loops)
+    options = {name: getattr(config, name) for name in ("max_total", "min_total", "budget")}
+    require_movable(manager, mobility, options)
+    return mobility
 
 
 def _living() -> list[BasePool[Any, Any]]:

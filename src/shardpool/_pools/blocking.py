@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from .._engine import ThreadWaker, forget_shards
+from .._engine import LeaseBase, ThreadWaker, forget_shards
 from .._engine.waker import Waker
 from .._flows.flow import Flow
 from .._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
@@ -110,6 +110,7 @@ class ThreadRunner(BaseRunner):
         if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
             self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
         self.local = _Local()
+        self._has_common_shard = False  # set by any thread; of two that race, one's is kept
         self._closes = BoundedCalls(MOST_CLOSES)
         self._reservation = None if self.bound else Reservation()  # dropped by `shut`
 
@@ -123,6 +124,12 @@ class ThreadRunner(BaseRunner):
         shard.start_ticker()
         self.local.shard = shard
         return shard
+
+    def prepare(self) -> None:
+        if self.config.min_total and not self._has_common_shard:
+            self.state.add_common_shard(ThreadShard(self, cast("type[AnyLease]", LeaseBase)))
+            self._has_common_shard = True
+        super().prepare()
 
     def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
         super().shut(own, prompt, whole)

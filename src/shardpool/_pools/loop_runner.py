@@ -208,6 +208,15 @@ class LoopRunner(BaseRunner):
             shard.unposted.append(None)
             self.state.lock.later(shard.unposted.pop)
 
+    def meet(self, target: float) -> None:
+        """Also close, on a loop that runs, what a stopped loop has been asked to."""
+        super().meet(target)
+        for shard in self.shards() if self.state.registry.closing else ():
+            for job, (kind, since) in shard.posted.copy().items():
+                stalled = now() - since >= STALLED and not shard.loop.is_running()
+                if kind == "close" and stalled and shard.posted.pop(job, None):
+                    self.launch(kind, None, job)
+
     def cancel_dial(self, dial: Dial) -> None:
         if isinstance(shard := dial.shard, LoopShard) and (job := dial.job()) is not None:
             self.state.lock.later(partial(post, shard.loop, shard.cancel_job, job))

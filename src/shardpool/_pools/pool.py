@@ -2,7 +2,7 @@
 
 import sys
 from threading import get_ident
-from types import TracebackType
+from types import EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from .._config import Duration
@@ -95,6 +95,15 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         Raises what a dial raises, and `PoolTimeout` if one outlasts `acquire_timeout`.
         """
         self._runner.run(lifecycle.warm(self._runner, self._shard()))
+
+    def wait(self, timeout: Duration | EllipsisType | None = ...) -> None:
+        """Open `min_total` connections, and return once they are open.
+
+        Dials that may succeed later are retried until `timeout`, which is `acquire_timeout` unless
+        given. Raises `PoolTimeout` then, and any other dial's error at once. The pool stays open.
+        """
+        runner = self._runner
+        runner.run(lifecycle.await_total(runner, resolve_timeout(runner, timeout)))
 
     def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, and say whether all its connections are closed yet.

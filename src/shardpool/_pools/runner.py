@@ -7,9 +7,11 @@ from functools import partial
 from itertools import count
 from math import inf
 from threading import get_ident
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 from weakref import ref
 
+from .._budget import Budget
+from .._budget.ledger import Share
 from .._config import Config
 from .._engine import Ring, now
 from .._flows import jobs
@@ -20,6 +22,7 @@ from .._runtime.threads import require_real_threads, unless_short
 from .._runtime.ticker import Ticker
 from .._state import lock
 from .._state.connection import Connection, Mobility
+from .._state.limiter import Claim
 from .._state.pool_state import PoolState
 from .._state.shard import AnyLease, Dial, Shard, Transfer
 from .._state.waiter import Completion, Waiter
@@ -87,9 +90,11 @@ class BaseRunner(Runner):
     shield: ClassVar[Any] = None
 
     def __init__(self, config: Config, hooks: Hooks, mobility: Mobility) -> None:
-        self.config, self.hooks, self.mobility = config, hooks, mobility
+        self.hooks, self.mobility = hooks, mobility
+        budget = cast("Budget | None", config.budget)
+        self._share = None if budget is None else Share(budget._ledger(), budget.limit, self)
         self.ring = Ring(config.reservoir.capacity) if config.reservoir else None
-        self.state = PoolState(config, mobility, self.ring, self, type(self).shield)
+        self.state = PoolState(config, mobility, self.ring, self, type(self).shield, self._share)
         self.shard_ids = count(1)  # `next` is atomic
         self._unstarted = [True]  # whoever pops it starts the pool-wide timers
         self._tickers: list[Ticker] = []
@@ -101,6 +106,19 @@ class BaseRunner(Runner):
     @abstractmethod
     def launch(self, kind: str, shard: Any, job: Flow[None]) -> None:
         """Run a primed job where `shard` allows (anywhere, if None); or close it, if nowhere."""
+
+    def prepare(self) -> None:
+        if self._share is not None and not self._share.ready:
+            self._share.join()
+            self.state.meet(self._share.target)  # a close that came meanwhile must leave again
+        if self.config.min_total and self._unstarted:
+            self._start_tickers()
+
+    def claim(self) -> Claim:
+        return self.state.claim() or Claim()
+
+    def meet(self, target: float) -> None:
+        self.state.meet(target)
 
     def job_name(self, kind: str) -> str:
         return f"shardpool-{self.config.name}-{kind}"

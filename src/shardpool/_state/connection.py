@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from math import inf
 from typing import NamedTuple
 
 from .._engine import ConnectionBase
 from .._engine.states import ConnectionState
 from .._runtime.process import PerProcess, keep_forever
+from .._runtime.sockets import Identity
 from .limiter import Permit
 
 
@@ -43,7 +45,16 @@ atomic call.
 class Connection(ConnectionBase):
     """Written by whoever has it in hand. The engine has the transitions that a hit makes."""
 
-    __slots__ = ("permit", "form", "wrapped", "slot", "checkout", "__weakref__")
+    __slots__ = (
+        "permit",
+        "form",
+        "wrapped",
+        "slot",
+        "checkout",
+        "retired_as",
+        "socket",
+        "__weakref__",
+    )
 
     def __init__(self, conn: object, permit: Permit, home: int, generation: int, born: float):
         self.conn = conn
@@ -56,11 +67,16 @@ class Connection(ConnectionBase):
         self.wrapped = False  # `detach` returned something other than the connection
         self.slot: int | None = None  # its place in the ring, reserved while it is detached
         self.checkout: Checkout | None = None
+        self.retired_as: str | None = None  # the counter in `Metrics` that says why
+        self.socket: Identity | None = None  # under a budget that processes share
         self.check_in(born)
 
-    def retire(self) -> None:
+    def retire(self, counter: str = "invalidated") -> None:
         """Have it closed when next it is in hand. Any holder of the pool's lock may call this."""
-        self.generation = -1
+        self.expires, self.retired_as = -inf, counter
+
+    def reprieve(self, expires: float) -> None:
+        self.expires, self.retired_as = expires, None
 
     def begin_close(self) -> None:
         self.state = ConnectionState.CLOSING

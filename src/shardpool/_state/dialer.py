@@ -30,7 +30,7 @@ class Dialer:
     ) -> None:
         self.health = Health(config, stats)
         self.pacer = Pacer(self.health)
-        self._config = config
+        self.config = config
         self._flags = flags
         self._limiter = limiter
         self._registry = registry
@@ -44,7 +44,7 @@ class Dialer:
     @property
     def room(self) -> float:
         """How many more dials the pool's own limits allow."""
-        return min(self._limiter.room, (self._config.max_connecting or inf) - self.in_flight)
+        return min(self._limiter.room, (self.config.max_connecting or inf) - self.in_flight)
 
     @property
     def held_back(self) -> bool:
@@ -66,8 +66,8 @@ class Dialer:
         """What keeps `shard` from dialling, if anything does: an option, or "backend"."""
         if shard.size >= shard.max_size:
             return "max_size"
-        if self._limiter.full:
-            return "max_total"
+        if limit := self._limiter.obstacle:
+            return limit
         if self._at_bound():
             return "max_connecting"
         return "backend" if self.pacer.active else None
@@ -78,11 +78,11 @@ class Dialer:
         start = inf if shard is None else self._next_start(shard)
         return start if moment < start < moment + 2 * PACE else moment + PACE
 
-    def try_dial(self, shard: Shard, purpose: Purpose) -> Dial | None:
+    def try_dial(self, shard: Shard, purpose: Purpose, *, needed: bool = True) -> Dial | None:
         """Start a dial, if the limits and the pace allow. The caller sees to room in `shard`."""
         if self._at_bound() or (self.pacer.active and now() < self._next_start(shard)):
             return None
-        if (permit := self._limiter.try_acquire()) is None:
+        if (permit := self._limiter.try_acquire(needed=needed)) is None:
             return None
         dial = Dial(shard, permit, self._flags.generation, purpose)
         self.pacer.started(dial)
@@ -98,7 +98,7 @@ class Dialer:
         self.pacer.review()
         dial.shard.refill_failures = 0
         connection = Connection(conn, dial.permit, dial.shard.id, dial.generation, now())
-        lifetime = (self._config.max_lifetime or inf) * (1 - LIFETIME_JITTER * entropy.random())
+        lifetime = (self.config.max_lifetime or inf) * (1 - LIFETIME_JITTER * entropy.random())
         connection.expires = connection.born + lifetime
         self._registry.add(connection)
         return connection
@@ -123,7 +123,7 @@ class Dialer:
         self._registry.shrink(shard)
         if dial.purpose is Purpose.REFILL:
             shard.refill_failures = min(shard.refill_failures + 1, 30)
-            pause = min(self._config.reap_interval * 2**shard.refill_failures, MAX_BACKOFF)
+            pause = min(self.config.reap_interval * 2**shard.refill_failures, MAX_BACKOFF)
             shard.refill_after = now() + pause * entropy.uniform(0.5, 1)
 
     def make_room(self) -> None:
@@ -131,7 +131,9 @@ class Dialer:
         for dial in self.pacer.expendable():
             shard = dial.shard
             full = shard.size >= shard.max_size and shard.waiting
-            if dial.purpose is Purpose.CANCELLED or not (full or self.room <= 0):
+            if dial.purpose is Purpose.CANCELLED or not (
+                full or self.room <= 0 or self._limiter.full
+            ):
                 continue
             if not dial.warmers:
                 dial.purpose = Purpose.CANCELLED
@@ -146,7 +148,7 @@ class Dialer:
         return self.pacer.next_start(room=room, sharing=self._registry.open > 0)
 
     def _at_bound(self) -> bool:
-        return self.in_flight >= (self._config.max_connecting or inf)
+        return self.in_flight >= (self.config.max_connecting or inf)
 
     def _end(self, dial: Dial) -> None:
         del self.pacer.dials[dial]

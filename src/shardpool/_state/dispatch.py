@@ -60,6 +60,8 @@ class Dispatcher:
         flags.busy = wanted or self.closed
         # If anyone is left queued, the last step looked in every cache, and no return enters one.
         queue.saturated = self._limiter.full and self._idle.empty and bool(queue.first_queued())
+        if queue.saturated:
+            self._stats.count_joins_at(self._limiter.obstacle or "budget", queue.joined)
         if self._dialer.pacer.active and queue.pending:
             self._keep_pace()
         else:
@@ -95,7 +97,7 @@ class Dispatcher:
                 limit = self._dialer.obstacle(waiter.shard) or "max_size"
                 self._stats.count("waits")
                 self._stats.count(f"waits_at_{limit}")
-                if limit not in ("max_total", "backend"):  # or an idle one would have been stolen
+                if limit not in ("max_total", "budget", "backend"):  # there it would have stolen
                     self._stats.count_skew(waiter.shard, self._registry.connections())
 
     def place(self, shard: Shard, connection: Connection) -> None:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from .._config import Config
 from .._engine import Ring, SharedFlags, now
 from .._engine.states import ConnectionState
 from .connection import Connection, Form, Mobility
@@ -19,7 +20,7 @@ class IdleSet:
     A connection that is passed in or returned is *in hand*: charged to a shard, but on no stack.
     """
 
-    _min_idle: int
+    config: Config
     _mobility: Mobility
     _ring: Ring | None
     _flags: SharedFlags
@@ -95,6 +96,35 @@ class IdleSet:
                 return shard, connection
         return None
 
+    def close_one(self, counter: str) -> bool:
+        """Close an idle connection, the one least likely to be missed. False if there is none."""
+        shard: Shard | None = None
+        connection = None if self._ring is None else self._ring.pop()
+        while connection is None and self.orphaned:
+            connection = self.pop(shard := next(iter(self.orphaned)), 0)
+        if connection is None:
+            if (stolen := self.steal(from_caches=True)) is None:
+                return False
+            shard, connection = stolen
+        connection.retire(counter)
+        self.schedule_close(shard, connection)
+        return True
+
+    def trim(self, shard: Shard) -> None:
+        """Bring a shard down to its `max_size`: at once if it can, and else as leases end."""
+        self.collect(shard)
+        while shard.size > shard.max_size and (connection := self.pop(shard, 0)) is not None:
+            connection.retire("yielded")
+            self.schedule_close(shard, connection)
+        if shard.size > shard.max_size:
+            own = [
+                c for c in self._registry.connections() if c.home == shard.id and not c.retired_as
+            ]
+            for connection in [c for c in own if c.state != ConnectionState.CLOSING][
+                shard.max_size :
+            ]:
+                connection.retire("yielded")
+
     def move(self, connection: Connection, target: Shard) -> None:
         """The caller sees to the sizes of both shards."""
         connection.move_to(target.id)
@@ -103,7 +133,7 @@ class IdleSet:
 
     def reserve_slot(self, shard: Shard, connection: Connection) -> bool:
         """Reserve a slot in the ring for a surplus connection, if there is one to be had."""
-        if self._ring is not None and shard.idle_count >= self._min_idle:
+        if self._ring is not None and shard.idle_count >= self.config.min_idle:
             connection.slot = self._ring.reserve()
         return connection.slot is not None
 

@@ -1,12 +1,45 @@
 """May another connection be opened? Guarded by the pool's lock."""
 
 from math import inf
+from typing import NamedTuple, Protocol
 
 from .._config import Config
 
 
+class Claim(NamedTuple):
+    """What a pool, or a process, has of a budget and would like."""
+
+    kept: int = 0  # places, but for those that a close is about to free
+    need: int = 0  # what it has used of late, or would have
+    waiting: int = 0  # callers
+    stuck: bool = False  # nothing has come back for a while, so it may have none to give
+    resting: bool = False  # none is in use
+    since: float = 0.0  # when it last gained its first place, or began to wait with none
+
+
+class BudgetShare(Protocol):
+    """A pool's way to its budget. No call blocks, or raises."""
+
+    @property
+    def refused(self) -> bool:
+        """Whether it has just said no, so that asking again is pointless."""
+
+    @property
+    def trouble(self) -> str | None: ...
+
+    def take(self, *, needed: bool) -> bool:
+        """A place that is not `needed`, as no caller waits for it, is never another's loss."""
+
+    def give_back(self) -> None: ...
+
+    def ask(self) -> None:
+        """Have places sought for this pool, for as long as its claims show that it needs them."""
+
+    def leave(self) -> None: ...
+
+
 class Permit:
-    """A place under the pool's limit, held from before a dial until after the close."""
+    """A place under the pool's limits, held from before a dial until after the close."""
 
     __slots__ = ("_limiter",)
 
@@ -19,23 +52,34 @@ class Permit:
         if limiter is None:
             raise RuntimeError("a permit was released twice")
         limiter.in_use -= 1
+        if limiter.share is not None:
+            limiter.share.give_back()
 
 
 class Limiter:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, share: BudgetShare | None = None) -> None:
+        self.config = config
+        self.share = share
         self.in_use = 0  # the most that the backend may be seeing from this pool
-        self._max_total = config.max_total or inf
-
-    @property
-    def full(self) -> bool:
-        return self.in_use >= self._max_total
 
     @property
     def room(self) -> float:
-        return self._max_total - self.in_use
+        """Under `max_total`. A resize can make it negative."""
+        return (self.config.max_total or inf) - self.in_use
 
-    def try_acquire(self) -> Permit | None:
-        if self.full:
+    @property
+    def obstacle(self) -> str | None:
+        """The option that keeps the pool from growing, if one does."""
+        if self.room <= 0:
+            return "max_total"
+        return "budget" if self.share is not None and self.share.refused else None
+
+    @property
+    def full(self) -> bool:
+        return self.obstacle is not None
+
+    def try_acquire(self, *, needed: bool = True) -> Permit | None:
+        if self.full or (self.share is not None and not self.share.take(needed=needed)):
             return None
         self.in_use += 1
         return Permit(self)

@@ -11,21 +11,23 @@ from .._config import Config
 from .._engine import Ring, SharedFlags, WaitQueue, now
 from .._engine.states import IN_QUEUE, ConnectionState, WaiterState
 from .._metrics import Metrics
+from .._runtime.sockets import Identity
 from .connection import Checkout, Connection, Mobility
 from .dialer import Dialer
 from .dispatch import STAND_BY, Dispatcher
 from .fallback import Fallback
 from .health import Failure
 from .idle import IdleSet
-from .limiter import Limiter
+from .limiter import BudgetShare, Claim, Limiter
 from .lock import PoolLock
-from .refill import Refiller
+from .refill import Refiller, idle_limit
 from .refusals import Refusals
 from .registry import Registry
 from .shard import AnyLease, Dial, Jobs, Purpose, Shard, Transfer
+from .shrinker import Shrinker
 from .siblings import Siblings
 from .stats import Stats
-from .waiter import CLOSE_WAIT, Completion, Waiter
+from .waiter import CLOSE_WAIT, PATIENCE, Completion, Waiter
 from .watch import Watch
 
 P = ParamSpec("P")
@@ -49,6 +51,10 @@ def transition(
     return cast("Callable[Concatenate[PoolState, P], R | None]", run)
 
 
+def _bound(limit: int | None) -> int:
+    return sys.maxsize if limit is None else min(limit, sys.maxsize)
+
+
 def _empty(lease: AnyLease) -> Connection | None:
     """Take a lease's connection in hand. Only the first of several attempts gets it."""
     connection: Connection | None = lease._connection
@@ -64,32 +70,30 @@ class PoolState:
         ring: Ring | None,
         jobs: Jobs,
         shield: Callable[..., Any] | None,
+        share: BudgetShare | None = None,
     ) -> None:
-        most = sys.maxsize if config.max_waiters is None else min(config.max_waiters, sys.maxsize)
-        self._max_waiters = most
-        self.queue = queue = WaitQueue[Waiter](most, Metrics.WAIT_BOUNDS)
+        self.queue = queue = WaitQueue[Waiter](_bound(config.max_waiters), Metrics.WAIT_BOUNDS)
         self.lock = PoolLock(queue.lock, shield)
         self.flags = flags = SharedFlags()
-        flags.idle_timeout = config.idle_timeout or inf
+        flags.idle_timeout = idle_limit(config)
         flags.max_uses = min(config.max_uses or inf, 2**63)
-        self._config, self._mobility, self._stats = config, mobility, Stats()
+        self.config, self._mobility, self._stats = config, mobility, Stats()
         self.registry = registry = Registry(self._stats)
-        self._limiter = Limiter(config)
+        self._limiter = Limiter(config, share)
         self.dialer = dialer = Dialer(config, flags, self._limiter, registry, self._stats, jobs)
-        self._idle = idle = IdleSet(
-            config.min_idle, mobility, ring, flags, registry, self._stats, jobs
-        )
+        self._idle = idle = IdleSet(config, mobility, ring, flags, registry, self._stats, jobs)
         self._dispatcher = Dispatcher(
             mobility, flags, queue, idle, self._limiter, dialer, registry, self._stats, jobs
         )
         self._fallback = Fallback(mobility, flags, queue, dialer, self._dispatcher, registry)
         self._siblings = Siblings(flags, dialer, idle, registry, self._stats)
         self._watch = Watch(config, flags, queue, dialer, idle, registry, jobs)
-        self._refiller = Refiller(config.min_idle, queue, idle, dialer)
-        self.refusals = Refusals(config, dialer, registry)
+        self._refiller = Refiller(config, queue, idle, dialer, registry)
+        self._shrinker = Shrinker(queue, self._limiter, dialer, idle, self._refiller, registry)
+        self.refusals = Refusals(config, dialer, registry, share)
         self._early_turns = count(-(2**62))
         self._closers: list[Completion] = []  # callers of `close(wait=...)`
-        self._size_noted = config.max_total is not None or config.max_size is None
+        self._size_noted = bool(config.max_total or config.budget) or config.max_size is None
 
     @property
     def closed(self) -> bool:
@@ -102,15 +106,22 @@ class PoolState:
         )
 
     def _finish(self) -> None:
+        self._shrinker.run()
         self._dispatcher.run()
         self._dispatcher.start_clocks()
+        if self.config.min_total and not self.closed:
+            self._refiller.keep_total()
+        self._shrinker.ask_budget()
         if (self._watch.sheds or self.dialer.health.state != "healthy") and not self.closed:
             self._watch.keep_up()
         self._tell_closers()
 
     def _tell_closers(self) -> None:
-        while self._closers and not self._limiter.in_use:
-            self._closers.pop().finish_one(self.lock)
+        if self.closed and not self._limiter.in_use:
+            if self._limiter.share is not None:
+                self._limiter.share.leave()
+            while self._closers:
+                self._closers.pop().finish_one(self.lock)
 
     # Acquiring
 
@@ -122,7 +133,7 @@ class PoolState:
             waiter.turn = waiter.turn or next(self._early_turns)
         if self.closed:
             return waiter.refuse(self.refusals.closed())
-        newcomer = not waiter.turn
+        newcomer, self._refiller.in_use = not waiter.turn, True
         self.registry.add_shard(shard)
         self._dispatcher.enqueue(waiter)
         if shard.idle_count:  # read after `enqueue` has flagged the shard
@@ -131,9 +142,13 @@ class PoolState:
         self._dispatcher.run()
         if waiter.state != WaiterState.QUEUED:
             return None
-        queued, most = self.queue.queued, self._max_waiters
+        self._shrinker.ask_budget()
+        obstacle = self.dialer.obstacle(shard)
+        queued, most = self.queue.queued, self.queue.max_waiters
         place_is_coming = queued <= self.registry.closing and shard.size < shard.max_size
-        place_is_coming |= self.dialer.obstacle(shard) == "backend"
+        place_is_coming |= obstacle == "backend" or (
+            obstacle == "budget" and not self.registry.open
+        )
         if (newcomer and not waiter.queues and not place_is_coming) or waiter.deadline <= now():
             self._time_out(waiter)
         elif newcomer and queued > most and not self._fallback.answer_is_near(waiter):
@@ -253,11 +268,14 @@ class PoolState:
     # The ends of background jobs
 
     @transition
-    def dialled(self, dial: Dial, conn: object) -> bool:
+    def dialled(self, dial: Dial, conn: object, socket: Identity | None = None) -> bool:
         """Admit a new connection. Says True, once, if the pool has outgrown `max_size`."""
         connection, waiter = self.dialer.succeeded(dial, conn), dial.waiter
+        connection.socket = socket
         if not self._mobility.on_loops:
             connection.pin()
+        if dial.shard.size > dial.shard.max_size:  # it has been resized
+            connection.retire("yielded")
         self._tell_warmers(dial, None)
         usable = self.flags.usable(connection, now())
         if usable and waiter is not None:
@@ -324,7 +342,7 @@ class PoolState:
             dial.warmers.pop().finish_one(self.lock, error)
 
     def _outgrew_max_size(self) -> bool:
-        most = self._config.max_size
+        most = self.config.max_size
         if self._size_noted or most is None or self.registry.open <= most:
             return False
         states = ConnectionState.IDLE, ConnectionState.LEASED
@@ -336,12 +354,13 @@ class PoolState:
     @transition
     def warm(self, shard: Shard, completion: Completion) -> bool:
         """Take one step towards `min_idle`, and say whether there was one to take."""
+        self._refiller.in_use = True
         self._idle.reap(shard)
         return not self.closed and self._refiller.warm(shard, completion)
 
     @transition
     def warm_awaits_pace(self, shard: Shard) -> bool:
-        short = shard.idle_count < self._config.min_idle and not self.queue.queued
+        short = shard.idle_count < self.config.min_idle and not self.queue.queued
         return short and not shard.ended and self.dialer.obstacle(shard) == "backend"
 
     @transition
@@ -355,6 +374,8 @@ class PoolState:
     @transition
     def reap(self, shard: Shard) -> None:
         """Close what has expired in a shard, and refill it."""
+        if self._refiller.common is None:
+            self._refiller.retire_surplus()
         self._idle.reap(shard)
         self._dispatcher.offer_idle(shard, dialling=False)
         if now() >= shard.refill_after and not (self.closed or self.dialer.health.full):
@@ -363,6 +384,7 @@ class PoolState:
     @transition
     def reap_common(self) -> None:
         """Close what has expired among the connections that no running shard owns."""
+        self._refiller.retire_surplus()
         for shard in list(self._idle.orphaned):
             self._idle.reap(shard)
         self._idle.reap_ring()
@@ -383,11 +405,66 @@ class PoolState:
                 overdue.append(checkout)
         return overdue
 
+    # Limits
+
+    @transition
+    def claim(self) -> Claim:
+        return self._shrinker.claim()
+
+    @transition
+    def meet(self, target: float) -> None:
+        self._shrinker.target = target
+
+    @transition
+    def await_total(self, since: float) -> bool | BaseException:
+        """Whether `min_total` connections are open; or the error that says they will not be."""
+        health, self._refiller.in_use = self.dialer.health, True
+        if (
+            health.failure is not None
+            and not health.failure.retryable
+            and health.failed_at >= since
+        ):
+            self._refiller.awaited_until = -inf
+            return health.failure.error
+        ready = self._refiller.open >= self.config.min_total
+        self._refiller.awaited_until = -inf if ready else now() + PATIENCE
+        return ready
+
+    @transition
+    def total_timed_out(self) -> Exception:
+        self._refiller.awaited_until = -inf
+        phase = self.refusals.not_ready(self._refiller.open)
+        return self.refusals.timeout(phase, parked=self._idle.parked, waiting=self.queue.queued)
+
+    @transition
+    def resize(self, change: Callable[[Config], Config]) -> None:
+        """`change` is ours, and raises before anything is changed."""
+        config = change(self.config)
+        parts = self.dialer, self.refusals, self._limiter, self._idle, self._refiller, self._watch
+        for part in (self, *parts):
+            part.config = config
+        self.queue.max_waiters = _bound(config.max_waiters)
+        self.flags.idle_timeout, self._watch.sheds = idle_limit(config), False
+        for shard in self.registry.shards():
+            self._fit(shard)
+
+    def _fit(self, shard: Shard) -> None:
+        if shard is not self._refiller.common:
+            shard.max_size = _bound(self.config.max_size)
+            shard.min_idle = _bound(self.config.min_idle)
+            self._idle.trim(shard)
+
     # Lifecycle
 
     @transition
     def add_shard(self, shard: Shard) -> None:
+        self._fit(shard)  # in case of a resize since it was made
         self.registry.add_shard(shard)
+
+    @transition
+    def add_common_shard(self, shard: Shard) -> None:
+        shard.ended, shard.owner, shard.max_size = True, 0, sys.maxsize
+        self._refiller.common = self._refiller.common or shard
 
     @transition
     def end_shard(self, shard: Shard, dead: bool) -> bool:

@@ -6,6 +6,7 @@ from .._config import Config
 from .._engine.states import WaiterState
 from .._errors import PoolClosed, PoolTimeout, TooManyWaiters
 from .dialer import Dialer
+from .limiter import BudgetShare
 from .registry import Registry
 from .shard import Shard, Transfer
 from .waiter import Waiter
@@ -15,16 +16,17 @@ from .waiter import Waiter
 class Refusals:
     """All but `closed` need the pool's lock."""
 
-    _config: Config
+    config: Config
     _dialer: Dialer
     _registry: Registry
+    _share: BudgetShare | None
 
     def closed(self) -> PoolClosed:
-        return PoolClosed(f"pool {self._config.name!r} is closed")
+        return PoolClosed(f"pool {self.config.name!r} is closed")
 
     def too_many(self, shard: Shard) -> TooManyWaiters:
         return TooManyWaiters(
-            f"pool {self._config.name!r} already has max_waiters={self._config.max_waiters} "
+            f"pool {self.config.name!r} already has max_waiters={self.config.max_waiters} "
             f"callers waiting ({self._limit(shard)})"
         )
 
@@ -42,15 +44,26 @@ class Refusals:
         )
         cause = failure.error if (failure := self._dialer.health.failure) else None
         hint = f"; the last dial raised {type(cause).__name__}" if cause is not None else ""
-        error = PoolTimeout(f"pool {self._config.name!r} timed out {phase} ({counts}){hint}")
+        error = PoolTimeout(f"pool {self.config.name!r} timed out {phase} ({counts}){hint}")
         error.__cause__ = cause
         return error
 
+    def not_ready(self, open_now: int) -> str:
+        phase = f"with {open_now} of min_total={self.config.min_total} open"
+        return (
+            f"{phase}: budget={self.config.budget} reached"
+            if self._share and self._share.refused
+            else phase
+        )
+
     def _limit(self, shard: Shard) -> str:
-        option = self._dialer.obstacle(shard) or "max_size"
+        option = self._dialer.obstacle(shard) or ("budget" if self._share else "max_size")
         if option == "backend":
             return f"the backend is {'full' if self._dialer.health.full else 'not answering dials'}"
-        reached = f"{option}={getattr(self._config, option)} reached"
+        reached = f"{option}={getattr(self.config, option)} reached"
+        if option == "budget":
+            trouble = self._share and self._share.trouble
+            return f"{reached}{f' ({trouble})' if trouble else ''}"
         held = shard.size - shard.reserved - shard.idle_count
         if held and option != "max_connecting":
             return f"{reached}, and this thread holds {held} of them"

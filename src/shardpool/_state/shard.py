@@ -42,6 +42,7 @@ class Purpose(Enum):
     SPARE = auto()  # that waiter was served first, so the shard's next may rely on it
     WARM = auto()
     REFILL = auto()
+    TOTAL = auto()  # for `min_total`
     CANCELLED = auto()  # it was stuck, and its place is needed
 
 

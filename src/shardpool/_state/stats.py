@@ -22,9 +22,15 @@ class Stats:
     def __init__(self) -> None:
         self._counts = Counter[str]()  # by the name of a field of `Metrics`
         self._started = now()
+        self._joined, self._joins_meet = 0, "max_total"  # of the waits that the engine counts
 
     def count(self, counter: str, amount: int = 1) -> None:
         self._counts[counter] += amount
+
+    def count_joins_at(self, limit: str, joined: int) -> None:
+        """From now on, those who join the queue by themselves do so at this limit."""
+        self._counts[f"waits_at_{self._joins_meet}"] += joined - self._joined
+        self._joined, self._joins_meet = joined, limit
 
     def count_skew(self, shard: Shard, connections: Iterable[Connection]) -> None:
         """Note if an acquire of `shard` goes short while another shard has a connection idle."""
@@ -35,7 +41,9 @@ class Stats:
 
     def count_retirement(self, connection: Connection, flags: SharedFlags) -> None:
         moment = now()
-        if connection.generation != flags.generation:
+        if connection.retired_as:
+            self.count(connection.retired_as)
+        elif connection.generation != flags.generation:
             self.count("invalidated")
         elif connection.uses >= flags.max_uses:
             self.count("expired_by_uses")
@@ -49,7 +57,7 @@ class Stats:
     ) -> Metrics:
         counts: dict[str, Any] = self._counts.copy()
         counts["waits"] += queue.joined
-        counts["waits_at_max_total"] += queue.joined
+        counts[f"waits_at_{self._joins_meet}"] += queue.joined - self._joined
         for shard in shards:
             counts["live"] += shard.size - shard.reserved
             counts["idle"] += shard.idle_count

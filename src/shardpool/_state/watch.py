@@ -14,6 +14,7 @@ from .dialer import Dialer
 from .idle import IdleSet
 from .limiter import Permit
 from .pacer import JITTER, entropy
+from .refill import idle_limit
 from .registry import Registry
 from .shard import Jobs, Purpose, Shard
 from .waiter import Waiter
@@ -33,7 +34,7 @@ Otherwise a process that has none would starve for as long as the others stayed 
 
 @dataclass(eq=False)
 class Watch:
-    _config: Config
+    config: Config
     _flags: SharedFlags
     _queue: WaitQueue[Waiter]
     _dialer: Dialer
@@ -52,7 +53,7 @@ class Watch:
         health, moment = self._dialer.health, now()
         if self.sheds != health.full:
             self.sheds, self._turn_ends = health.full, inf
-            usual = self._config.idle_timeout or inf
+            usual = idle_limit(self.config)
             self._flags.idle_timeout = min(usual, IDLE_WHEN_FULL) if health.full else usual
         if health.full or self._should_probe():
             self._wanted_at = moment if self._queue.pending else self._wanted_at
@@ -99,7 +100,7 @@ class Watch:
         if not self._should_probe() or self._queue.pending:
             return
         unwanted = moment - max(self._wanted_at, health.changed_at)
-        pause = min(max(unwanted / 20, PERIOD / 2), self._config.reap_interval)
+        pause = min(max(unwanted / 20, PERIOD / 2), self.config.reap_interval)
         in_flight = self._dialer.in_flight  # if one hangs, one more may be spent beside it
         spare = not in_flight or (in_flight == 1 and self._dialer.room > 1)
         if moment - health.failed_at < pause or not spare:
@@ -107,7 +108,7 @@ class Watch:
         for shard in filter(None, [*self._registry.shards(), self.last_shard]):
             runs = shard.loop is None or (shard.loop.is_running() and not shard.ended)
             if runs and shard.try_grow():
-                if self._dialer.try_dial(shard, Purpose.SPARE) is None:
+                if self._dialer.try_dial(shard, Purpose.SPARE, needed=False) is None:
                     shard.shrink()
                 else:
                     self._registry.add_shard(shard)

@@ -3,7 +3,7 @@
 from .._manager import Outdated
 from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
-from ._any_driver import check_connection, closing_fully
+from ._any_driver import check_connection, closing_fully, socket_of
 from ._borrowing import acquire, drain, report_error, require_commit
 from ._dialing import CONNECT_TIMEOUT, libpq_timeout, retryable
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
@@ -11,6 +11,7 @@ from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
 from ._settings import TUNING, all_from_text, from_text, unwrap
 from ._urls import clean_url
+from ._workers import WorkerGroup
 
 __all__ = [
     "Duration",
@@ -35,6 +36,7 @@ __all__ = [
     "ping_timeout",
     "check_connection",
     "closing_fully",
+    "socket_of",
     "recover_from_tls",
     "acquire",
     "drain",
@@ -42,4 +44,5 @@ __all__ = [
     "PerProcess",
     "process_mark",
     "keep_forever",
+    "WorkerGroup",
 ]

@@ -52,6 +52,12 @@ def closing_fully(conn: Any) -> Iterator[None]:
                 recover_from_tls(error)
 
 
+def socket_of(conn: Any) -> int | None:
+    """A manager's `socket_of`, for any driver that shows its socket. None once that is closed."""
+    descriptor = _descriptor(conn)
+    return None if descriptor == _CLOSED else descriptor
+
+
 def _descriptor(conn: Any) -> int | None:
     """Return the socket of a connection that has `fileno()`, or is pg8000's or PyMySQL's."""
     for holder in (conn, getattr(conn, "_usock", None), getattr(conn, "_sock", None)):

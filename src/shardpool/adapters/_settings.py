@@ -8,6 +8,8 @@ TUNING = (
     "idle_timeout",
     "max_uses",
     "reap_interval",
+    "min_total",
+    "budget",
     "max_waiters",
     "max_connecting",
     "retry_for",
@@ -26,6 +28,8 @@ def from_text(option: str, value: Any) -> Any:
     value = unwrap(value)
     if value.lower() == "none":
         return None
+    if option == "budget":
+        raise ValueError("budget must be a shardpool.Budget, and cannot be given as text")
     for parse in int, float:
         with suppress(ValueError):
             return parse(value)

@@ -6,7 +6,7 @@ from itertools import accumulate, count
 from math import inf
 from typing import Any, NamedTuple
 
-from shardpool import AsyncPool, Config, Metrics, Pool
+from shardpool import AsyncPool, Metrics, Pool
 
 AnyPool = Pool[Any] | AsyncPool[Any]
 
@@ -40,20 +40,24 @@ COUNTERS = {
     "expired_by_age": "Connections retired at max_lifetime.",
     "expired_by_idleness": "Connections retired at idle_timeout.",
     "expired_by_uses": "Connections retired at max_uses.",
+    "yielded": "Connections closed for others in the budget, or by resize().",
     "invalidated": "Connections retired by invalidate() or close(), or for the backend's sake.",
 }
 WAITS = "Acquires that queued, by the limit that they met."
 BACKEND = "1 for the state that the backend is in, and 0 for the others."
+BUDGET = "The limit of the pool's budget, where it has one."
 CAP = "The pool's max_total, where it has one."
 
 
 class Reading(NamedTuple):
     name: str
-    config: Config
+    max_total: int | None
+    budget: int | None  # its limit
     metrics: Metrics
 
     def waits_by_limit(self) -> list[tuple[str, int]]:
         limits: tuple[str, ...] = ("max_size", "max_total", "max_connecting")
+        limits += ("budget",) if self.budget else ()
         limits += ("backend",) if self.metrics.waits_at_backend else ()
         return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
 
@@ -90,7 +94,11 @@ class Registry:
             self._pools = {name: weakref.ref(pool) for name, pool in living.items()}
 
     def read(self) -> list[Reading]:
-        return [Reading(name, pool.config, pool.metrics()) for name, pool in self._living().items()]
+        readings = []
+        for name, pool in self._living().items():
+            budget = None if pool.config.budget is None else pool.config.budget.limit
+            readings.append(Reading(name, pool.config.max_total, budget, pool.metrics()))
+        return readings
 
     def _living(self) -> dict[str, AnyPool]:
         return {name: pool for name, ref in self._pools.items() if (pool := ref()) is not None}

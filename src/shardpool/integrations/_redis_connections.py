@@ -69,6 +69,9 @@ class Connections(Manager[Any]):
         self.disown(conn)
         conn.disconnect()
 
+    def socket_of(self, conn: Any) -> int | None:
+        return adapters.socket_of(conn)
+
     def disown(self, conn: Any) -> None:
         self.count_as(conn, None)
         self.open().pop(conn, None)

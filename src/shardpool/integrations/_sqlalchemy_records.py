@@ -162,6 +162,9 @@ class Records(Manager[ConnectionPoolEntry]):
     def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
         return self._outdated(record.dbapi_connection, error)
 
+    def socket_of(self, record: Any) -> int | None:
+        return adapters.socket_of(record.dbapi_connection)
+
     def _spare(self) -> Record | None:
         """The pool closes a connection on one thread while it dials the next on another."""
         spares, deadline = self.spares(), time.monotonic() + _SPARE_WAIT

@@ -18,7 +18,7 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import BACKEND, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from ._exported import BACKEND, BUDGET, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["instrument"]
 
@@ -66,6 +66,7 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
 
     level("shardpool.waiting", _figure("waiting"), "{request}", GAUGES["waiting"])
     level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
+    level("shardpool.budget.limit", _budget, "{connection}", BUDGET)
     level("shardpool.backend", _backend, "", BACKEND)
     for figure, text in COUNTERS.items():
         if figure != "timeouts":
@@ -92,8 +93,13 @@ def _by_state(reading: Reading) -> _Points:
 
 
 def _cap(reading: Reading) -> _Points:
-    if reading.config.max_total is not None:
-        yield reading.config.max_total, {}
+    if reading.max_total is not None:
+        yield reading.max_total, {}
+
+
+def _budget(reading: Reading) -> _Points:
+    if reading.budget is not None:
+        yield reading.budget, {}
 
 
 def _backend(reading: Reading) -> _Points:

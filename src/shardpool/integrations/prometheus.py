@@ -1,6 +1,10 @@
 """A prometheus-client collector. It reads pools when scraped, and adds nothing to a checkout."""
 
+import json
+import os
+import sys
 from collections.abc import Iterator
+from dataclasses import asdict, fields
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -10,7 +14,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ._exported import BACKEND, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from shardpool import Metrics
+from shardpool.adapters import WorkerGroup
+
+from ._exported import BACKEND, BUDGET, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
 
 __all__ = ["PoolCollector"]
 
@@ -20,12 +27,22 @@ class PoolCollector(Collector):
 
     Register one with a registry, and give it all the pools. It holds them weakly. A pool whose name
     another open pool already has appears as `name#2`.
+
+    Args:
+        group: A name that the worker processes of one server share. A scrape of any then gives the
+            figures of all, with the label `pid`. It needs Linux, where the default is the value of
+            `PROMETHEUS_MULTIPROC_DIR`. With "", or neither, a scrape covers this process alone.
     """
 
-    def __init__(self, *pools: AnyPool) -> None:
+    def __init__(self, *pools: AnyPool, group: str | None = None) -> None:
+        if not isinstance(group, str | None):
+            raise TypeError(f"group must be a string, not {type(group).__name__}")
         self._registry = Registry()
         for pool in pools:
             self.add(pool)
+        if group is None and sys.platform == "linux":
+            group = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        self._group = WorkerGroup(group, self._answer) if group else None
 
     def add(self, pool: AnyPool) -> None:
         """Publish one more pool. Adding it again does nothing."""
@@ -33,31 +50,56 @@ class PoolCollector(Collector):
 
     def describe(self) -> Iterator[Metric]:
         """The families without samples, by which a registry refuses a second collector."""
-        return _families([])
+        return _families([], [])
 
     def collect(self) -> Iterator[Metric]:
         """Read each pool once."""
-        return _families(self._registry.read())
+        own = self._registry.read()
+        if self._group is None:
+            return _families(["pool"], [([each.name], each) for each in own])
+        by_pid = {pid: _decode(answer) for pid, answer in self._group.ask_others().items()}
+        by_pid[os.getpid()] = own
+        series = [([each.name, str(pid)], each) for pid in sorted(by_pid) for each in by_pid[pid]]
+        return _families(["pool", "pid"], series)
+
+    def _answer(self) -> bytes:
+        readings = self._registry.read()
+        return json.dumps([(*each[:-1], asdict(each.metrics)) for each in readings]).encode()
 
 
-def _families(readings: list[Reading]) -> Iterator[Metric]:
+def _decode(answer: bytes) -> list[Reading]:
+    """In a deploy it may come from another version, or be cut short as its worker ends."""
+    known = {field.name for field in fields(Metrics)}
+    try:
+        return [
+            Reading(name, cap, budget, Metrics(**{k: v for k, v in figures.items() if k in known}))
+            for name, cap, budget, figures in json.loads(answer)
+        ]
+    except ValueError:
+        return []
+
+
+def _families(names: list[str], series: list[tuple[list[str], Reading]]) -> Iterator[Metric]:
     for kind, figures in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
         for figure, text in figures.items():
-            family = kind(f"shardpool_{figure}", text, labels=["pool"])
-            for name, _, metrics in readings:
-                family.add_metric([name], getattr(metrics, figure))
+            family = kind(f"shardpool_{figure}", text, labels=names)
+            for labels, reading in series:
+                family.add_metric(labels, getattr(reading.metrics, figure))
             yield family
 
-    cap = GaugeMetricFamily("shardpool_max_connections", CAP, labels=["pool"])
-    backend = GaugeMetricFamily("shardpool_backend", BACKEND, labels=["pool", "state"])
-    waits = CounterMetricFamily("shardpool_waits", WAITS, labels=["pool", "limit"])
-    times = HistogramMetricFamily("shardpool_wait_seconds", "Time spent queued.", labels=["pool"])
-    for reading in readings:
-        if reading.config.max_total is not None:
-            cap.add_metric([reading.name], reading.config.max_total)
+    cap = GaugeMetricFamily("shardpool_max_connections", CAP, labels=names)
+    budget = GaugeMetricFamily("shardpool_budget_limit", BUDGET, labels=names)
+    backend = GaugeMetricFamily("shardpool_backend", BACKEND, labels=[*names, "state"])
+    waits = CounterMetricFamily("shardpool_waits", WAITS, labels=[*names, "limit"])
+    times = HistogramMetricFamily("shardpool_wait_seconds", "Time spent queued.", labels=names)
+    for labels, reading in series:
+        if reading.max_total is not None:
+            cap.add_metric(labels, reading.max_total)
+        if reading.budget is not None:
+            budget.add_metric(labels, reading.budget)
         for state, value in reading.backend_states():
-            backend.add_metric([reading.name, state], value)
+            backend.add_metric([*labels, state], value)
         for limit, count in reading.waits_by_limit():
-            waits.add_metric([reading.name, limit], count)
-        times.add_metric([reading.name], reading.wait_buckets(), reading.metrics.wait_seconds)
-    yield from (cap, backend, waits, times)
+            waits.add_metric([*labels, limit], count)
+        times.add_metric(labels, reading.wait_buckets(), reading.metrics.wait_seconds)
+    yield from (cap, budget, backend, waits, times)

@@ -59,8 +59,8 @@ class ConnectionPool(BlockingConnectionPool):
         queue_class: Ignored, since idle connections are kept by thread and not in one queue.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         kwargs: `min_idle`, `max_lifetime`, `idle_timeout`, `max_uses`, `reap_interval`,
-            `max_waiters`, `max_connecting`, `retry_for`, `leak_timeout` and `name` go to
-            `shardpool.Pool`, and the rest to each connection.
+            `max_waiters`, `max_connecting`, `retry_for`, `min_total`, `budget`, `leak_timeout` and
+            `name` go to `shardpool.Pool`, and the rest to each connection.
     """
 
     _pool: Pool[Connection]  # Replaced whole, by `reset`.

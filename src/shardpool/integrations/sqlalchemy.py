@@ -14,7 +14,7 @@ import sqlalchemy.pool
 from sqlalchemy import exc
 from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
 
-from shardpool import Pool, PoolClosed, PoolTimeout, Reservoir, TooManyWaiters, adapters
+from shardpool import Budget, Pool, PoolClosed, PoolTimeout, Reservoir, TooManyWaiters, adapters
 from shardpool.adapters import (
     Duration,
     all_from_text,
@@ -41,7 +41,7 @@ class ShardPool(sqlalchemy.pool.Pool):
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         idle_timeout, leak_timeout, max_waiters, max_connecting: As for `shardpool.Pool`, all off
             by default.
-        retry_for: As for `shardpool.Pool`: how long callers wait for a server that has gone away.
+        retry_for, min_total, budget: As for `shardpool.Pool`, with its defaults.
     """
 
     _is_asyncio = False  # which `create_async_engine` refuses
@@ -60,6 +60,8 @@ class ShardPool(sqlalchemy.pool.Pool):
         max_waiters: int | None = None,
         max_connecting: int | None = None,
         retry_for: Duration | None = 5,
+        min_total: int = 0,
+        budget: Budget | None = None,
         **kw: Any,
     ) -> None:
         size = _whole_number("pool_size", pool_size, least=0)
@@ -77,6 +79,8 @@ class ShardPool(sqlalchemy.pool.Pool):
                 "max_waiters": max_waiters,
                 "max_connecting": max_connecting,
                 "retry_for": retry_for,
+                "min_total": min_total,
+                "budget": budget,
             }
         )
         self._records = self._new_records()  # Replaced whole by `dispose`.

@@ -103,6 +103,9 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
         return at_rest(conn)
 
+    def socket_of(self, conn: asyncpg.Connection) -> int | None:
+        return adapters.socket_of(conn._transport.get_extra_info("socket"))
+
     def can_commit(self, conn: asyncpg.Connection) -> bool:
         """Nothing here commits, so the work is saved only if it is saved already."""
         return not (conn.is_closed() or conn.is_in_transaction())

@@ -125,6 +125,9 @@ class DBAPI(Manager[_C]):
     def _defaults_of(self, conn: _C) -> _Settings:
         return self._defaults().get(id(conn), self._latest_defaults)
 
+    def socket_of(self, conn: _C) -> int | None:
+        return adapters.socket_of(conn)
+
     def disown(self, conn: _C) -> None:
         self._defaults().pop(id(conn), None)
 

@@ -125,6 +125,9 @@ class Psycopg(Manager[_C]):
     def can_commit(self, conn: _C) -> bool:
         return can_commit(conn)
 
+    def socket_of(self, conn: _C) -> int | None:
+        return adapters.socket_of(conn)
+
     def disown(self, conn: _C) -> None:
         disown(conn)
 
@@ -208,6 +211,9 @@ class AsyncPsycopg(AsyncManager[_A]):
 
     def can_commit(self, conn: _A) -> bool:
         return can_commit(conn)
+
+    def socket_of(self, conn: _A) -> int | None:
+        return adapters.socket_of(conn)
 
     def disown(self, conn: _A) -> None:
         disown(conn)

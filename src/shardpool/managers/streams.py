@@ -43,6 +43,9 @@ class _Streams(AsyncManager[_Stream]):
             await asyncio.sleep(0)
         raise ConnectionError("an idle connection stays readable")
 
+    def socket_of(self, conn: _Stream) -> int | None:
+        return adapters.socket_of(conn[1].get_extra_info("socket"))
+
     def detach(self, conn: _Stream) -> socket.socket:
         _require_idle(conn)
         _, writer = conn

@@ -7,12 +7,17 @@ from django.core.wsgi import get_wsgi_application
 from django.db import connection
 from django.http import HttpResponse
 from django.urls import path
+from prometheus_client import CollectorRegistry, generate_latest
 
+from shardpool import Budget
+from shardpool.integrations.prometheus import PoolCollector
+
+budget = Budget(15, path=os.environ["BUDGET"]) if "BUDGET" in os.environ else None
 database = {
     "ENGINE": "shardpool.integrations.django",
     "NAME": os.environ["PGDATABASE"],
     "USER": os.environ["PGDATABASE"],
-    "OPTIONS": {"pool": {"max_size": 8}},
+    "OPTIONS": {"pool": {"max_size": 8, "budget": budget}},
 }
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], DATABASES={"default": database})
 
@@ -23,5 +28,11 @@ def slow(request):
     return HttpResponse(str(os.getpid()))
 
 
-urlpatterns = [path("", slow)]
+def metrics(request):
+    return HttpResponse(generate_latest(registry))
+
+
+urlpatterns = [path("", slow), path("metrics", metrics)]
 application = get_wsgi_application()
+registry = CollectorRegistry()
+registry.register(PoolCollector(connection.pool.shardpool, group=database["NAME"]))

@@ -116,10 +116,10 @@ typedef struct {
     PyObject *loop, *get_running_loop;  /* NULL unless it is an AsyncPool's */
     PyObject *thread;                   /* the first `owner`, as a key of `locking` */
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
-    int64_t pid, min_idle;
+    int64_t pid;
     bool moves_freely, direct, coarse;
 
-    _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked;
+    _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle;
     coarse_clock clock;
     queue_shard in_queue;
     cache cache;

@@ -7,7 +7,7 @@
 static inline bool
 put(Shard *shard, Connection *connection)
 {
-    if (shard->ring != NULL && idle_count(shard) >= shard->min_idle) {
+    if (shard->ring != NULL && idle_count(shard) >= PEEK(shard->min_idle)) {
         if (!shard->moves_freely)
             return false;
         int64_t slot = ring_reserve(&shard->ring->ring);

@@ -91,7 +91,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     self->commit = adopt_hook(commit);
     self->reset = adopt_hook(reset);
     queue_shard_init(&self->in_queue, max_size);
-    self->min_idle = min_idle;
+    POKE(self->min_idle, min_idle);
     self->moves_freely = moves_freely;
     self->direct = direct;
     self->coarse = coarse;
@@ -202,7 +202,6 @@ PyTypeObject ShardType = {
         {"loop", T_OBJECT, offsetof(Shard, loop), READONLY, NULL},
         {"lease_type", T_OBJECT_EX, offsetof(Shard, lease_type), READONLY, NULL},
         {"mark", T_OBJECT_EX, offsetof(Shard, mark), READONLY, NULL},
-        {"max_size", T_LONGLONG, offsetof(Shard, in_queue.max_size), READONLY, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){
@@ -212,6 +211,8 @@ PyTypeObject ShardType = {
         INT_FIELD(Shard, has_owner_jobs),
         INT_FIELD(Shard, acquires),
         INT_FIELD(Shard, unparked),
+        INT_FIELD(Shard, min_idle),
+        {"max_size", get_int, set_int, NULL, (void *)offsetof(Shard, in_queue.max_size)},
         {"size", get_int, NULL, NULL, (void *)offsetof(Shard, in_queue.size)},
         {"waiting", get_int, NULL, NULL, (void *)offsetof(Shard, in_queue.waiting)},
         {"idle_count", (getter)shard_idle_count, NULL, NULL, NULL},

@@ -48,7 +48,7 @@ wait_queue_init(wait_queue *q, int64_t max_waiters, const double bounds[WAIT_BUC
 {
     MUTEX_INIT(&q->lock);
     list_init(&q->shards);
-    q->max_waiters = max_waiters;
+    POKE(q->max_waiters, max_waiters);
     for (int i = 0; i < WAIT_BUCKETS; i++)
         q->wait_bounds[i] = bounds[i];
 }
@@ -58,7 +58,7 @@ queue_shard_init(queue_shard *s, int64_t max_size)
 {
     list_init(&s->node);
     list_init(&s->waiters);
-    s->max_size = max_size;
+    POKE(s->max_size, max_size);
 }
 
 bool
@@ -152,7 +152,7 @@ wait_queue_move(wait_queue *q, waiter *w, int64_t state, double now)
 static bool
 has_room(queue_shard *s)
 {
-    return atomic_load(&s->size) < s->max_size;
+    return atomic_load(&s->size) < PEEK(s->max_size);
 }
 
 waiter *
@@ -179,7 +179,7 @@ wait_queue_first(wait_queue *q, bool queued_only)
 bool
 wait_queue_try_join(wait_queue *q, waiter *w, double now)
 {
-    if (!PEEK(q->saturated) || PEEK(q->queued) >= q->max_waiters || !has_room(w->shard))
+    if (!PEEK(q->saturated) || PEEK(q->queued) >= PEEK(q->max_waiters) || !has_room(w->shard))
         return false;
     wait_queue_move(q, w, WAITER_QUEUED, now);
     wait_queue_start_clock(w, now);

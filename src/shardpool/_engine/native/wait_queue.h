@@ -31,7 +31,7 @@ typedef struct {
     node waiters;
     _Atomic int64_t waiting; /* their number; its owner reads this without the lock */
     _Atomic int64_t size;    /* changed by its owner too, without the lock */
-    int64_t max_size;
+    _Atomic int64_t max_size;
 } queue_shard;
 
 typedef struct {
@@ -45,7 +45,8 @@ typedef struct {
 typedef struct {
     mutex lock;
     node shards;
-    int64_t turns, max_waiters;
+    int64_t turns;
+    _Atomic int64_t max_waiters;
     _Atomic int64_t saturated, pending, queued; /* also read without the lock */
     int64_t joined, wait_counts[WAIT_BUCKETS];
     double wait_seconds, wait_bounds[WAIT_BUCKETS];
@@ -77,7 +78,7 @@ static inline bool
 shard_try_grow(queue_shard *s)
 {
     int64_t size = atomic_load(&s->size);
-    while (size < s->max_size) {
+    while (size < PEEK(s->max_size)) {
         if (atomic_compare_exchange_weak(&s->size, &size, size + 1))
             return true;
     }

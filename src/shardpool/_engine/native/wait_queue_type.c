@@ -135,6 +135,7 @@ PyTypeObject WaitQueueType = {
         {"lock", queue_lock, NULL, NULL, NULL},
         {"wait_counts", (getter)queue_wait_counts, NULL, NULL, NULL},
         QUEUE_FIELD(saturated, set_int),
+        QUEUE_FIELD(max_waiters, set_int),
         QUEUE_FIELD(pending, NULL),
         QUEUE_FIELD(queued, NULL),
         {0},

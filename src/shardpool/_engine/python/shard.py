@@ -82,7 +82,7 @@ class ShardBase(Generic[R]):
         # short, so the main thread leaves them to the slow path, which is shielded.
         self.parks = moves_freely and owner != main_thread().ident
         self.direct = direct  # whether `checkout` may serve hits
-        self.max_size = max_size
+        self.max_size = max_size  # this and the next are rewritten under the pool's lock
         self.min_idle = min_idle
         self.timeout = timeout
         self.lease_type = lease_type

@@ -37,7 +37,7 @@ class WaitQueue(Generic[W]):
         self.wait_seconds = 0.0
         self.wait_counts = [0] * len(wait_bounds)
         self._wait_bounds = wait_bounds
-        self._max_waiters = max_waiters
+        self.max_waiters = max_waiters
         self._turns = 0
         self._firsts: list[W] = []  # of each shard that has waiters, in turn
 
@@ -70,7 +70,7 @@ class WaitQueue(Generic[W]):
     def try_join(self, waiter: W) -> bool:
         """Queue a newcomer, if all that it can do is to wait for a return."""
         shard = waiter.shard
-        if not self.saturated or self.queued >= self._max_waiters or shard.size >= shard.max_size:
+        if not self.saturated or self.queued >= self.max_waiters or shard.size >= shard.max_size:
             return False
         self.move(waiter, WaiterState.QUEUED)
         waiter.start_clock()

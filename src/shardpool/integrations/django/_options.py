@@ -85,7 +85,7 @@ def _numbers(given: dict[str, Any]) -> dict[str, Any]:
     if (min_size := numbers.get("min_size")) is None:
         numbers["min_size"] = _DEFAULT_TOTAL
     if given.get("max_size") is None:
-        numbers["max_size"] = min_size or _DEFAULT_TOTAL
+        numbers["max_size"] = None if numbers.get("budget") else min_size or _DEFAULT_TOTAL
     numbers["max_waiting"] = numbers.get("max_waiting") or None
     renamed = {ours: numbers.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in numbers}
     return renamed | numbers

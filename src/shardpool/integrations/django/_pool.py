@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import psycopg
 
@@ -208,10 +208,13 @@ class ConnectionPool:
         """Close the idle connections now, and the others as they return. The pool stays open."""
         drain(self._pool)
 
-    def resize(self, min_size: int, max_size: int | None = None) -> NoReturn:
-        raise NotImplementedError(
-            "shardpool does not support resize(): change the settings and call close_pool()"
-        )
+    def resize(self, min_size: int, max_size: int | None = None) -> None:
+        """Change the cap, which is `min_size` unless `max_size` is given."""
+        max_size = min_size if max_size is None else max_size
+        if not 0 <= min_size <= max_size:
+            raise ValueError("min_size must be 0 or more, and at most max_size")
+        self._pool.resize(max_total=max_size)
+        self._min_size = min_size
 
     def get_stats(self) -> dict[str, int]:
         """Return the gauges, and the counters since the last `pop_stats`."""

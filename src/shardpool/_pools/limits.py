@@ -1,0 +1,49 @@
+"""The limits that a pool is made with, and that `resize` can change."""
+
+from typing import Any
+
+from .._config import SharedLimit, count, limit
+from .._manager import AsyncManager, Manager
+from .._state.connection import Mobility
+
+USUAL_SIZE: int = type("Default", (int,), {})(16)  # this very object, so that 16 can be asked for
+
+LIMITS = "max_size", "min_idle", "max_total", "min_total", "max_waiters", "max_connecting"
+
+
+def check_limits(given: dict[str, Any]) -> dict[str, Any]:
+    """Check each by itself."""
+    return {
+        name: count(name, value, least=0)
+        if name.startswith("min_")
+        else limit(name, value, least=0 if name == "max_waiters" else 1)
+        for name, value in given.items()
+    }
+
+
+def settle_limits(
+    limits: dict[str, Any], budget: SharedLimit | None, *, size_is_given: bool
+) -> dict[str, Any]:
+    """Fit them to each other."""
+    caps = {"max_total": limits["max_total"], "the budget's limit": budget and budget.limit}
+    for name, cap in caps.items():
+        if cap and limits["min_total"] > cap:
+            raise ValueError(f"min_total ({limits['min_total']}) is above {name} ({cap})")
+    max_size = limits["max_size"]
+    if not size_is_given:
+        max_size = max(int(USUAL_SIZE), next(filter(None, caps.values()), limits["min_total"]))
+    min_idle = min(limits["min_idle"], max_size or limits["min_idle"])
+    return limits | {"max_size": max_size, "min_idle": min_idle}
+
+
+def require_movable(
+    manager: Manager[Any] | AsyncManager[Any], mobility: Mobility, options: dict[str, Any]
+) -> None:
+    """Refuse limits on the whole pool where no thread can use, or close, another's connection."""
+    tied = manager.thread_bound or not (mobility.movable or mobility.on_loops)
+    for name in "max_total", "min_total", "budget":
+        if options.get(name) and (manager.thread_bound if name == "max_total" else tied):
+            raise ValueError(
+                f"{name} cannot be used with a thread_bound manager: one thread's idle "
+                "connections could keep all the others waiting"
+            )

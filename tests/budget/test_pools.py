@@ -1,0 +1,200 @@
+"""Pools of one process under one budget."""
+
+import asyncio
+import socket
+import threading
+
+import pytest
+
+from shardpool import AsyncPool, Budget, Pool, PoolTimeout, adapters
+from shardpool._engine import advance_clock
+from shardpool.managers.sockets import TCP
+from tests.faults.checks import cappable, results
+from tests.faults.scripts import play, visit
+from tests.support.backend import Backend, make_manager
+from tests.support.rig import Rig
+from tests.support.threads import PATIENCE, eventually
+
+
+@pytest.fixture(params=["in memory", "in a file"])
+def budget_of(request, tmp_path):
+    return lambda limit: Budget(limit, tmp_path / "db" if request.param == "in a file" else None)
+
+
+@pytest.fixture
+def other(rig):
+    """A second pool, for threads, on the same backend."""
+    other = Rig("threads")
+    other.backend = rig.backend
+    yield other
+    if other.pool:
+        assert other.pool.close(PATIENCE)
+        for actor in other._actors:
+            actor.end()
+        rig.at_rest = lambda: not rig.backend.open
+
+
+@cappable
+def test_a_pool_takes_over_anothers_idle_connections(rig, other, budget_of):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    for actor in a, b, a:
+        assert len(set(actor.use(3))) == 3
+    rig.expect(yielded=3, live=3)
+
+
+@cappable
+def test_a_caller_gets_the_place_of_the_next_connection_to_come_back(rig, other, budget_of):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    leases = [a.acquire() for _ in range(3)]
+    waiting = other.queue(b)
+    eventually(lambda: all(lease._connection.retired_as for lease in leases))
+
+    a.release(leases.pop(1))
+
+    leases.append(waiting.result(PATIENCE))
+    for lease in leases:
+        a.release(lease)
+    rig.expect(yielded=1, idle=2)
+
+
+@cappable
+def test_nothing_is_given_up_for_a_caller_who_has_gone(rig, other, budget_of):
+    budget = budget_of(2)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    leases = [a.acquire(), a.acquire()]
+    with pytest.raises(PoolTimeout, match=r"budget=Budget\(2"):
+        b.acquire(0.1)
+    eventually(lambda: not budget._ledger()._watching and not leases[0]._connection.retired_as)
+    for lease in leases:
+        a.release(lease)
+    rig.expect(idle=2, closed=0)
+    other.expect(waits_at_budget=1, waits=1)
+    [finding] = other.pool.diagnose()
+    assert (finding.code, finding.setting) == ("oversubscribed", "budget")
+
+
+@cappable
+def test_busy_pools_share_evenly(rig, other, budget_of):
+    async def work(pool):
+        while not done.is_set():
+            await visit(pool, rig.backend, 0.001)
+
+    done, budget = threading.Event(), budget_of(4)
+    actors = [*rig.start(4, budget=budget), *other.start(4, budget=budget)]
+    working = [play(actor, work, actor.pool) for actor in actors]
+    try:
+        eventually(lambda: rig.pool.metrics().live == other.pool.metrics().live == 2)
+        eventually(lambda: "budget-too-small" in [each.code for each in other.pool.diagnose()])
+    finally:
+        done.set()
+    results(working)
+    assert other.pool.metrics().waits_at_max_total == 0
+
+
+@cappable
+def test_it_works_beside_max_total(rig, other, budget_of):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget, max_total=1), other.start(budget=budget)
+    lease = a.acquire()
+    with pytest.raises(PoolTimeout, match="max_total=1"):
+        a.acquire(0.01)
+    b.use(2)
+    a.release(lease)
+    rig.backend.peak_open = 1  # the rig takes the whole backend for this pool's
+
+
+@cappable
+def test_a_failed_dial_and_a_taken_connection_give_their_places_back(rig, budget_of):
+    a = rig.start(budget=budget_of(1))
+    rig.backend.fail("connect")
+    assert a.start_acquire().exception(PATIENCE)
+    a.start_end(a.acquire(), "take").result(PATIENCE)
+    a.use()
+
+
+@cappable
+def test_a_close_that_hangs_keeps_its_place_and_others_give_theirs(rig, other, budget_of):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    a.use(3)
+    gate = rig.backend.hang("disconnect")
+    b.use(2)
+    gate.reached()
+    assert len(rig.backend.open) == 3
+    gate.open()
+
+
+@cappable
+def test_min_total_gives_way_to_callers_and_comes_back(rig, other, budget_of):
+    budget = budget_of(2)
+    a = rig.start(budget=budget, min_total=2, reap_interval=0.01)
+    b = other.start(budget=budget)
+    a.do(rig.pool.wait)
+    leases = [b.acquire(), b.acquire()]
+    with pytest.raises(PoolTimeout, match=r"0 of min_total=2 open: budget="):
+        a.do(rig.pool.wait, 0.1)
+    for lease in leases:
+        b.discard(lease)
+    advance_clock(2)
+    rig.expect(live=2)
+
+
+@pytest.mark.kinds("threads")
+def test_a_caller_who_will_not_queue_gets_anothers_idle_place(rig, other, budget_of):
+    budget = budget_of(1)
+    rig.start(budget=budget).use()
+    other.start(budget=budget)
+    adapters.acquire(other.pool, 0).release()
+
+
+@pytest.mark.kinds("bound-loops")
+def test_a_loop_that_is_not_running_gives_up_its_idle_places(rig, other, budget_of):
+    budget = budget_of(1)
+    rig.start(0, budget=budget)
+    with asyncio.Runner() as stopped:
+        stopped.run(visit(rig.pool, rig.backend)).home = None
+        other.start(budget=budget).use()
+
+
+def test_the_thread_ends_with_the_last_pool(budget_of):
+    def threads():
+        return {each for each in threading.enumerate() if each.name == "shardpool-budget"}
+
+    before, budget = threads(), budget_of(1)
+    for _ in range(2):
+        with Pool(make_manager(Backend()), budget=budget) as pool:
+            assert threads() <= before
+            pool.acquire().release()
+            assert len(threads() - before) == 1
+        eventually(lambda: threads() <= before)
+
+
+def test_a_place_is_kept_until_the_server_has_hung_up(monkeypatch):
+    monkeypatch.setattr("shardpool._flows.jobs.HANG_UP_WAIT", 100)
+
+    class Polite(TCP):
+        def disconnect(self, conn):
+            conn.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pool = Pool(Polite(*server.getsockname()), budget=Budget(1))
+        pool.acquire().release()
+        with server.accept()[0] as session:
+            assert not pool.close(wait=0)
+            assert session.recv(1) == b""
+            assert pool.metrics().closed == 0
+        assert pool.close(wait=PATIENCE)
+
+
+def test_options():
+    assert (
+        AsyncPool(make_manager(Backend(), awaiting=True), budget=Budget(90)).config.max_size == 90
+    )
+    with pytest.raises(TypeError, match="budget must be a Budget"):
+        Pool(make_manager(Backend()), budget=90)
+    with pytest.raises(ValueError, match="above the budget's limit"):
+        Pool(make_manager(Backend()), budget=Budget(2), min_total=3)
+    with pytest.raises(ValueError, match="budget cannot be used with a thread_bound"):
+        Pool(make_manager(Backend(), thread_bound=True), budget=Budget(2))

@@ -1,0 +1,145 @@
+"""`KeyedPool` and `AsyncKeyedPool`."""
+
+import asyncio
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardpool import (
+    AsyncKeyedPool,
+    AsyncPool,
+    Budget,
+    KeyedPool,
+    Pool,
+    PoolClosed,
+    PoolTimeout,
+    run,
+)
+from shardpool._engine import advance_clock
+from tests.faults.checks import OFTEN
+from tests.faults.scripts import block, done, run_here
+from tests.support.backend import Backend, Fault, make_manager
+from tests.support.threads import PATIENCE, eventually
+
+
+class Tenants:
+    def __init__(self, awaiting):
+        self.awaiting, self.backend, self.options = awaiting, Backend(), {}
+        self.made, self.before_making = [], lambda key: None
+        self.pools = (AsyncKeyedPool if awaiting else KeyedPool)(self.make)
+
+    def make(self, key):
+        self.before_making(key)
+        manager = make_manager(self.backend, awaiting=self.awaiting)
+        self.made.append(
+            (key, pool := (AsyncPool if self.awaiting else Pool)(manager, **self.options))
+        )
+        return pool
+
+    def do(self, call, *args):
+        async def script():
+            return await done(call(*args))
+
+        return (run if self.awaiting else run_here)(script())
+
+    def visit(self, key, *timeout):
+        async def script():
+            async with block(self.pools.acquire(key, *timeout)) as conn:
+                return conn
+
+        return self.do(script)
+
+
+@pytest.fixture(params=[False, True], ids=["threads", "loops"])
+def tenants(request):
+    yield (tenants := Tenants(request.param))
+    assert tenants.do(tenants.pools.close, PATIENCE)
+    assert all(pool.closed for _, pool in tenants.made)
+    eventually(lambda: not tenants.backend.open)
+    with pytest.raises(PoolClosed):
+        tenants.visit("late")
+
+
+def test_each_key_has_its_own_pool(tenants):
+    assert tenants.visit("a") is tenants.visit("a") is not tenants.visit("b")
+    assert tenants.pools.pools == dict(tenants.made)
+
+
+def test_the_timeout_is_passed_on(tenants):
+    tenants.options = {"max_total": 1}
+    lease = tenants.do(tenants.pools.acquire, "a")
+    with pytest.raises(PoolTimeout):
+        tenants.visit("a", 0.01)
+    tenants.do(lease.release)
+
+
+def test_a_pool_is_made_once_and_a_slow_key_holds_up_no_other(tenants):
+    began, go_on = threading.Event(), threading.Event()
+    tenants.before_making = lambda key: key == "slow" and (began.set(), go_on.wait(PATIENCE))
+    with ThreadPoolExecutor(4) as threads:
+        visits = [threads.submit(tenants.visit, "slow") for _ in range(4)]
+        assert began.wait(PATIENCE)
+        tenants.visit("quick")
+        go_on.set()
+    assert all(visit.result() for visit in visits)
+    assert [key for key, _ in tenants.made] == ["quick", "slow"]
+
+
+def test_a_failure_to_make_one_is_not_remembered(tenants):
+    def refuse(key):
+        tenants.before_making = id
+        raise Fault
+
+    tenants.before_making = refuse
+    with pytest.raises(Fault):
+        tenants.visit("a")
+    tenants.visit("a")
+
+
+def test_a_pool_that_is_made_during_the_close_is_closed(tenants):
+    tenants.before_making = lambda key: tenants.pools._shut()
+    with pytest.raises(PoolClosed):
+        tenants.visit("a")
+
+
+def test_only_an_unused_pool_is_dropped(tenants):
+    tenants.options = {"reap_interval": OFTEN}
+    lease = tenants.do(tenants.pools.acquire, "held")
+    tenants.visit("unused")
+    eventually(lambda: (advance_clock(601), list(tenants.pools.pools) == ["held"])[1])
+    eventually(lambda: tenants.made[1][1].closed)
+    tenants.do(lease.release)
+    tenants.visit("unused")
+    assert Counter(key for key, _ in tenants.made) == {"held": 1, "unused": 2}
+
+
+@pytest.mark.long
+def test_200_tenants_share_20_connections_and_a_few_threads(tenants):
+    tenants.options = {"budget": Budget(20)}
+    before, most = threading.active_count(), 0
+    with ThreadPoolExecutor(4) as threads:
+        for _ in threads.map(tenants.visit, [*range(200)] * 2):
+            most = max(most, threading.active_count())
+    assert (len(tenants.made), tenants.backend.peak_open) == (200, 20)
+    assert most - before < 50
+
+
+def test_an_async_acquire_can_be_a_task():
+    async def main():
+        async with (tenants := Tenants(awaiting=True)).pools as pools:
+            await (await asyncio.create_task(pools.acquire("a"))).release()
+        assert [pool.closed for _, pool in tenants.made] == [True]
+
+    asyncio.run(main())
+
+
+def test_a_wrong_make_pool_is_named():
+    async def make(key):
+        pass
+
+    with pytest.raises(TypeError, match="plain function"):
+        AsyncKeyedPool(make)
+    with KeyedPool(str) as pools, pytest.raises(TypeError, match="must return a new Pool, not str"):
+        pools.acquire("a")

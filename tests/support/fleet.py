@@ -1,0 +1,157 @@
+"""A server that counts its sessions, and worker processes that use it under a budget.
+
+with Fleet(path, limit=4) as fleet:
+    worker = fleet.start()
+    worker.load(8)
+"""
+
+import json
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.pages import ROOT
+from tests.support.threads import PATIENCE, eventually
+
+HOST = "127.0.0.1"
+
+
+class Server:
+    """A client sends its pid, and has a session from our answer until we see it hang up.
+
+    Only the server's thread writes. Others read one value, or one copy, at a time.
+    """
+
+    def __init__(self):
+        self.sessions = {}  # socket to pid
+        self.peak = self.dials = 0
+        self._listener = socket.create_server((HOST, 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def held(self):
+        return Counter(self.sessions.copy().values())
+
+    def close(self):
+        self._stopping = True
+        socket.create_connection((HOST, self.port)).close()
+        self._thread.join()
+
+    def _serve(self):
+        while not self._stopping:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._listener:
+                    self._selector.register(self._listener.accept()[0], selectors.EVENT_READ)
+                elif key.fileobj.fileno() >= 0:
+                    self._read(key.fileobj)
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()
+        self._selector.close()
+
+    def _read(self, sock):
+        with suppress(OSError):
+            if pid := sock.recv(32):
+                for key, _ in self._selector.select(0):  # what has ended by now does not count
+                    if key.fileobj in self.sessions:
+                        self._end(key.fileobj)
+                self.sessions[sock] = int(pid)
+                self.dials += 1
+                self.peak = max(self.peak, len(self.sessions))
+                sock.sendall(b"+")
+                return
+        self._end(sock)
+
+    def _end(self, sock):
+        self.sessions.pop(sock, None)
+        self._selector.unregister(sock)
+        sock.close()
+
+
+class Worker:
+    """Calls on it are those of `worker.Worker`, made in that process."""
+
+    def __init__(self, fleet, line):
+        self._fleet, self._line, self._file = fleet, line, line.makefile("rw")
+        line.settimeout(3 * PATIENCE)
+        self.pid = int(self._file.readline())
+
+    def __getattr__(self, name):
+        def call(*args):
+            print(json.dumps([name, *args]), file=self._file, flush=True)
+            result, error = json.loads(self._file.readline())
+            assert error is None, error
+            return result
+
+        return call
+
+    def fork(self, how="python"):
+        self.split(how)
+        return self._fleet.accept()
+
+    def send_signal(self, number):
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self._fleet.workers.remove(self)
+        self.send_signal(signal.SIGKILL)
+        eventually(self._has_ended)
+        with suppress(OSError):
+            self._file.close()
+        self._line.close()
+
+    def _has_ended(self):
+        try:
+            status = Path(f"/proc/{self.pid}/status").read_text()
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+        return "State:\tZ" in status and "Threads:\t1\n" in status
+
+
+class Fleet:
+    def __init__(self, path, limit):
+        self.path, self.limit = str(path), limit
+        self.server = Server()
+        self.workers = []
+        self._children = []
+        self._door = socket.create_server((HOST, 0))
+        self._door.settimeout(3 * PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in self.workers.copy():
+            worker.kill()
+        for child in self._children:
+            child.kill()
+            child.wait()
+        self._door.close()
+        self.server.close()
+
+    def start(self, kind="threads", limit=None, path=None):
+        """A new process. It makes its budget and its pool at their first use."""
+        door = self._door.getsockname()[1]
+        settings = door, self.server.port, path or self.path, limit or self.limit, kind
+        command = [sys.executable, "-m", "tests.support.worker", *map(str, settings)]
+        self._children.append(subprocess.Popen(command, cwd=ROOT))
+        return self.accept()
+
+    def accept(self):
+        self.workers.append(worker := Worker(self, self._door.accept()[0]))
+        return worker
+
+    def shares(self, *workers):
+        held = self.server.held()
+        return [held[worker.pid] for worker in workers]
