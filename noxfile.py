@@ -235,14 +235,19 @@ def oldest(session):
 @nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
 def stress(session, version):
     """Run the stress workloads on both engines. `nox -s stress -- --help` lists the arguments."""
-    with_shardpool(session, version).run("-m", "stress", *session.posargs)
+    environment = with_shardpool(session, version)
+    environment.run("-m", "stress", *session.posargs)
+    if not session.posargs:
+        environment.run("-m", "stress.budget")
 
 
 @nox.session(name="stress-short")
 @nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
 def stress_short(session, version):
     """Run each stress workload briefly."""
-    with_shardpool(session, version).run("-m", "stress", "--short")
+    environment = with_shardpool(session, version)
+    environment.run("-m", "stress", "--short")
+    environment.run("-m", "stress.budget", "--events", "50")
 
 
 @nox.session

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from flask_app import is_postgres, manager_for
 
-THREADS = 8
+WORKERS, THREADS = 3, 8
 READS_PER_WRITE = 3
 STEPS = 10
 
@@ -71,15 +71,17 @@ def own_table(database):
 
 
 @contextmanager
-def gunicorn(database, table):
+def gunicorn(database, table, budget):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         options = [f"--bind=fd://{listener.fileno()}", f"--threads={THREADS}"]
+        options += [f"--workers={WORKERS}"]
+        settings = {"DATABASE": database, "TABLE": table, "BUDGET": budget}
         options += ["--log-level=warning", "--graceful-timeout=5", "--no-control-socket"]
         server = subprocess.Popen(
             [sys.executable, "-m", "gunicorn", *options, "flask_app:create_app()"],
             cwd=Path(__file__).parent,
-            env=os.environ | {"GUESTBOOK_DATABASE": database, "GUESTBOOK_TABLE": table},
+            env=os.environ | {f"GUESTBOOK_{name}": value for name, value in settings.items()},
             pass_fds=[listener.fileno()],
             process_group=0,  # Ctrl-C reaches only this script, which then stops things in order.
         )
@@ -111,6 +113,26 @@ def status(port):
         return call(client, "GET", "/status")
 
 
+@contextmanager
+def watching(budget):
+    """Gives a list of what `shardpool status` says is held, which grows while the block runs."""
+    command = [sys.executable, "-m", "shardpool", "status", "--json", budget]
+    readings, done = [], threading.Event()
+
+    def watch():
+        while not (readings and done.wait(0.1)):
+            printed = subprocess.check_output(command, process_group=0)
+            readings.append(json.loads(printed)["held"])
+
+    with ThreadPoolExecutor(1) as thread:
+        watcher = thread.submit(watch)
+        try:
+            yield readings
+        finally:
+            done.set()
+    watcher.result()
+
+
 def drive(port, names):
     """Write each name and read it back, from many clients. Return the requests per second."""
     stop = threading.Event()
@@ -140,13 +162,17 @@ def drive(port, names):
 def demo(url, writes):
     names = [f"guest-{n}" for n in range(writes)]
     with ExitStack() as stack:
-        database = url or os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "db")
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        database, budget = url or os.path.join(folder, "db"), os.path.join(folder, "budget")
         table = stack.enter_context(own_table(database))
-        port = stack.enter_context(gunicorn(database, table))
+        port = stack.enter_context(gunicorn(database, table, budget))
         status(port)  # Waits until the server is up.
         backend = "PostgreSQL" if url else "SQLite"
-        print(f"Flask on gunicorn, {THREADS} threads, over {backend}", flush=True)
-        rate = drive(port, names)
+        print(
+            f"Flask on gunicorn, {WORKERS} workers of {THREADS} threads, over {backend}", flush=True
+        )
+        with watching(budget) as held:
+            rate = drive(port, names)
         server = status(port)
         lost = set(names) - {name for (name,) in query(database, f"select name from {table}")}
 
@@ -156,9 +182,12 @@ def demo(url, writes):
     print(f"GIL:     {'on' if server['gil'] else 'off'}")
     print(f"rate:    {rate:,.0f} requests/s, with the clients on the same machine")
     print(f"writes:  {writes:,} acknowledged, {len(lost):,} lost")
-    print("pool:   ", *(f"{name}={value}" for name, value in server["metrics"].items()))
+    print(f"budget:  a peak of {max(held)} connections, under a limit of {server['limit']}")
+    print("worker: ", *(f"{name}={value}" for name, value in server["metrics"].items()))
     print("pool.diagnose():")
     print(textwrap.indent("\n".join(server["findings"]) or "nothing to change", "  "))
+    if max(held) > server["limit"]:
+        raise DemoFailed("the workers held more connections than their budget")
     if lost:
         raise DemoFailed("acknowledged writes are missing from the database")
     if free_threaded and server["gil"]:

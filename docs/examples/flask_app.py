@@ -1,8 +1,9 @@
 """A guest book in Flask: each request gets one pooled connection, and commits if it succeeds.
 
-    gunicorn --threads 8 --chdir docs/examples 'flask_app:create_app()'
+    gunicorn --workers 3 --threads 8 --chdir docs/examples 'flask_app:create_app()'
 
-GUESTBOOK_DATABASE is a SQLite file (guestbook.db by default) or a postgresql:// URL.
+GUESTBOOK_DATABASE is a SQLite file (guestbook.db by default) or a postgresql:// URL. However many
+workers there are, they have at most 6 connections between them, through the file GUESTBOOK_BUDGET.
 """
 
 import os
@@ -11,7 +12,7 @@ import sys
 from flask import Flask, abort, request
 
 import shardpool
-from shardpool import Pool, Reservoir
+from shardpool import Budget, Pool
 from shardpool.integrations.wsgi import PoolMiddleware, connection
 from shardpool.managers.sqlite import SQLite
 
@@ -33,7 +34,8 @@ def create_app():
     table = os.environ.get("GUESTBOOK_TABLE", "guests")
     mark = "%s" if is_postgres(database) else "?"
 
-    pool = Pool(manager_for(database), max_total=8, min_idle=1, reservoir=Reservoir(8))
+    budget = Budget(6, path=os.environ.get("GUESTBOOK_BUDGET", "guestbook.budget"))
+    pool = Pool(manager_for(database), budget=budget)
     with pool.acquire() as conn:
         conn.execute(f"create table if not exists {table} (name text primary key)")
 
@@ -56,8 +58,9 @@ def create_app():
     @app.get("/status")
     def status():
         metrics = pool.metrics()
-        names = "acquires", "created", "closed", "live", "idle", "parked", "waits", "timeouts"
+        names = "acquires", "created", "closed", "live", "idle", "yielded", "waits", "timeouts"
         return {
+            "limit": budget.limit,
             "engine": shardpool.engine,
             "gil": sys.version_info < (3, 13) or sys._is_gil_enabled(),
             "metrics": {name: getattr(metrics, name) for name in (*names, "poisoned", "leaked")},

@@ -35,6 +35,7 @@ ROWS = {
     "async-crowd": Row("async_crowd:crowd", "AsyncPool at its cap"),
     "sqlalchemy": Row("postgres:engine", "SQLAlchemy's engine.connect()", needs_postgres=True),
     "clean": Row("postgres:clean_session", "clean_session=True", needs_postgres=True),
+    "budget": Row("processes:budget", "4 processes under a limit of 8", needs_postgres=True),
     "functions": Row("executors:functions", "ThreadPool, small functions"),
     "cpu": Row("executors:cpu", "ThreadPool, CPU-bound work"),
     "coroutines": Row("executors:coroutines", "ThreadPool, small coroutines"),

@@ -13,7 +13,7 @@ from tests.faults.checks import cappable, results
 from tests.faults.scripts import play, visit
 from tests.support.backend import Backend, make_manager
 from tests.support.rig import Rig
-from tests.support.threads import PATIENCE, eventually
+from tests.support.threads import PATIENCE, eventually, run_script
 
 
 @pytest.fixture(params=["in memory", "in a file"])
@@ -186,6 +186,28 @@ def test_a_place_is_kept_until_the_server_has_hung_up(monkeypatch):
             assert session.recv(1) == b""
             assert pool.metrics().closed == 0
         assert pool.close(wait=PATIENCE)
+
+
+def test_a_fork_waits_for_a_dial_whose_socket_its_child_could_not_let_go_of(tmp_path):
+    printed = run_script(f"""
+        import os, threading
+        from shardpool import Budget, Pool
+        from shardpool._runtime import sockets
+        from tests.support.backend import Backend, make_manager
+        from tests.support.threads import eventually
+
+        sockets.FORK_WAIT = 30
+        gate = (backend := Backend()).hang("connect")
+        pool = Pool(make_manager(backend), budget=Budget(1, path={str(tmp_path)!r}))
+        threading.Thread(target=lambda: pool.acquire().release()).start()
+        gate.reached()
+        threading.Thread(target=lambda: (eventually(lambda: sockets._forks), gate.open())).start()
+        if not os.fork():
+            os.write(1, b"%d" % len(backend.conns))
+            os._exit(0)
+        os.wait()
+    """)
+    assert printed == "1"
 
 
 def test_options():

@@ -41,6 +41,7 @@ def test_the_demo_loses_no_write():
     gil = "off" if sysconfig.get_config_var("Py_GIL_DISABLED") else "on"
     for line in f"engine: +{shardpool.engine}", f"GIL: +{gil}", "40 acknowledged, 0 lost":
         assert re.search(line, result.stdout)
+    assert re.search("a peak of [1-6] connections, under a limit of 6", result.stdout)
 
 
 @pytest.mark.long

@@ -5,6 +5,7 @@ manager, which is how a job ends when its thread or loop is gone.
 """
 
 import socket
+from contextlib import ExitStack
 
 from .._engine import now
 from .._errors import PoolError
@@ -48,9 +49,14 @@ def open_connection(
 ) -> Flow[None]:
     """Open a connection. `aborts` are the exceptions that mean that the job was called off."""
     state, config = runner.state, runner.config
+    shared = config.budget is not None and config.budget.path is not None
+    until_admitted = ExitStack()
     try:
         try:
             yield
+            while shared and not until_admitted.enter_context(sockets.delaying_forks()):
+                until_admitted.close()
+                yield runner.waker().wait(0.001)
             conn = yield runner.hooks.manager.connect()
         except aborts:
             raise
@@ -60,7 +66,6 @@ def open_connection(
             else:
                 recover_from_tls(error)
         else:
-            shared = config.budget is not None and config.budget.path is not None
             identity = sockets.identify(ask(runner, "socket_of", conn)) if shared else None
             if state.dialled(dial, conn, identity):
                 log.warning(
@@ -73,6 +78,8 @@ def open_connection(
     except BaseException:  # called off; or, on a bound main thread, cut short by a signal
         state.dial_called_off(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"))
         raise
+    finally:
+        until_admitted.close()
 
 
 def _classify(runner: Runner, error: BaseException) -> Failure:
