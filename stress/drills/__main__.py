@@ -9,6 +9,7 @@ from .events import EVENTS
 from .load import Load, fill
 
 BACKENDS = {"PostgreSQL": postgres, "Redis": redis_}
+LONG = "outage", "partition"  # they outlast the default `retry_for`
 COLUMNS = "event", "pool", "failed", "in flight", "longest wait", "dials a second", "recovery"
 
 
@@ -34,7 +35,7 @@ def main():
         show(*COLUMNS)
         show(*["---"] * len(COLUMNS))
         for name in arguments.event or EVENTS:
-            patient = {"shardpool, `retry_for=None`": backend.PATIENT} if name == "outage" else {}
+            patient = {"shardpool, `retry_for=None`": backend.PATIENT} if name in LONG else {}
             for pool, open_pool in (backend.POOLS | patient).items():
                 result = drill(backend, open_pool, EVENTS[name])
                 show(
