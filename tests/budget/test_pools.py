@@ -210,6 +210,19 @@ def test_a_fork_waits_for_a_dial_whose_socket_its_child_could_not_let_go_of(tmp_
     assert printed == "1"
 
 
+@cappable
+def test_a_dial_waits_for_a_fork_that_has_begun(rig, tmp_path, monkeypatch):
+    class Forking(list):
+        def __bool__(self):
+            looks.append(rig.backend.calls["connect"])
+            return len(looks) < 3
+
+    looks = []
+    monkeypatch.setattr("shardpool._runtime.sockets._forks", Forking())
+    rig.start(budget=Budget(1, path=tmp_path)).use()
+    assert looks == [0, 0, 0]
+
+
 def test_options():
     assert (
         AsyncPool(make_manager(Backend(), awaiting=True), budget=Budget(90)).config.max_size == 90

@@ -98,6 +98,32 @@ def test_a_failure_to_make_one_is_not_remembered(tenants):
     tenants.visit("a")
 
 
+def test_a_caller_whose_pool_is_dropped_under_it_gets_another(tenants):
+    tenants.options = {"max_total": 1}
+    lease = tenants.do(tenants.pools.acquire, "a")
+    [(_, first)] = tenants.made
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(tenants.visit, "a")
+        eventually(lambda: first.metrics().waiting)
+        tenants.do(first.close)
+        assert waiting.result(PATIENCE) is not lease.conn
+    tenants.do(lease.release)
+
+
+def test_a_managers_own_pool_closed_is_not_taken_for_that(tenants):
+    tenants.backend.fail("connect", error=PoolClosed("an inner pool"))
+    with pytest.raises(PoolClosed, match="inner"):
+        tenants.visit("a")
+    assert not tenants.pools.closed
+
+
+def test_the_timer_goes_with_the_last_pool(tenants):
+    tenants.options = {"reap_interval": OFTEN}
+    tenants.visit("a")
+    eventually(lambda: (advance_clock(601), not tenants.pools._turns().ticker)[1])
+    assert tenants.pools.pools == {}
+
+
 def test_a_pool_that_is_made_during_the_close_is_closed(tenants):
     tenants.before_making = lambda key: tenants.pools._shut()
     with pytest.raises(PoolClosed):
@@ -141,5 +167,8 @@ def test_a_wrong_make_pool_is_named():
 
     with pytest.raises(TypeError, match="plain function"):
         AsyncKeyedPool(make)
+    (closed := Pool(make_manager(Backend()))).close()
+    with KeyedPool(lambda key: closed) as pools, pytest.raises(PoolClosed, match="make_pool"):
+        pools.acquire("a")
     with KeyedPool(str) as pools, pytest.raises(TypeError, match="must return a new Pool, not str"):
         pools.acquire("a")

@@ -65,6 +65,14 @@ def test_max_size_either_way(rig):
     assert_full_capacity(rig, rig.actor())
 
 
+@pytest.mark.kinds("bound-threads")
+@pytest.mark.parametrize("option", ["max_total", "min_total"])
+def test_a_thread_bound_pool_gets_no_total(rig, option):
+    rig.start(0)
+    with pytest.raises(ValueError, match=f"{option} cannot be used with a thread_bound"):
+        rig.pool.resize(**{option: 1})
+
+
 @pytest.mark.kinds("loops", "bound-loops")
 def test_a_dial_that_a_resize_overtakes_is_closed(rig):
     a = rig.start(max_size=2)

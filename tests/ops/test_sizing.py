@@ -85,7 +85,7 @@ def test_numbers_as_people_type_them(option, typed, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "required: {size}"),
+        ("", "required: {size,status}"),
         ("size --limit 100", "required: --threads"),
         ("size --threads 8", "give either"),
         ("size --threads 8", "to have them worked out\n"),

@@ -320,6 +320,50 @@ def test_warm_waits_for_its_turn_to_dial(rig):
     rig.expect(idle=2)
 
 
+def test_warm_does_not_wait_for_its_turn_past_its_timeout(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.PACE", LONG)
+    monkeypatch.setattr("shardpool._state.health.KEEPS_FAILING", 1)
+    monkeypatch.setattr("shardpool._state.pacer.KEEPS_FAILING", 1)
+    a = rig.start(min_idle=1, acquire_timeout=LONG / 2)
+    rig.backend.fail("connect")
+    with pytest.raises(Fault):
+        a.do(rig.pool.warm)
+    warming = a.start(rig.pool.warm)
+    eventually(lambda: (advance_clock(0.25), warming.done())[1])
+    assert type(warming.exception()) is PoolTimeout
+
+
+@pytest.mark.kinds("threads")
+def test_a_caller_who_will_not_queue_waits_for_the_pace_however_long(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.PACE", LONG)
+    a = rig.start()
+    rig.backend.outage = Fault
+    for _ in range(KEEPS_FAILING):
+        errors([a.start_acquire()])
+    rig.backend.outage = None
+    waiting = a.start(adapters.acquire, rig.pool, 0)
+    rig.expect(waiting=1)
+    advance_clock(2)
+    state = rig.pool._runner.state
+    state.look_again(state.lock.run(state.queue.first))
+    advance_clock(2 * LONG)
+    waiting.result(PATIENCE).release()
+
+
+@movable
+def test_another_callers_slow_dial_delays_an_error_only_briefly(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._state.pacer.SLOW", LONG)
+    a, b = rig.start(2, acquire_timeout=None)
+    slow = rig.backend.hang("connect")
+    first = a.start_acquire()
+    slow.reached()
+    rig.backend.fail("connect")
+    with pytest.raises(Fault):
+        b.acquire()
+    slow.open()
+    a.release(first.result(PATIENCE))
+
+
 def test_an_error_that_cannot_be_copied_is_shared_as_it_is(rig):
     class Odd(Down):
         def __init__(self, text, *, code=None):

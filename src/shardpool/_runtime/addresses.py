@@ -6,19 +6,22 @@ They are abstract Unix sockets. So they need no file, cannot be deleted, and go 
 import hashlib
 import os
 import socket
+import threading
 from contextlib import suppress
 
-from .process import in_forked_child
+from .process import PerProcess, in_forked_child
 
 MOST_PROCESSES = 1024
 
-_bound: set[socket.socket] = set()  # any thread adds or discards, each in one atomic call
+# Replaced whole under the lock, so that a child can read it however its parent's threads stood.
+_bound: tuple[socket.socket, ...] = ()
+_lock = PerProcess(threading.RLock)
 
 
 def _close_inherited() -> None:
     """A child that kept one open would keep its parent's address alive."""
     global _bound
-    inherited, _bound = _bound, set()
+    inherited, _bound = _bound, ()
     for sock in inherited:
         sock.close()
 
@@ -36,7 +39,9 @@ def address(key: bytes, number: int) -> bytes:
 
 def bind(key: bytes, number: int, kind: int = socket.SOCK_DGRAM) -> socket.socket | None:
     """A non-blocking socket at that address, unless another has it."""
-    _bound.add(sock := socket.socket(socket.AF_UNIX, kind))
+    global _bound
+    with _lock():
+        _bound += (sock := socket.socket(socket.AF_UNIX, kind),)
     try:
         sock.setblocking(False)
         sock.bind(address(key, number))
@@ -47,8 +52,10 @@ def bind(key: bytes, number: int, kind: int = socket.SOCK_DGRAM) -> socket.socke
 
 
 def unbind(sock: socket.socket) -> None:
-    _bound.discard(sock)
+    global _bound
     sock.close()
+    with _lock():
+        _bound = tuple(each for each in _bound if each is not sock)
 
 
 def is_bound(key: bytes, number: int) -> bool:

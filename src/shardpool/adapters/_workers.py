@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -14,7 +15,7 @@ from weakref import WeakMethod, ref
 from .._errors import PoolError
 from .._runtime import addresses
 from .._runtime.loops import Claim, shared_claim
-from .._runtime.process import OnCollect, in_forked_child, this_process
+from .._runtime.process import OnCollect, PerProcess, in_forked_child, this_process
 from .._runtime.threads import unless_short
 from .._runtime.ticker import post
 
@@ -23,7 +24,8 @@ PATIENCE = 1.0
 
 _CREDENTIALS = struct.Struct("iII")
 
-_groups: set[ref["WorkerGroup"]] = set()  # changed one atomic call at a time
+_groups: tuple[ref["WorkerGroup"], ...] = ()  # replaced whole under the lock, for a child to read
+_lock = PerProcess(threading.RLock)
 
 
 class WorkerGroup:
@@ -34,13 +36,15 @@ class WorkerGroup:
     """
 
     def __init__(self, name: str, answer: Callable[[], bytes]) -> None:
+        global _groups
         if sys.platform != "linux":
             raise PoolError("only on Linux can the workers of a server ask each other")
         this_process()
         self._key, self._answer = addresses.group_key("workers", name), WeakMethod(answer)
         self._users = {0, os.geteuid()}  # a master may be root, where its workers are not
         self._listen()
-        _groups.add(ref(self, _groups.discard))
+        with _lock():
+            _groups = (*(each for each in _groups if each()), ref(self))
 
     def ask_others(self) -> dict[int, bytes]:
         """The answers, by process id."""
@@ -100,7 +104,7 @@ def _stop(claim: Claim, door: socket.socket) -> None:
 
 
 def _join_in_child() -> None:
-    for reference in _groups.copy():
+    for reference in _groups:
         if (group := reference()) is not None:
             group._listen()
 
