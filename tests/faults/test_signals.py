@@ -150,6 +150,7 @@ def interrupt_at_random(kind, parks):
             for _ in range(150):
                 with suppress(KeyboardInterrupt):
                     work_until_interrupted()
+                gc.collect()  # while unarmed: no finalizer can guard its own first step
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             stop.set()

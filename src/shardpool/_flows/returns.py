@@ -113,9 +113,18 @@ def give_away(runner: Runner, lease: AnyLease, *, leaked: bool) -> bool:
 
 def collected(runner: Runner, lease: AnyLease) -> None:
     """Account for a lease that was dropped with its connection in it."""
-    if not lease._claim():  # a return or a checkout was cut short
-        runner.state.discard(lease, True, None)
-    elif give_away(runner, lease, leaked=True):  # the connection may still be in use
+    held = True  # if in doubt, since the connection may still be in use
+    try:
+        if not (held := lease._claim()):  # a return or a checkout was cut short
+            runner.state.discard(lease, True, None)
+        leaked = held and give_away(runner, lease, leaked=True)
+    except BaseException:  # a signal, and nothing comes after a finalizer
+        if held:
+            runner.state.give_away(lease, True)
+        else:
+            runner.state.discard(lease, True, None)
+        raise
+    if leaked:
         log.warning(
             "pool %r: a lease was collected without being released, so its connection has leaked; "
             "use `%s pool.acquire() as conn:`, or keep the lease and release it",
