@@ -1,6 +1,7 @@
 """A budget's file: what is refused, what is mended, and the format that must go on being read."""
 
 import copy
+import gc
 import os
 import pickle
 import shutil
@@ -15,7 +16,7 @@ from shardpool import Budget, Pool, PoolError
 from shardpool._budget.file import BudgetFile, Header, Record
 from shardpool._ops.cli import main
 from tests.support.backend import Backend, make_manager
-from tests.support.threads import eventually
+from tests.support.threads import eventually, run_script
 
 VERSION_1 = bytes.fromhex(
     "7368617264706f6f6c20627564676574 0100 01 00 000102030405060708090a0b0c0d0e0f"
@@ -215,8 +216,30 @@ def test_running_processes_outlive_a_foreign_file(fleet_of, how):
 
 @pytest.mark.long
 def test_a_process_that_reads_the_file_gets_its_locks_back(fleet_of):
-    fleet = fleet_of(2)
+    fleet = fleet_of(3)
     careless, other = fleet.start(), fleet.start()
     careless.hold(2)
     careless.read_the_file()
-    assert "budget" in other.hold(1, 0.5)
+    careless.send_signal(signal.SIGSTOP)
+    other.hold(1)
+    assert "budget" in other.hold(1, 0.3)
+    careless.send_signal(signal.SIGCONT)
+    eventually(lambda: BudgetFile(fleet.path, writable=False).is_locked(0))
+
+
+def test_the_file_is_opened_once_while_anything_may_still_close_it(tmp_path):
+    budget = Budget(1, path=tmp_path)
+    ledger, file = budget._ledger(), budget._account.file
+    del budget
+    gc.collect()
+    assert Budget(1, path=tmp_path)._account.file is file is ledger._file
+
+
+def test_an_exit_is_quiet(tmp_path):
+    script = f"""
+        import threading
+        from shardpool import Budget
+        budget = Budget(1, path={str(tmp_path)!r})
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """
+    assert run_script(script) == ""

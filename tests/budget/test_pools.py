@@ -149,6 +149,38 @@ def test_a_caller_who_will_not_queue_gets_anothers_idle_place(rig, other, budget
     adapters.acquire(other.pool, 0).release()
 
 
+@cappable
+@pytest.mark.parametrize("option", [{"acquire_timeout": 0}, {"max_waiters": 0}])
+def test_callers_who_are_turned_away_get_places_for_the_next(rig, other, budget_of, option):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget, **option), other.start(budget=budget)
+    leases = [a.acquire(PATIENCE)]
+    b.use(2)
+
+    def attempt():
+        if not (acquiring := a.start_acquire()).exception(PATIENCE):
+            leases.append(acquiring.result())
+        return len(leases) == 3
+
+    eventually(attempt)
+    for lease in leases:
+        a.release(lease)
+
+
+@pytest.mark.kinds("threads")
+def test_a_need_that_lingers_keeps_nobody_from_free_places(rig, other, budget_of, monkeypatch):
+    monkeypatch.setattr("shardpool._state.shrinker.UNNEEDED_AFTER", 100)
+    budget = budget_of(4)
+    a, b = rig.start(budget=budget, max_waiters=0), other.start(budget=budget)
+    leases = [a.acquire() for _ in range(4)]
+    with pytest.raises(PoolTimeout):
+        b.acquire(0.01)
+    for lease in leases:
+        a.discard(lease)
+    eventually(lambda: budget._ledger()._plenty and rig.pool._runner._share.target > 4)
+    a.use(2)
+
+
 @pytest.mark.kinds("bound-loops")
 def test_a_loop_that_is_not_running_gives_up_its_idle_places(rig, other, budget_of):
     budget = budget_of(1)

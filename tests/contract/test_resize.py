@@ -100,6 +100,24 @@ def test_the_other_limits(rig):
     b.release(waiting.result(PATIENCE))
 
 
+def test_a_limit_that_was_lowered_to_fit_another_comes_back(rig):
+    rig.start(0, min_idle=4)
+    settled = []
+    for max_size in 2, 8:
+        rig.pool.resize(max_size=max_size)
+        settled.append(rig.pool.config.min_idle)
+    assert settled == [2, 4]
+
+
+@cappable
+def test_wait_does_not_count_retired_connections(rig):
+    a = rig.start(min_total=2)
+    a.do(rig.pool.wait)
+    rig.pool.invalidate()
+    a.do(rig.pool.wait)
+    assert rig.pool.metrics().created == 4
+
+
 def test_a_bad_value_changes_nothing(rig):
     rig.start(0)
     before = rig.pool.config

@@ -208,8 +208,7 @@ def test_a_group_leaves_out_a_worker_that_is_stopped_or_dead(tmp_path):
             [family] = [each for each in collector.collect() if each.name == "shardpool_acquires"]
             print(sorted(int(sample.value) for sample in family.samples))
 
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = {str(tmp_path)!r}
-        collector = PoolCollector(pool := Pool(Backend()))
+        collector = PoolCollector(pool := Pool(Backend()), group={str(tmp_path)!r})
         ready, done = os.pipe()
         if not (child := os.fork()):
             pool.acquire().release()

@@ -19,8 +19,8 @@ class _Account:
     """What all the `Budget`s of one path share, as a process must open its file only once."""
 
     def __init__(self, path: str | None) -> None:
-        file = self.file = None if path is None else BudgetFile(path)
-        self.ledger = PerProcess(lambda: Ledger(file))
+        self.file = None if path is None else BudgetFile(path)
+        self.ledger = PerProcess(lambda: Ledger(self.file, self))
 
 
 _accounts: WeakValueDictionary[str, _Account] = WeakValueDictionary()  # written under `_opening`

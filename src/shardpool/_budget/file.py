@@ -12,6 +12,7 @@ import stat
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -77,8 +78,9 @@ class BudgetFile:
         self._writable = writable
         self._open()
 
-    def __del__(self) -> None:
-        self._close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._descriptor >= 0 and self._is_ours():
+            os.close(self._descriptor)
 
     def is_current(self) -> bool:
         """Whether the path still leads to the file that is open."""
@@ -184,10 +186,6 @@ class BudgetFile:
         with suppress(OSError):
             return os.path.samestat(self._identity, os.fstat(self._descriptor))
         return False
-
-    def _close(self) -> None:
-        if self._descriptor >= 0 and not sys.is_finalizing() and self._is_ours():
-            os.close(self._descriptor)
 
 
 def _header(data: bytes) -> Header | None:

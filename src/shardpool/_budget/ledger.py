@@ -80,8 +80,9 @@ class Share:
 
 
 class Ledger:
-    def __init__(self, file: BudgetFile | None) -> None:
-        self._file = file
+    def __init__(self, file: BudgetFile | None, account: object) -> None:
+        # While the file is open its account must be found, or a second descriptor would be opened.
+        self._file, self._account = file, account
         self._mutex = threading.Lock()  # guards all that follows
         self.lock = PoolLock(self._mutex, shielded)  # the way to it from outside a pool's lock
         self.member: Member | None = None
@@ -93,6 +94,7 @@ class Ledger:
         self._held = 0
         self._watching = False  # the agent has a timer
         self._released = False  # since its last look
+        self._plenty = False  # at which there were more free places than anyone needed
 
     def join(self, share: Share) -> bool:
         """Raises `PoolError` if the file cannot be used. False if no thread can start just now."""
@@ -122,10 +124,10 @@ class Ledger:
     def take(self, share: Share, needed: bool) -> bool:
         with self._mutex:
             # While pools compete, only the agent's decision lets one grow.
-            allowed = share.held < share.target < inf if self._asking else share.held < share.target
+            competing = bool(self._asking) and not self._plenty
             taken = (
-                allowed
-                and (needed or not self._asking)
+                share.held < share.target
+                and (not competing or (needed and share.target < inf))
                 and share in self._shares
                 and self._held < self._limit
                 and (self.member is None or self.member.take(needed=needed))
@@ -133,7 +135,7 @@ class Ledger:
             if taken:
                 self._count(share, 1)
             elif needed:
-                share.refused_until = monotonic() + PERIOD
+                share.refused_until, self._plenty = monotonic() + PERIOD, False
             return taken
 
     def give_back(self, share: Share) -> None:
@@ -186,10 +188,14 @@ class Ledger:
         self._released = False
         others_wait = member is not None and member.others_wait and self._held > 0
         self._watching = bool(self._asking or others_wait or allowed < total.kept)
+        free = self._limit - self._held if member is None else member.free
+        wanted = sum(max(claim.need - claim.kept, 0) for claim in claims)
+        self._plenty = free > wanted and not others_wait
+        rationed = self._watching and not self._plenty
         targets = allocate(allowed, claims, moment)
         for index, (share, claim) in enumerate(zip(shares, claims, strict=True)):
             target = own_target(allowed, claims, index, moment) if claim.stuck else targets[index]
-            share.target = target if self._watching and (claim.kept or claim.need) else inf
+            share.target = target if rationed and (claim.kept or claim.need) else inf
             if share.target > share.held:
                 share.refused_until = 0.0
         if not self._watching:

@@ -23,10 +23,13 @@ _entropy = random.SystemRandom()
 
 
 def is_alive(file: BudgetFile, slot: int, record: Record) -> bool:
-    """The kernel shows a process all locks but its own."""
-    return file.is_locked(slot) or (
-        record.pid == os.getpid() and addresses.is_bound(file.key, slot)
-    )
+    """By its lock; or, since that can be lost and a process cannot see its own, by its address."""
+    if file.is_locked(slot):
+        return True
+    if addresses.is_bound(file.key, slot):  # but a child that was forked in C may have kept that
+        with suppress(OSError), open(f"/proc/{record.pid}/status", "rb") as status:
+            return b"State:\tZ" not in status.read()
+    return False
 
 
 def is_watching(record: Record, moment: float) -> bool:
@@ -65,6 +68,11 @@ class Member:
     def held(self) -> int:
         return len(self._places) + self._unlocked
 
+    @property
+    def free(self) -> int:
+        """As last seen."""
+        return self.agreed - self.held - sum(each.held for each in self._others.values())
+
     def leave(self) -> None:
         """The caller unbinds the socket."""
         with suppress(OSError):
@@ -73,10 +81,7 @@ class Member:
 
     def take(self, *, needed: bool) -> bool:
         """Lock a place, unless there is none, or it is another process's due."""
-        if (
-            not self._look()
-            or sum(r.held for r in self._others.values()) + self.held >= self.agreed
-        ):
+        if not self._look() or self.free <= 0:
             return False
         mine = Claim(self.held, max(self._claim.need, self.held + 1), since=self._claim.since)
         if self.others_wait and not (needed and self._target(mine) > self.held):
@@ -166,12 +171,13 @@ class Member:
         moment, deaths = monotonic(), {}
         self._others, self.agreed = {}, self.limit
         for slot, record in records.items():
-            if is_watching(record, moment) or is_alive(self._file, slot, record):
+            only_waits = not record.held and is_watching(record, moment)
+            if only_waits or is_alive(self._file, slot, record):
                 self._others[slot], self.agreed = record, min(self.agreed, record.limit)
             elif record.held:
                 died = deaths[slot, record.pid] = self._deaths.get((slot, record.pid), moment)
                 if moment - died < MOURNING:
-                    self._others[slot] = record
+                    self._others[slot] = record._replace(heartbeat=0.0)
         self._deaths = deaths
         watching = (each for each in self._others.values() if is_watching(each, moment))
         self.others_wait = any(each.need > each.kept for each in watching)
@@ -221,7 +227,8 @@ class Member:
 
     def _refuse_second_interpreter(self) -> None:
         for slot, record in self._file.read()[1].items():
-            if not self._file.is_locked(slot) and is_alive(self._file, slot, record):
+            ours = record.pid == os.getpid() and not self._file.is_locked(slot)
+            if ours and is_alive(self._file, slot, record):
                 raise self._file.refusal("another interpreter in this process is using it")
 
     def _take_slot(self) -> None:

@@ -50,8 +50,9 @@ def await_total(runner: Runner, timeout: float | None) -> Flow[None]:
             raise own_copy(answer)
         if answer:
             return
-        if timeout is not None and now() >= started + timeout:
-            raise runner.state.total_timed_out() or runner.state.refusals.closed()
+        late = timeout is not None and now() >= started + timeout
+        if late and (error := runner.state.total_timed_out()):
+            raise error
         yield waker.wait(pause := min(2 * pause, PACE / 4, runner.before_wait(None, waker)))
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from .. import _config as check
+from .._budget.file import MOST_PLACES
 
 _ADVICE = (
     "If the processes are on one host, give every pool budget=Budget({}, path=...) instead.\n"
@@ -88,7 +89,7 @@ def sizing(
         steady_idle=sheet.steady_idle(min(min_idle, max_size or min_idle), each),
         steps=tuple(sheet.steps),
         notes=tuple(sheet.notes),
-        budget=None if limit is None else limit - reserved,
+        budget=None if limit is None else min(limit - reserved, MOST_PLACES),
     )
 
 

@@ -75,7 +75,7 @@ class BasePool(Generic[M, R]):
             "max_waiters": max_waiters,
             "max_connecting": max_connecting,
         }
-        self._size_is_given = max_size is not USUAL_SIZE  # set again by `resize`
+        self._given = check_limits(limits)  # replaced by `resize`, under the pool's lock
         config = Config(
             acquire_timeout=seconds("acquire_timeout", acquire_timeout, zero=True),
             max_lifetime=seconds("max_lifetime", max_lifetime),
@@ -87,7 +87,7 @@ class BasePool(Generic[M, R]):
             retry_for=seconds("retry_for", retry_for, zero=True),
             leak_timeout=seconds("leak_timeout", leak_timeout),
             name=name or f"pool-{next(_numbers)}",
-            **settle_limits(check_limits(limits), budget, size_is_given=self._size_is_given),
+            **settle_limits(self._given, budget),
         )
         mobility = _mobility(manager, config)
         # Replaced only by the fork hook.
@@ -141,10 +141,8 @@ class BasePool(Generic[M, R]):
         require_movable(runner.hooks.manager, runner.mobility, changes)
 
         def change(config: Config) -> Config:
-            limits = {name: getattr(config, name) for name in LIMITS} | changes
-            size_is_given = self._size_is_given or "max_size" in changes
-            settled = settle_limits(limits, config.budget, size_is_given=size_is_given)
-            self._size_is_given = size_is_given
+            settled = settle_limits(self._given | changes, config.budget)
+            self._given = self._given | changes
             return replace(config, **settled)
 
         runner.state.resize(change)

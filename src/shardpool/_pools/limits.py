@@ -13,24 +13,23 @@ LIMITS = "max_size", "min_idle", "max_total", "min_total", "max_waiters", "max_c
 
 def check_limits(given: dict[str, Any]) -> dict[str, Any]:
     """Check each by itself."""
-    return {
-        name: count(name, value, least=0)
-        if name.startswith("min_")
-        else limit(name, value, least=0 if name == "max_waiters" else 1)
-        for name, value in given.items()
-    }
+    return {name: _check(name, value) for name, value in given.items()}
 
 
-def settle_limits(
-    limits: dict[str, Any], budget: SharedLimit | None, *, size_is_given: bool
-) -> dict[str, Any]:
+def _check(name: str, value: object) -> object:
+    if name.startswith("min_"):
+        return count(name, value, least=0)
+    return value if value is USUAL_SIZE else limit(name, value, least=int(name != "max_waiters"))
+
+
+def settle_limits(limits: dict[str, Any], budget: SharedLimit | None) -> dict[str, Any]:
     """Fit them to each other."""
     caps = {"max_total": limits["max_total"], "the budget's limit": budget and budget.limit}
     for name, cap in caps.items():
         if cap and limits["min_total"] > cap:
             raise ValueError(f"min_total ({limits['min_total']}) is above {name} ({cap})")
     max_size = limits["max_size"]
-    if not size_is_given:
+    if max_size is USUAL_SIZE:
         max_size = max(int(USUAL_SIZE), next(filter(None, caps.values()), limits["min_total"]))
     min_idle = min(limits["min_idle"], max_size or limits["min_idle"])
     return limits | {"max_size": max_size, "min_idle": min_idle}

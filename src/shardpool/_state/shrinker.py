@@ -46,11 +46,12 @@ class Shrinker:
     _progress: tuple[int, int] = (0, 0)
     _progress_at: float = -inf
 
-    def ask_budget(self) -> None:
+    def ask_budget(self, *, for_a_leaver: bool = False) -> None:
+        """A caller who is about to leave unserved will not be there when the budget looks."""
         share = self._limiter.share
         if share is not None and self._limiter.obstacle == "budget" and (wanted := self._wanted()):
-            if not self._kept():  # this may be a caller who will not wait, and will try again
-                self._note_need(wanted)
+            if for_a_leaver or not self._kept():
+                self._note_need(self._kept() + wanted)
             share.ask()
 
     def claim(self) -> Claim:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, fields
 
@@ -30,8 +29,7 @@ class PoolCollector(Collector):
 
     Args:
         group: A name that the worker processes of one server share. A scrape of any then gives the
-            figures of all, with the label `pid`. It needs Linux, where the default is the value of
-            `PROMETHEUS_MULTIPROC_DIR`. With "", or neither, a scrape covers this process alone.
+            figures of all, with the label `pid`. It needs Linux, and starts a thread.
     """
 
     def __init__(self, *pools: AnyPool, group: str | None = None) -> None:
@@ -40,8 +38,6 @@ class PoolCollector(Collector):
         self._registry = Registry()
         for pool in pools:
             self.add(pool)
-        if group is None and sys.platform == "linux":
-            group = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
         self._group = WorkerGroup(group, self._answer) if group else None
 
     def add(self, pool: AnyPool) -> None:
