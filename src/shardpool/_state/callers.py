@@ -1,6 +1,5 @@
 """The transitions that a caller makes, from its acquire to its return."""
 
-
 from .._engine import now
 from .._engine.states import IN_QUEUE, WaiterState
 from .connection import Connection

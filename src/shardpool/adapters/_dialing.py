@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Mapping
 from typing import Any
 
-CONNECT_TIMEOUT = 10
+CONNECT_TIMEOUT = 10.0
 """Seconds that our managers give a dial, unless the user has said."""
 
 _NETWORK_ERRORS = {
@@ -61,7 +61,7 @@ def libpq_timeout(conninfo: str, keywords: Mapping[str, Any]) -> dict[str, int]:
         or any(os.environ.get(name) for name in ("PGCONNECT_TIMEOUT", "PGSERVICE"))
         or _SETS_TIMEOUT.search(conninfo)
     )
-    return {} if given else {"connect_timeout": CONNECT_TIMEOUT}
+    return {} if given else {"connect_timeout": int(CONNECT_TIMEOUT)}
 
 
 def sqlstate(error: BaseException) -> str | None:
