@@ -113,28 +113,24 @@ def status(port):
         return call(client, "GET", "/status")
 
 
-@contextmanager
-def watching(budget):
-    """Gives a list of what `shardpool status` says is held, which grows while the block runs."""
+def budget_status(budget):
     command = [sys.executable, "-m", "shardpool", "status", "--json", budget]
-    readings, done = [], threading.Event()
-
-    def watch():
-        while not (readings and done.wait(0.1)):
-            printed = subprocess.check_output(command, process_group=0)
-            readings.append(json.loads(printed)["held"])
-
-    with ThreadPoolExecutor(1) as thread:
-        watcher = thread.submit(watch)
-        try:
-            yield readings
-        finally:
-            done.set()
-    watcher.result()
+    return json.loads(subprocess.check_output(command, process_group=0))
 
 
-def drive(port, names):
-    """Write each name and read it back, from many clients. Return the requests per second."""
+def await_workers(port, budget):
+    """Each joins the budget as it starts."""
+    deadline = time.monotonic() + 30
+    while status(port) and len(budget_status(budget)["processes"]) < WORKERS:
+        if time.monotonic() > deadline:
+            raise DemoFailed("not every worker started")
+
+
+def drive(port, names, budget):
+    """Write each name and read it back, from many clients.
+
+    Returns the requests per second, and the most places of the budget that were seen to be held.
+    """
     stop = threading.Event()
 
     def visit(share):
@@ -146,17 +142,19 @@ def drive(port, names):
                 for _ in range(READS_PER_WRITE):
                     call(client, "GET", f"/guests/{name}")
 
-    began, done = time.perf_counter(), 0
+    began, done, peak = time.perf_counter(), 0, 0
     with ThreadPoolExecutor(THREADS) as clients:
         try:
             for step in range(min(STEPS, len(names))):
                 batch = names[step::STEPS]
-                list(clients.map(visit, [batch[n::THREADS] for n in range(THREADS)]))
+                visits = clients.map(visit, [batch[n::THREADS] for n in range(THREADS)])
+                peak = max(peak, budget_status(budget)["held"])
+                list(visits)
                 done += len(batch)
                 print(f"  {done:>6,} writes, {done * READS_PER_WRITE:>6,} reads", flush=True)
         finally:
             stop.set()
-    return done * (1 + READS_PER_WRITE) / (time.perf_counter() - began)
+    return done * (1 + READS_PER_WRITE) / (time.perf_counter() - began), peak
 
 
 def demo(url, writes):
@@ -166,13 +164,12 @@ def demo(url, writes):
         database, budget = url or os.path.join(folder, "db"), os.path.join(folder, "budget")
         table = stack.enter_context(own_table(database))
         port = stack.enter_context(gunicorn(database, table, budget))
-        status(port)  # Waits until the server is up.
+        await_workers(port, budget)
         backend = "PostgreSQL" if url else "SQLite"
         print(
             f"Flask on gunicorn, {WORKERS} workers of {THREADS} threads, over {backend}", flush=True
         )
-        with watching(budget) as held:
-            rate = drive(port, names)
+        rate, peak = drive(port, names, budget)
         server = status(port)
         lost = set(names) - {name for (name,) in query(database, f"select name from {table}")}
 
@@ -182,11 +179,11 @@ def demo(url, writes):
     print(f"GIL:     {'on' if server['gil'] else 'off'}")
     print(f"rate:    {rate:,.0f} requests/s, with the clients on the same machine")
     print(f"writes:  {writes:,} acknowledged, {len(lost):,} lost")
-    print(f"budget:  a peak of {max(held)} connections, under a limit of {server['limit']}")
+    print(f"budget:  a peak of {peak} connections, under a limit of {server['limit']}")
     print("worker: ", *(f"{name}={value}" for name, value in server["metrics"].items()))
     print("pool.diagnose():")
     print(textwrap.indent("\n".join(server["findings"]) or "nothing to change", "  "))
-    if max(held) > server["limit"]:
+    if peak > server["limit"]:
         raise DemoFailed("the workers held more connections than their budget")
     if lost:
         raise DemoFailed("acknowledged writes are missing from the database")

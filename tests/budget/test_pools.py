@@ -64,8 +64,9 @@ def test_nothing_is_given_up_for_a_caller_who_has_gone(rig, other, budget_of):
     budget = budget_of(2)
     a, b = rig.start(budget=budget), other.start(budget=budget)
     leases = [a.acquire(), a.acquire()]
-    with pytest.raises(PoolTimeout, match=r"budget=Budget\(2"):
-        b.acquire(0.1)
+    while not other.pool.metrics().waits:
+        with pytest.raises(PoolTimeout, match=r"budget=Budget\(2"):
+            b.acquire(0.1)
     eventually(lambda: not budget._ledger()._watching and not leases[0]._connection.retired_as)
     for lease in leases:
         a.release(lease)

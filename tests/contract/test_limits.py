@@ -37,8 +37,10 @@ def test_at_the_cap_an_idle_connection_is_taken_from_a_sleeping_thread(rig):
 def test_a_timeout_at_the_cap_names_it(rig):
     a, b = rig.start(2, max_total=1)
     lease = a.acquire()
-    with pytest.raises(PoolTimeout, match=r"max_total=1 reached \(1 open, 0 parked, 0 dialling"):
-        b.acquire(0.01)
+    # One whose time is up before it can queue has not waited, so try until one has.
+    while not rig.pool.metrics().waits:
+        with pytest.raises(PoolTimeout, match=r"max_total=1 reached \(1 open, 0 parked, 0 dial"):
+            b.acquire(0.01)
     rig.expect(waits_at_max_total=1, waiting=0)
     a.release(lease)
 

@@ -26,6 +26,11 @@ def more_dials(rig, count):
     eventually(lambda: rig.pool.metrics().connect_failures >= failures + count)
 
 
+def logged(caplog):
+    """An earlier test's pool may still have something to say."""
+    return [record for record in caplog.records if record.args[:1] == ("db",)]
+
+
 def errors(futures):
     return [future.exception(PATIENCE) for future in futures]
 
@@ -65,12 +70,12 @@ def test_one_failed_dial_does_not_leave_a_caller_waiting_for_a_long_lease(rig):
 
 
 def test_a_flaky_backend_is_one_outage_in_the_log(rig, caplog):
-    a = rig.start(max_uses=1)
+    a = rig.start(max_uses=1, name="db")
     rig.backend.plan("connect", [None, Down()] * 20)
     for _ in range(20):
         a.use()
     rig.expect(outages=1, connect_failures=19)
-    assert len(caplog.records) <= 2
+    assert len(logged(caplog)) <= 2
 
 
 @pytest.mark.kinds("threads")
@@ -176,8 +181,8 @@ def test_a_short_outage_fails_nobody_and_is_logged_twice(rig, caplog):
         actor.release(lease)
     rig.expect(backend="healthy", outages=1, timeouts=0)
     assert rig.pool.metrics().retries >= KEEPS_FAILING
-    eventually(lambda: len(caplog.records) >= 2)
-    start, end = caplog.records
+    eventually(lambda: len(logged(caplog)) >= 2)
+    start, end = logged(caplog)
     assert (start.levelno, start.message) == (
         logging.WARNING,
         "pool 'db': dials are failing (Down)",

@@ -128,15 +128,16 @@ def test_a_lone_task_that_hangs_is_given_ever_longer(rig):
 @on_loops
 def test_dials_that_have_all_become_slow_are_left_to_finish(rig, monkeypatch):
     monkeypatch.setattr("shardpool._state.pacer.SLOW", 100)
-    a = rig.start(max_total=8)
+    monkeypatch.setattr("shardpool._state.pacer.HUNG", 100)
+    a = rig.start(max_total=8, acquire_timeout=None)
     a.discard(a.acquire())
     first, rest = rig.backend.hang("connect"), rig.backend.hang("connect", 7)
     waiting = [a.start_acquire() for _ in range(8)]
     rest.reached(7)
-    advance_clock(0.8)
+    advance_clock(80)
     first.open()
     rig.expect(created=2)
-    advance_clock(0.8)
+    advance_clock(80)
     a.do(rig.pool._runner.state.settle, a.do(rig.pool._runner.current_shard))
     rest.open()
     for lease in results(waiting):
