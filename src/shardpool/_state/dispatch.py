@@ -43,6 +43,7 @@ class Dispatcher:
     _stats: Stats
     _jobs: Jobs
     closed: bool = False
+    shrinking: bool = False  # the next connection to come back is to be closed
     # While dials are paced, when waiters are to look again. They read it without the lock.
     look_at: float = inf
     _newly_queued: list[Waiter] = field(default_factory=list)  # in this transition
@@ -57,7 +58,7 @@ class Dispatcher:
             while self._provide():
                 pass
             wanted = self._anyone_wants_a_return()
-        flags.busy = wanted or self.closed
+        flags.busy = wanted or self.closed or self.shrinking
         # If anyone is left queued, the last step looked in every cache, and no return enters one.
         queue.saturated = self._limiter.full and self._idle.empty and bool(queue.first_queued())
         if queue.saturated:

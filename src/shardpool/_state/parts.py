@@ -80,7 +80,9 @@ class Parts:
         self._siblings = Siblings(flags, dialer, idle, registry, self._stats)
         self._watch = Watch(config, flags, queue, dialer, idle, registry, jobs)
         self._refiller = Refiller(config, queue, idle, dialer, registry)
-        self._shrinker = Shrinker(queue, self._limiter, dialer, idle, self._refiller, registry)
+        self._shrinker = Shrinker(
+            flags, queue, self._limiter, dialer, idle, self._refiller, registry
+        )
         self.refusals = Refusals(config, dialer, registry, share)
         self._early_turns = count(-(2**62))
         self._closers: list[Completion] = []  # callers of `close(wait=...)`
@@ -97,7 +99,7 @@ class Parts:
         )
 
     def _finish(self) -> None:
-        self._shrinker.run()
+        self._dispatcher.shrinking = self._shrinker.run()
         self._dispatcher.run()
         self._dispatcher.start_clocks()
         if self.config.min_total and not self.closed:

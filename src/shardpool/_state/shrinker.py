@@ -6,7 +6,7 @@ Guarded by the pool's lock.
 from dataclasses import dataclass, field
 from math import inf
 
-from .._engine import WaitQueue, now
+from .._engine import SharedFlags, WaitQueue, now
 from .._engine.states import ConnectionState
 from .connection import Connection
 from .dialer import Dialer
@@ -30,6 +30,7 @@ _IDLE = ConnectionState.IDLE, ConnectionState.PARKED
 
 @dataclass(eq=False)
 class Shrinker:
+    _flags: SharedFlags
     _queue: WaitQueue[Waiter]
     _limiter: Limiter
     _dialer: Dialer
@@ -78,10 +79,12 @@ class Shrinker:
             resting=sum(seconds > RESTING_AFTER for seconds in idle_for) == kept,
         )
 
-    def run(self) -> None:
-        """Close idle connections down to the limits, and then whichever come back first."""
+    def run(self) -> bool:
+        """Close idle connections down to the limits. True if the next to come back must go too."""
         if not (self._marked or self.target < inf or self._limiter.room < 0):
-            return
+            return False
+        if self._excess() > 0:
+            self._flags.busy = True  # and then look, so that no return slips into a cache unseen
         while self._excess() > 0 and self._idle.close_one("yielded"):
             pass
         owes = self._excess() > 0
@@ -92,6 +95,7 @@ class Shrinker:
                 connection.reprieve(self._marked[connection.permit])
         if not owes:
             self._marked.clear()
+        return owes
 
     def _mark(self, connection: Connection) -> None:
         """Not one that has yet to serve the caller who waited for it."""

@@ -52,7 +52,7 @@ class SharedFlags:
     __slots__ = ("busy", "generation", "idle_timeout", "max_uses")
 
     def __init__(self) -> None:
-        self.busy = False  # someone waits for what any shard frees, or the pool is closed
+        self.busy = False  # what any shard frees is awaited, or is to be closed
         self.generation = 0
         self.idle_timeout = inf
         self.max_uses = inf
