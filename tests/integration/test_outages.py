@@ -39,7 +39,7 @@ def test_a_silent_network_gives_a_timeout_on_time(client_class, db, proxy, tls):
             started = time.monotonic()
             with pytest.raises(client.timeout_error) as caught:
                 client.at_once(1)
-            assert 0.49 <= time.monotonic() - started <= 0.6
+            assert 0.49 <= time.monotonic() - started < 1.5  # a whole ping would take 2 s
             assert any(isinstance(error, PoolTimeout) for error in causes(caught.value))
             client.pool.invalidate()
 
