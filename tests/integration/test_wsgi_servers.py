@@ -47,9 +47,15 @@ def serving(name, db, log, options=None, app="web:app"):
     finally:
         process.terminate()
         try:
-            process.wait(20)
+            # Granian leaves threads to end during the interpreter's exit, and 3.13t can then hang
+            # on the lock of a `threading.local`. So its own word that it has finished must do.
+            def has_stopped():
+                return process.poll() is not None or "shutdown completed" in log.read_text()
+
+            wait_until(has_stopped, f"{name} to stop")
         finally:
             process.kill()
+            process.wait()
 
 
 def request(port, method, path):
