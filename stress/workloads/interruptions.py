@@ -78,6 +78,8 @@ def signals(trial, side):
         signal.setitimer(signal.ITIMER_REAL, pace.uniform(1e-5, 1e-3))
 
     def handler(number, frame):
+        if frame.f_code.co_name == "__del__":  # no finalizer can guard its own first step
+            frame = None
         # The books cannot stand being cut short, so wait for a moment when they are not in use.
         while frame is not None and not frame.f_code.co_filename.startswith(_HARNESS):
             frame = frame.f_back

@@ -120,8 +120,13 @@ class LeaseBase(Generic[C, S]):
         return self._end(None, False)
 
     def __del__(self) -> None:
-        if getattr(self, "_connection", None) is not None:
-            self._collected()
+        try:
+            if getattr(self, "_connection", None) is not None:
+                self._collected()
+        except BaseException:  # a signal, before `_collected` could guard itself
+            if getattr(self, "_connection", None) is not None:
+                self._collected()
+            raise
 
     # The slow paths. Those of an async lease are coroutines, but for the last.
 
