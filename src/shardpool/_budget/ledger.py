@@ -63,8 +63,7 @@ class Share:
         return member.trouble if (member := self.ledger.member) else None
 
     def join(self) -> None:
-        if not self.ready:
-            self.ready = self.ledger.join(self)
+        self.ready = self.ledger.join(self)
 
     def take(self, *, needed: bool) -> bool:
         return self.ledger.take(self, needed)
@@ -88,7 +87,6 @@ class Ledger:
         self.member: Member | None = None
         self._agent: _Agent | None = None
         self._shares: set[Share] = set()
-        self._holding: set[Share] = set()
         self._asking: set[Share] = set()
         self._limit = 0
         self._held = 0
@@ -164,7 +162,6 @@ class Ledger:
     def _count(self, share: Share, change: int) -> None:
         share.held += change
         self._held += change
-        (self._holding.add if share.held else self._holding.discard)(share)
         if 0 in (share.held, share.held - change):
             share.since = monotonic()
 

@@ -1,7 +1,6 @@
 """This process among those that share a budget's file. Guarded by its ledger's lock."""
 
 import os
-import random
 import socket
 from contextlib import suppress
 from time import monotonic
@@ -10,6 +9,7 @@ from .._errors import PoolError
 from .._runtime import addresses
 from .._runtime.addresses import MOST_PROCESSES
 from .._state.limiter import Claim
+from .._state.pacer import entropy
 from .allocation import allocate, own_target, turn
 from .file import FIRST_PLACE, BudgetFile, Header, Record
 
@@ -18,8 +18,6 @@ SILENT_AFTER = 0.25
 
 MOURNING = 0.1
 """Seconds for which a dead process's places stay unused: its locks may go before its sockets."""
-
-_entropy = random.SystemRandom()
 
 
 def is_alive(file: BudgetFile, slot: int, record: Record) -> bool:
@@ -242,7 +240,7 @@ class Member:
         raise self._file.refusal(f"{MOST_PROCESSES:,} processes already share it")
 
     def _lock_a_place(self, limit: int) -> bool:
-        start = _entropy.randrange(limit)
+        start = entropy.randrange(limit)
         for place in (*range(start, limit), *range(start)):
             if place not in self._places and self._file.try_lock(FIRST_PLACE + place):
                 self._places.add(place)

@@ -71,6 +71,11 @@ class Connection(ConnectionBase):
         self.socket: Identity | None = None  # under a budget that processes share
         self.check_in(born)
 
+    @property
+    def is_idle(self) -> bool:
+        """In a shard or in the reservoir."""
+        return self.state in (ConnectionState.IDLE, ConnectionState.PARKED)
+
     def retire(self, counter: str = "invalidated") -> None:
         """Have it closed when next it is in hand. Any holder of the pool's lock may call this."""
         self.expires, self.retired_as = -inf, counter

@@ -190,6 +190,12 @@ class IdleSet:
                 self.schedule_close(shard, connection)
         self.collect(shard)
 
+    def reap_all(self) -> None:
+        """Close the expired idle connections of every shard, and of the ring."""
+        for shard in list(self._registry.owners()):
+            self.reap(shard)
+        self.reap_ring()
+
     def reap_ring(self, completion: Completion | None = None) -> None:
         """Close expired parked connections, by sending the rest once round the ring."""
         moment, ring = now(), self._ring

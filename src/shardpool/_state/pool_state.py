@@ -181,9 +181,7 @@ class PoolState(Callers):
         ):
             self._refiller.awaited_until = -inf
             return health.failure.error
-        for shard in list(self.registry.owners()):  # what has been retired does not count
-            self._idle.reap(shard)
-        self._idle.reap_ring()
+        self._idle.reap_all()  # what has been retired does not count
         ready = self._refiller.open >= self.config.min_total
         self._refiller.awaited_until = -inf if ready else now() + PATIENCE
         return ready

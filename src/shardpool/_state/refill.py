@@ -79,7 +79,7 @@ class Refiller:
 
     def retire_surplus(self) -> None:
         """With a `min_total`, this and not the engine applies `idle_timeout`."""
-        config, idle = self.config, (ConnectionState.IDLE, ConnectionState.PARKED)
+        config = self.config
         if not config.min_total or config.idle_timeout is None:
             return
         connections = [each for each in self._registry.connections() if not each.retired_as]
@@ -87,7 +87,7 @@ class Refiller:
             sum(each.state != ConnectionState.CLOSING for each in connections) - config.min_total
         )
         cutoff = now() - config.idle_timeout
-        expired = [each for each in connections if each.state in idle and each.idle_since <= cutoff]
+        expired = [each for each in connections if each.is_idle and each.idle_since <= cutoff]
         for connection in sorted(expired, key=lambda each: each.idle_since)[: max(surplus, 0)]:
             connection.retire("expired_by_idleness")
 

@@ -25,8 +25,6 @@ STUCK_AFTER = 0.15
 RESTING_AFTER = 0.02
 """Seconds of idleness after which its last connection may go to a pool that has none."""
 
-_IDLE = ConnectionState.IDLE, ConnectionState.PARKED
-
 
 @dataclass(eq=False)
 class Shrinker:
@@ -64,7 +62,7 @@ class Shrinker:
         }
         self._hung = sum(moment - since > STUCK_AFTER for since in self._closing_since.values())
         kept = self._kept() + self._hung
-        idle_for = [moment - each.idle_since for each in connections if each.state in _IDLE]
+        idle_for = [moment - each.idle_since for each in connections if each.is_idle]
         if wanted := self._wanted():
             self._note_need(kept + wanted)
         used = kept - sum(seconds > UNNEEDED_AFTER for seconds in idle_for)

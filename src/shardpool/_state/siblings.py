@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from math import inf
 
 from .._engine import SharedFlags, now
-from .._engine.states import ConnectionState
 from .connection import Connection
 from .dialer import Dialer
 from .idle import IdleSet
@@ -28,14 +27,11 @@ class Siblings:
 
     def of_silent(self, silent: Connection, since: float) -> None:
         """A ping that began at `since` got no answer. What was idle then shared its network."""
-        idle = ConnectionState.IDLE, ConnectionState.PARKED
         for connection in self._registry.connections():
-            was_idle = connection.state in idle and connection.idle_since <= since
+            was_idle = connection.is_idle and connection.idle_since <= since
             if was_idle and connection is not silent:
                 connection.retire()
-        for shard in list(self._registry.owners()):
-            self._idle.reap(shard)
-        self._idle.reap_ring()
+        self._idle.reap_all()
         self._dialer.pacer.expect_silence()
 
     def of_outdated(self, connection: Connection, error: BaseException) -> None:

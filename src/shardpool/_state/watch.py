@@ -65,9 +65,7 @@ class Watch:
         self._due = -inf
         self._dialer.review()
         if self._dialer.health.full:
-            for shard in list(self._registry.owners()):
-                self._idle.reap(shard)
-            self._idle.reap_ring()
+            self._idle.reap_all()
             self._take_turns()
         else:
             self._probe()
