@@ -50,11 +50,11 @@ class Refusals:
 
     def not_ready(self, open_now: int) -> str:
         phase = f"with {open_now} of min_total={self.config.min_total} open"
-        return (
-            f"{phase}: budget={self.config.budget} reached"
-            if self._share and self._share.refused
-            else phase
-        )
+        # A refusal lapses between looks, so the budget is also the cause if no dial is.
+        dialling = self._dialer.in_flight or self._dialer.health.failure is not None
+        if self._share and (self._share.refused or not dialling):
+            return f"{phase}: budget={self.config.budget} reached"
+        return phase
 
     def _limit(self, shard: Shard) -> str:
         option = self._dialer.obstacle(shard) or ("budget" if self._share else "max_size")

@@ -35,4 +35,6 @@ def metrics(request):
 urlpatterns = [path("", slow), path("metrics", metrics)]
 application = get_wsgi_application()
 registry = CollectorRegistry()
-registry.register(PoolCollector(connection.pool.shardpool, group=database["NAME"]))
+registry.register(
+    PoolCollector(connection.pool.shardpool, group=f"{os.environ['PGPORT']}/{database['NAME']}")
+)
