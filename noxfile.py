@@ -217,6 +217,15 @@ def integration(session):
 
 
 @nox.session
+def stacks(session):
+    """Test FastAPI and async SQLAlchemy, whose extensions need 3.14t to run without the GIL."""
+    environment = with_shardpool(session, "3.14t", "pytest")
+    environment.install("-r", "tests/stacks/requirements.txt")
+    arguments = session.posargs or ["tests/stacks", *TWO_WORKERS]
+    environment.run("-m", "pytest", "-q", *arguments, engine="native")
+
+
+@nox.session
 def oldest(session):
     """Test each adapter on the lowest version that its extra allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.pages import NEED_SERVERS, ROOT, promised_output, snippets
+from tests.support.pages import NEED_SERVERS, ROOT, RUN_ELSEWHERE, promised_output, snippets
 from tests.support.threads import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     [
         pytest.param(snippet, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page not in NEED_SERVERS
+        if page not in NEED_SERVERS + RUN_ELSEWHERE
         for number, snippet in enumerate(snippets(page), 1)
     ],
 )

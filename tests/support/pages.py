@@ -9,6 +9,11 @@ BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```", re.DOTALL | r
 NEED_SERVERS = [
     ROOT / "docs" / f"{name}.md" for name in ("postgresql", "sqlalchemy", "django", "redis")
 ]
+# These have a test of their own, beside their stack's.
+RUN_ELSEWHERE = [
+    ROOT / "docs" / f"{name}.md"
+    for name in ("fastapi", "mysql", "psycopg_pool", "sqlalchemy-async")
+]
 
 
 def snippets(page):

@@ -1,18 +1,25 @@
-"""What the pools of other libraries do, and a `Pool` has no method for."""
+"""What the pools of other libraries do, and ours have no method for."""
 
+from collections.abc import Coroutine
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from .._errors import PoolError
 from .._flows import lifecycle, returns
 from .._flows.checkout import NO_QUEUE
+from .._pools.async_pool import Acquiring, AsyncLease, AsyncPool
+from .._pools.awaiting import drive
 from .._pools.pool import Lease, Pool
 from .._state.lock import put_off
 
 C = TypeVar("C")
 
 
-def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
+@overload
+def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]: ...
+@overload
+def acquire(pool: AsyncPool[C], timeout: float | None) -> Acquiring[C]: ...
+def acquire(pool: Pool[C] | AsyncPool[C], timeout: float | None) -> Lease[C] | Acquiring[C]:
     """`pool.acquire(timeout)`, except that 0 means "do not queue", as it does to most pools.
 
     The caller then waits for a new connection, or gets `PoolTimeout` if none may open: at
@@ -21,26 +28,36 @@ def acquire(pool: Pool[C], timeout: float | None) -> Lease[C]:
     return pool.acquire(NO_QUEUE if timeout == 0 else timeout)
 
 
-def drain(pool: Pool[Any]) -> None:
-    """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that."""
+@overload
+def drain(pool: Pool[Any]) -> None: ...
+@overload
+def drain(pool: AsyncPool[Any]) -> Coroutine[Any, Any, None]: ...
+def drain(pool: Pool[Any] | AsyncPool[Any]) -> Coroutine[Any, Any, None] | None:
+    """`pool.invalidate()`, and close the idle connections now, waiting up to 1 s for that.
+
+    Await it, for an `AsyncPool`.
+    """
+    if isinstance(pool, AsyncPool):
+        return drive(lifecycle.drain(pool._runner, pool._runner.current_shard()))
     if not put_off(drain, pool):  # Some libraries call it from a finalizer.
         pool._runner.run(lifecycle.drain(pool._runner, pool._runner.current_shard()))
+    return None
 
 
-def report_error(lease: Lease[Any], error: BaseException) -> None:
+def report_error(lease: Lease[Any] | AsyncLease[Any], error: BaseException) -> None:
     """Show the pool an error that the holder met, in case the manager finds it `outdated`."""
     runner = lease._shard.runner
     if not runner.state.lock.defunct() and not put_off(report_error, lease, error):
         returns.learn_from(runner, lease, error)
 
 
-def require_commit(lease: Lease[Any]) -> None:
+def require_commit(lease: Lease[Any] | AsyncLease[Any]) -> None:
     """Raise `PoolError` unless a clean exit, here and now, would either commit or raise.
 
     Call it before ending a lease whose success will be reported to someone.
     """
     conn, shard = lease.conn, lease._shard
-    if shard.runner.bound and shard.owner != get_ident():
+    if isinstance(lease, Lease) and lease._shard.runner.bound and shard.owner != get_ident():
         cause = "the connection is thread_bound, and this is another thread"
     elif lease._ops:
         cause = "an operation from begin_op() is still open"

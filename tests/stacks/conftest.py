@@ -1,0 +1,3 @@
+from tests.integration.conftest import db, postgres, proxy
+
+__all__ = ["db", "postgres", "proxy"]
