@@ -230,8 +230,10 @@ def test_however_it_was_forked_a_child_has_its_own_loops_and_workers(how):
 
 
 JAMMED_CHILD = """
-import os, signal, sys
+import importlib, os, signal, sys
 from tests.support.inherited import jam
+
+outlives_its_import = importlib._bootstrap._get_module_lock("long_gone")
 
 # Before shardpool is imported, so that this hook runs before its own.
 os.register_at_fork(after_in_child=lambda: (signal.alarm({patience}), jam(*shared)))
@@ -253,6 +255,7 @@ if not (child := os.fork()):
     print(pool.metrics().closed, flush=True)
     os._exit(0)
 assert_succeeds(child)
+del outlives_its_import
 """
 
 

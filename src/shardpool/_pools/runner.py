@@ -181,7 +181,8 @@ class BaseRunner(Runner):
             self._start_tickers()
 
     def shards(self) -> list[Any]:
-        return self.state.registry.shards()
+        """Under the lock if it can be: a child must read the table, so nobody contends for it."""
+        return self.state.lock.run(read := self.state.registry.shards) or read()
 
     def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
         self.state.close(own, prompt, whole)

@@ -5,10 +5,12 @@ as is usual round a circular import, it would wait for the lock on our thread wh
 holder waits for the dial. Called directly, it would get the half-loaded module. So it does here.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from importlib import _bootstrap
 from threading import get_ident
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,9 +34,17 @@ class _SharedLock:
             self._real.release()
 
 
+def _is_importing() -> bool:
+    """Asked of the stack. Were threads to contend for the table, a fork could find it locked."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(_bootstrap):
+        frame = frame.f_back
+    return frame is not None
+
+
 def sharing_imports(wait: Callable[[], T], admits: Callable[[], bool]) -> T:
     """Call `wait`. `admits` says, on another thread, whether that is doing the awaited work."""
-    if not _module_locks:
+    if not (_module_locks and _is_importing()):
         return wait()
     held = {
         name: (reference, _SharedLock(lock, admits))
