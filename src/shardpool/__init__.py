@@ -4,6 +4,7 @@ from ._budget import Budget
 from ._config import Config, Reservoir
 from ._engine import name as _engine_name
 from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
+from ._events import Event
 from ._manager import AsyncManager, Manager, Meta
 from ._metrics import Metrics
 from ._ops.diagnosis import Finding
@@ -34,6 +35,7 @@ __all__ = [
     "Config",
     "Meta",
     "Metrics",
+    "Event",
     "Finding",
     "Sizing",
     "Operation",

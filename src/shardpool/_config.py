@@ -3,10 +3,13 @@
 import math
 import operator
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
 from typing import Any, Protocol
+
+from ._events import Event
 
 Duration = float | timedelta
 
@@ -85,6 +88,8 @@ class Config:
     """How long callers wait, while dials are retried, for a backend that has gone away."""
     leak_timeout: float | None
     """How long a lease may be held before it is logged."""
+    on_event: Callable[[Event], object] | None = None
+    """Called with each `Event`: a connection opened or closed, a wait, a timeout, an outage."""
     name: str
     """The pool's name in errors, logs, thread names and metrics."""
 

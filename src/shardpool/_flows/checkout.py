@@ -12,12 +12,12 @@ from typing import Any
 from .._config import seconds
 from .._engine import now
 from .._engine.states import IN_QUEUE, WaiterState
-from .._errors import PoolError
+from .._errors import PoolError, PoolTimeout, TooManyWaiters
 from .._state import lock
 from .._state.connection import Checkout, Connection, Form
 from .._state.shard import AnyLease, Shard
 from .._state.waiter import Waiter
-from .flow import Flow, Overdue, Runner, log_news, report
+from .flow import Flow, Overdue, Runner, announce, log_news, report
 from .jobs import attach, detach
 
 CHECK_GRACE = 0.05
@@ -85,9 +85,14 @@ def checkout(
                 _ask_again(runner, waiter, patient=not hurried)
         if runner.config.leak_timeout is not None:
             lease._connection.checkout = Checkout(now(), lease._connection.uses, _stack())
+        if waiter.waits:
+            announce(runner, "waited", since=started)
         runner.run_owner_jobs(shard)
-    except BaseException:
+    except BaseException as error:
         state.give_up(waiter)
+        if isinstance(error, PoolTimeout | TooManyWaiters):
+            timed_out = isinstance(error, PoolTimeout)
+            announce(runner, "timed_out" if timed_out else "rejected", since=started, error=error)
         runner.run_owner_jobs(shard)
         raise
     finally:
@@ -153,6 +158,7 @@ def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException, beg
     waiter.begin_check()
     if not isinstance(error, Exception):
         raise error
+    waiter.lease._connection.closed_as = f"{hook}_failed"
     if hook == "recycle":
         silent = isinstance(error, TimeoutError | Overdue) and now() - began >= SILENCE
         runner.state.check_failed(waiter.lease._connection, began if silent else None)

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from .._config import Config
 from .._engine import now
 from .._engine.waker import Waker
+from .._events import Event, EventKind
 from .._manager import PLAIN_HOOKS, AsyncManager, Manager, override
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Mobility
+from .._state.lock import put_off
 from .._state.pool_state import PoolState
 from .._state.shard import Shard
 from .._state.waiter import Completion
@@ -114,15 +116,44 @@ def ask(runner: Runner, hook: str, *args: object) -> object:
         return False
 
 
+def announce(
+    runner: Runner,
+    kind: EventKind,
+    *,
+    since: float,
+    reason: str | None = None,
+    error: BaseException | None = None,
+) -> None:
+    """Tell `on_event`, if there is one, of something that began at `since`."""
+    if runner.config.on_event is not None and not runner.state.lock.defunct():
+        event = Event(kind, runner.config.name, now() - since, reason, error)
+        if not put_off(_deliver, runner, event):  # a finalizer can end a job inside the lock
+            _deliver(runner, event)
+
+
+def _deliver(runner: Runner, event: Event) -> None:
+    assert runner.config.on_event is not None
+    try:
+        runner.config.on_event(event)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as failure:
+        report(runner, "on_event", failure)
+
+
 def log_news(runner: Runner) -> None:
-    """Log what transitions have learned of the backend."""
-    news = runner.state.dialer.health.news
-    while news:
+    """Log and announce what transitions have learned of the backend."""
+    queue = runner.state.dialer.health.news
+    while queue:
         try:
-            text, error = news.popleft()
+            news = queue.popleft()
         except IndexError:
             return
-        log.warning("pool %r: %s", runner.config.name, text, extra={"error": error})
+        log.warning("pool %r: %s", runner.config.name, news.text, extra={"error": news.error})
+        if news.state == "healthy":
+            announce(runner, "backend_up", since=news.since)
+        elif news.state is not None:
+            announce(runner, "backend_down", since=now(), reason=news.state, error=news.error)
 
 
 def wait_for(

@@ -15,7 +15,7 @@ from .._state.connection import Connection, Form
 from .._state.health import Failure
 from .._state.shard import Dial, Shard, Transfer
 from .._state.waiter import Completion
-from .flow import Flow, Runner, ask, log, log_news, report
+from .flow import Flow, Runner, announce, ask, log, log_news, report
 
 HANG_UP_WAIT = 0.1
 """Seconds for which a budget's place is kept after a close, until the server has hung up too."""
@@ -26,7 +26,7 @@ def detach(runner: Runner, connection: Connection) -> bool:
     try:
         parked = runner.hooks.manager.detach(connection.conn)
     except Exception as error:
-        connection.form = Form.ATTACHED
+        connection.form, connection.closed_as = Form.ATTACHED, "detach_failed"
         report(runner, "detach", error)
         return False
     connection.wrapped = parked is not connection.conn
@@ -61,13 +61,18 @@ def open_connection(
         except aborts:
             raise
         except BaseException as error:
+            announce(runner, "dial_failed", since=dial.started, error=error)
             if state.dial_failed(dial, _classify(runner, error)):
                 report(runner, "a dial that failed no caller", error)
             else:
                 recover_from_tls(error)
         else:
             identity = sockets.identify(ask(runner, "socket_of", conn)) if shared else None
-            if state.dialled(dial, conn, identity):
+            try:
+                announce(runner, "opened", since=dial.started)
+            finally:
+                outgrown = state.dialled(dial, conn, identity)
+            if outgrown:
                 log.warning(
                     "pool %r has more than max_size=%d connections, as that is a limit per "
                     "thread; set max_total to limit the process",
@@ -121,6 +126,9 @@ def close(
         report(runner, "disconnect", error)
     finally:
         try:
+            with_pool = runner.state.closed and connection.closed_as == "invalidated"
+            reason = "pool_closed" if with_pool else connection.closed_as
+            announce(runner, "closed", since=connection.born, reason=reason)
             runner.state.disconnected(connection, transfer, completion)
         except BaseException:  # a signal, on a bound main thread
             runner.state.disconnected(connection, transfer, completion)

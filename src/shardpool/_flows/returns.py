@@ -55,6 +55,7 @@ def after_reset(
                 raise fault
             if not learn_from(runner, lease, fault):
                 state.count("reset_failures")
+                lease._connection.closed_as = "reset_failed"
                 report(runner, "reset", fault)
             yield from discard(runner, lease)
         elif leaves or state.put_back(lease):

@@ -2,13 +2,16 @@
 
 import atexit
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
+from inspect import iscoroutinefunction
 from itertools import count as counter
 from types import EllipsisType
 from typing import Any, ClassVar, Generic, TypeVar
 
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, limit, seconds
+from .._events import Event
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
@@ -50,6 +53,7 @@ class BasePool(Generic[M, R]):
         max_connecting: int | None = None,
         retry_for: Duration | None = 5,
         leak_timeout: Duration | None = None,
+        on_event: Callable[[Event], object] | None = None,
         name: str | None = None,
     ) -> None:
         """Make a pool. Nothing is opened and no thread is started until it is used.
@@ -67,6 +71,8 @@ class BasePool(Generic[M, R]):
             raise ValueError("reap_interval must be a finite time above 0")
         if not isinstance(budget, Budget | None):
             raise TypeError(f"budget must be a Budget, not {type(budget).__name__}")
+        if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
+            raise TypeError("on_event must be a plain function, which takes an Event")
         limits = {
             "max_size": max_size,
             "min_idle": min_idle,
@@ -86,6 +92,7 @@ class BasePool(Generic[M, R]):
             budget=budget,
             retry_for=seconds("retry_for", retry_for, zero=True),
             leak_timeout=seconds("leak_timeout", leak_timeout),
+            on_event=on_event,
             name=name or f"pool-{next(_numbers)}",
             **settle_limits(self._given, budget),
         )

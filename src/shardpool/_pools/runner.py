@@ -51,6 +51,7 @@ class PoolShard(Shard):
             queue=state.queue,
             moves_freely=runner.mobility.movable and not runner.mobility.hooked,
             direct=config.leak_timeout is None,
+            joins=config.on_event is None,
             coarse=hooks.recycle is None and shortest_limit >= COARSE_ENOUGH,
             max_size=min(config.max_size or sys.maxsize, sys.maxsize),
             min_idle=min(config.min_idle, sys.maxsize),

@@ -139,7 +139,9 @@ class Callers(Parts):
     @transition
     def discard(self, lease: AnyLease, poisoned: bool, completion: Completion | None) -> None:
         if (connection := _empty(lease)) is not None:
-            self._stats.count("poisoned", poisoned)
+            if poisoned:
+                self._stats.count("poisoned")
+                connection.closed_as = "poisoned"
             self._idle.schedule_close(lease._shard, connection, None, completion)
 
     @transition

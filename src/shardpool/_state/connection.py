@@ -5,7 +5,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from .._engine import ConnectionBase
+from .._engine import ConnectionBase, SharedFlags, now
 from .._engine.states import ConnectionState
 from .._runtime.process import PerProcess, keep_forever
 from .._runtime.sockets import Identity
@@ -52,6 +52,7 @@ class Connection(ConnectionBase):
         "slot",
         "checkout",
         "retired_as",
+        "closed_as",
         "socket",
         "__weakref__",
     )
@@ -68,6 +69,7 @@ class Connection(ConnectionBase):
         self.slot: int | None = None  # its place in the ring, reserved while it is detached
         self.checkout: Checkout | None = None
         self.retired_as: str | None = None  # the counter in `Metrics` that says why
+        self.closed_as: str | None = None  # the reason that its `Event` will give
         self.socket: Identity | None = None  # under a budget that processes share
         self.check_in(born)
 
@@ -80,10 +82,24 @@ class Connection(ConnectionBase):
         """Have it closed when next it is in hand. Any holder of the pool's lock may call this."""
         self.expires, self.retired_as = -inf, counter
 
+    def retirement(self, flags: SharedFlags) -> str | None:
+        """Why it is not to be used again, if it is not: the counter in `Metrics` that says so."""
+        moment = now()
+        if self.retired_as:
+            return self.retired_as
+        if self.generation != flags.generation:
+            return "invalidated"
+        if self.uses >= flags.max_uses:
+            return "expired_by_uses"
+        if moment >= self.expires:
+            return "expired_by_age"
+        return "expired_by_idleness" if moment - self.idle_since >= flags.idle_timeout else None
+
     def reprieve(self, expires: float) -> None:
         self.expires, self.retired_as = expires, None
 
-    def begin_close(self) -> None:
+    def begin_close(self, reason: str) -> None:
+        self.closed_as = self.closed_as or reason
         self.state = ConnectionState.CLOSING
 
     def end(self) -> None:

@@ -33,6 +33,15 @@ class Failure(NamedTuple):
     full: bool = False
 
 
+class News(NamedTuple):
+    """What is to be logged, and the state that the backend has entered, if it has."""
+
+    text: str
+    error: BaseException | None
+    state: BackendState | None = None
+    since: float = inf  # when the state before it began
+
+
 class Health:
     def __init__(self, config: Config, stats: Stats) -> None:
         self.state: BackendState = "healthy"
@@ -40,8 +49,8 @@ class Health:
         self.failure: Failure | None = None  # the latest, until a dial succeeds
         self.failures = 0  # in a row
         self.failed_at = self.changed_at = -inf
-        # Log records, as nothing logs under the lock. Whoever pops one, without it, logs it.
-        self.news: deque[tuple[str, BaseException | None]] = deque()
+        # Nothing logs under the lock. Whoever pops one of these, without it, logs it.
+        self.news: deque[News] = deque()
         self._retry_for = inf if config.retry_for is None else config.retry_for
         self._stats = stats
         self._failing_since = self._refused_at = self._recovered_at = -inf
@@ -104,8 +113,9 @@ class Health:
         if state != self.state:
             self.state, self.changed_at = state, now()
             self._stats.count("outages", state == "failing")
-            self.news.append((why, error))
+            self.news.append(News(why, error, state))
 
     def _recover(self, what: str) -> None:
         self.state, self._recovered_at = "healthy", now()
-        self.news.append((f"{what}, after {now() - self.changed_at:.1f} s", None))
+        text = f"{what}, after {now() - self.changed_at:.1f} s"
+        self.news.append(News(text, None, "healthy", self.changed_at))

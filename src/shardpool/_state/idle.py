@@ -160,6 +160,7 @@ class IdleSet:
         elif self._mobility.movable:
             self._jobs.start_detach(shard, connection, None)
         else:
+            connection.closed_as = "cannot_move"
             self.schedule_close(shard, connection)
 
     def schedule_close(
@@ -171,8 +172,9 @@ class IdleSet:
     ) -> None:
         """The one way to a close. The permit stays in use until that has finished."""
         self.cancel_slot(connection)
-        self._stats.count_retirement(connection, self._flags)
-        connection.begin_close()
+        if retirement := connection.retirement(self._flags):
+            self._stats.count(retirement)
+        connection.begin_close(retirement or ("cannot_move" if transfer else "discarded"))
         self._registry.closing += 1
         if shard is not None:
             self._registry.shrink(shard)

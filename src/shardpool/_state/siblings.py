@@ -6,6 +6,7 @@ from math import inf
 from .._engine import SharedFlags, now
 from .connection import Connection
 from .dialer import Dialer
+from .health import News
 from .idle import IdleSet
 from .registry import Registry
 from .stats import Stats
@@ -48,7 +49,7 @@ class Siblings:
             return
         if not self._retirements:
             why = f"{type(error).__name__} shows that the connections are out of date"
-            self._dialer.health.news.append((f"{why}; replacing them", error))
+            self._dialer.health.news.append(News(f"{why}; replacing them", error))
         self._retired_at = now()
         self._retirements += 1
         self._seems_cured = self._retirements == 1

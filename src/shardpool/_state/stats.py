@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from .._engine import SharedFlags, WaitQueue, now
+from .._engine import WaitQueue, now
 from .._engine.states import ConnectionState
 from .._metrics import BackendState, Metrics
 from .connection import Connection
@@ -38,19 +38,6 @@ class Stats:
             each.state == ConnectionState.IDLE and each.home != shard.id
             for each in islice(connections, SKEW_SAMPLE)
         )
-
-    def count_retirement(self, connection: Connection, flags: SharedFlags) -> None:
-        moment = now()
-        if connection.retired_as:
-            self.count(connection.retired_as)
-        elif connection.generation != flags.generation:
-            self.count("invalidated")
-        elif connection.uses >= flags.max_uses:
-            self.count("expired_by_uses")
-        elif moment >= connection.expires:
-            self.count("expired_by_age")
-        elif moment - connection.idle_since >= flags.idle_timeout:
-            self.count("expired_by_idleness")
 
     def metrics(
         self, shards: list[Shard], queue: "WaitQueue[Waiter]", parked: int, backend: BackendState

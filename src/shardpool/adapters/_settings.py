@@ -14,6 +14,7 @@ TUNING = (
     "max_connecting",
     "retry_for",
     "leak_timeout",
+    "on_event",
     "name",
 )
 """The options of `Pool` that an adapter can pass on under their own names."""
@@ -30,6 +31,8 @@ def from_text(option: str, value: Any) -> Any:
         return None
     if option == "budget":
         raise ValueError("budget must be a shardpool.Budget, and cannot be given as text")
+    if option == "on_event":
+        raise ValueError("on_event must be a function, and cannot be given as text")
     for parse in int, float:
         with suppress(ValueError):
             return parse(value)

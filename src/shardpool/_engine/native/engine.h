@@ -117,7 +117,7 @@ typedef struct {
     PyObject *thread;                   /* the first `owner`, as a key of `locking` */
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
     int64_t pid;
-    bool moves_freely, direct, coarse;
+    bool moves_freely, direct, joins, coarse;
 
     _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle;
     coarse_clock clock;

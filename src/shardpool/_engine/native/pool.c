@@ -117,7 +117,8 @@ miss(Pool *pool, Shard *shard, PyObject *timeout)
     double started = now(), seconds = limit == Py_None ? INFINITY : PyFloat_AsDouble(limit);
     if (seconds == -1.0 && PyErr_Occurred())
         return NULL;
-    if (!shard->moves_freely || seconds == 0 || !PEEK(shard->queue->queue.saturated))
+    if (!shard->joins || !shard->moves_freely || seconds == 0
+        || !PEEK(shard->queue->queue.saturated))
         return slow_checkout(pool, timeout, started, NULL, NULL, NULL);
     Waiter *waiter = new_thread_waiter(shard);
     if (waiter == NULL)

@@ -52,19 +52,19 @@ static int
 shard_init(Shard *self, PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {
-        "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct", "coarse",
-        "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type", "recycle",
-        "commit", "reset", "locking", "mark", NULL,
+        "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct", "joins",
+        "coarse", "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type",
+        "recycle", "commit", "reset", "locking", "mark", NULL,
     };
     long long id, owner, max_size, min_idle;
-    int moves_freely, direct, coarse;
+    int moves_freely, direct, joins, coarse;
     PyObject *loop, *flags, *ring, *queue, *timeout, *lease_type, *meta_type, *waiter_type;
     PyObject *recycle, *commit, *reset, *locking, *mark;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLOO!OO!pppLLOO!O!O!OOOO!O", keywords, &id, &owner, &loop, &FlagsType,
-            &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &coarse, &max_size,
-            &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type, &meta_type, &PyType_Type,
-            &waiter_type, &recycle, &commit, &reset, &PyDict_Type, &locking, &mark)
+            args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOO!O", keywords, &id, &owner, &loop, &FlagsType,
+            &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &joins, &coarse,
+            &max_size, &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type, &meta_type,
+            &PyType_Type, &waiter_type, &recycle, &commit, &reset, &PyDict_Type, &locking, &mark)
         || (ring != Py_None && !expect(ring, &RingType)) || !expect_subtype(lease_type, &LeaseType)
         || !expect_subtype(meta_type, &PyTuple_Type) || !expect_subtype(waiter_type, &WaiterType))
         return -1;
@@ -94,6 +94,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     POKE(self->min_idle, min_idle);
     self->moves_freely = moves_freely;
     self->direct = direct;
+    self->joins = joins;
     self->coarse = coarse;
     POKE(self->id, id);
     POKE(self->owner, owner);

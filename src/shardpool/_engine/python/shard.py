@@ -59,13 +59,14 @@ class ShardBase(Generic[R]):
         queue: WaitQueue[Any],
         moves_freely: bool,
         direct: bool,
+        joins: bool,  # whether a thread may wait without the slow path; in this engine none does
         coarse: bool,  # whether hits may read a coarser clock; this engine has none
         max_size: int,
         min_idle: int,
         timeout: float | None,
         lease_type: "type[LeaseBase[Any, Any]]",
         meta_type: type[Any],
-        waiter_type: "type[WaiterBase[Any]]",  # this engine leaves every wait to the slow path
+        waiter_type: "type[WaiterBase[Any]]",
         recycle: Callable[..., object] | None,
         commit: Callable[..., object] | None,
         reset: Callable[..., object] | None,
