@@ -33,8 +33,9 @@ class Rig:
         self.pool = (AsyncPool if self.awaiting else Pool)(manager, **options)
         return self.actor() if actors == 1 else [self.actor() for _ in range(actors)]
 
-    def actor(self):
-        self._actors.append((LoopActor if self.awaiting else ThreadActor)(self.pool, self.backend))
+    def actor(self, *, awaiting=False):
+        kind = LoopActor if self.awaiting or awaiting else ThreadActor
+        self._actors.append(kind(self.pool, self.backend))
         return self._actors[-1]
 
     def expect(self, **figures):

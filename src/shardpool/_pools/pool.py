@@ -6,7 +6,7 @@ from types import EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from .._config import Duration
-from .._engine import BlockingLeaseBase, BlockingPoolBase
+from .._engine import BlockingLeaseBase, BlockingPoolBase, now
 from .._flows import lifecycle, returns
 from .._flows.checkout import checkout, resolve_timeout
 from .._manager import Manager
@@ -17,6 +17,7 @@ from .._state.lock import put_off
 from .._state.waiter import Completion, Waiter
 from .base import BasePool
 from .blocking import ThreadRunner, ThreadShard
+from .from_loop import FromLoop
 from .lease import BaseLease
 
 C = TypeVar("C")
@@ -134,6 +135,19 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
             return shard
         return self._runner.local.shard or self._runner.new_shard(Lease)
 
+    def _shard_for_a_miss(self) -> ThreadShard:
+        shard = self._shard()
+        require_real_threads()
+        if shard.ticker is None:
+            shard.start_ticker()
+        return shard
+
+    async def _acquire_from_loop(self) -> Lease[C]:
+        runner = FromLoop(self._runner)
+        shard = runner.state.lock.unshielded(self._shard_for_a_miss)
+        flow = checkout(runner, shard, runner.config.acquire_timeout, now(), None, None, None)
+        return await runner.run(flow)  # type: ignore[no-any-return]
+
     def _checkout(
         self,
         timeout: object,
@@ -142,10 +156,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         trouble: BaseException | None,
         waiter: Waiter | None,
     ) -> Lease[C]:
-        runner, shard = self._runner, self._shard()
-        require_real_threads()
-        if shard.ticker is None:
-            shard.start_ticker()
+        runner, shard = self._runner, self._shard_for_a_miss()
         seconds = resolve_timeout(runner, timeout)
         flow = checkout(runner, shard, seconds, started, lease, trouble, waiter)
         return runner.run(flow, undo=Lease.release)  # type: ignore[no-any-return]

@@ -67,7 +67,7 @@ class PoolLock:
         self.mark = this_process()
         self._lock = lock
         self._shield = shield
-        self._main = threading.main_thread().ident if shield else None
+        self._main = threading.main_thread().ident if shield else None  # rewritten by that thread
         # Module globals may be gone at exit.
         self._is_finalizing, self._exiting = sys.is_finalizing, threads.exiting
         self._effects: _Calls = deque()  # of the step that holds the lock
@@ -87,6 +87,16 @@ class PoolLock:
         if get_ident() == self._main and self._shield is not None:
             return self._shield(self._run, step, args)  # type: ignore[no-any-return]
         return self._run(step, args)
+
+    def unshielded(self, call: Callable[[], T]) -> T:
+        """Make a call whose steps are not to wait for the shield."""
+        if (main := self._main) != get_ident():
+            return call()
+        try:
+            self._main = None
+            return call()
+        finally:
+            self._main = main
 
     def _run(self, step: Callable[..., T], args: tuple[object, ...]) -> T:
         thread = get_ident()

@@ -6,6 +6,7 @@ from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully, socket_of
 from ._borrowing import acquire, drain, report_error, require_commit
 from ._dialing import CONNECT_TIMEOUT, libpq_timeout, retryable
+from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
 from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
@@ -41,6 +42,7 @@ __all__ = [
     "acquire",
     "drain",
     "require_commit",
+    "TaskLease",
     "PerProcess",
     "process_mark",
     "keep_forever",

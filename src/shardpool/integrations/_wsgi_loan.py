@@ -2,28 +2,17 @@
 
 from typing import Any
 
-from shardpool import Lease, Pool, PoolError, PoolTimeout, TooManyWaiters
+from shardpool import Lease, Pool
+from shardpool.integrations._middleware import EXHAUSTED, BaseLoan
 
-EXHAUSTED = (PoolTimeout, TooManyWaiters)
 
-
-class Loan:
-    """A `with pool.acquire()` block that is entered on first use."""
-
-    __slots__ = ("pool", "outer", "lease", "refusal", "_over")
-
-    def __init__(self, pool: Pool[Any], outer: "Loan | None") -> None:
-        self.pool = pool
-        self.outer = outer
-        self.lease: Lease[Any] | None = None
-        self.refusal: PoolError | None = None  # Why the last acquire failed, if by exhaustion.
-        self._over = False
+class Loan(BaseLoan[Pool[Any]]):
+    lease: Lease[Any] | None = None
 
     def connection(self) -> Any:
         if self.lease is not None:
             return self.lease.conn
-        if self._over:
-            raise PoolError("this request has ended: use pool.acquire() for work that outlives it")
+        self.require_running()
         self.refusal = None
         try:
             self.lease = self.pool.acquire()
@@ -33,7 +22,7 @@ class Loan:
         return self.lease.__enter__()
 
     def end(self, error: BaseException | None) -> None:
-        lease, self.lease, self.refusal, self._over = self.lease, None, None, True
+        lease, self.lease, self.refusal, self.over = self.lease, None, None, True
         if lease is None:
             return
         if error is None:

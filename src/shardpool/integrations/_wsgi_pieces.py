@@ -2,6 +2,8 @@
 
 import math
 
+from shardpool.integrations._middleware import body_length
+
 SPARE_PIECES = 8
 """How many pieces that no client will get are read, in the hope that the body ends."""
 
@@ -16,8 +18,7 @@ class Pieces:
     __slots__ = ("last", "holding", "complete", "enough", "_head", "_bodiless", "_left", "_spare")
 
     def __init__(self, code: int, content_length: str | None, *, head: bool) -> None:
-        declared = -1 if content_length is None else int(content_length)
-        self._left = 0 if code in (204, 304) else math.inf if declared < 0 else declared
+        self._left = body_length(code, content_length)
         self._head = head
         self._bodiless = head or self._left == 0
         self._spare = SPARE_PIECES

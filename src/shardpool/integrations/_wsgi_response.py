@@ -11,14 +11,11 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import PoolError
 from shardpool.adapters import require_commit
+from shardpool.integrations._middleware import Options, RequestFailed
 from shardpool.integrations._wsgi_loan import Loan
 from shardpool.integrations._wsgi_pieces import Pieces
 
 _SERVER_ERROR = "500 Internal Server Error"
-
-
-class _RequestFailed(Exception):
-    """Stands in, before the manager's `survives`, for an error that we never saw."""
 
 
 class _Enough(BaseException):
@@ -33,14 +30,13 @@ class Response:
         loan: Loan,
         start_response: StartResponse,
         head: bool,
-        commit_below: int,
-        retry_after: tuple[str, str],
+        options: Options,
     ) -> None:
         self._loan = loan
         self._server_start = start_response
         self._head = head
-        self._commit_below = commit_below
-        self._retry_after = retry_after
+        self._commit_below = options.commit_below
+        self._retry_after = options.retry_after
         self._status = ""
         self._headers: list[tuple[str, str]] = []
         self._failed = False  # The request is to be rolled back.
@@ -90,7 +86,7 @@ class Response:
 
     def close(self) -> None:
         """The server wants no more. Short of the end, that means that the client has gone."""
-        self._end(None if self._pieces.complete else _RequestFailed("the response was cut short"))
+        self._end(None if self._pieces.complete else RequestFailed("the response was cut short"))
 
     def fail(self, error: BaseException) -> None:
         """Roll back, and take back a status that may be unsent: uWSGI would send it regardless."""
@@ -130,7 +126,7 @@ class Response:
             self._loan.end(error)
             raise
         # A framework may have swallowed an error mid-command, so a plain release would not do.
-        self._loan.end(_RequestFailed(self._status) if self._failed else None)
+        self._loan.end(RequestFailed(self._status) if self._failed else None)
 
     def _stream(self) -> Iterator[bytes]:
         with suppress(_Enough):

@@ -10,22 +10,19 @@ One thread at a time drives a request, as WSGI has it, so nothing here is locked
 """
 
 import logging
-import math
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from shardpool import Pool, PoolError
-from shardpool.integrations._wsgi_loan import EXHAUSTED, Loan
+from shardpool import Pool
+from shardpool.integrations._middleware import KEY, UNAVAILABLE, Options, exhaustion
+from shardpool.integrations._wsgi_loan import Loan
 from shardpool.integrations._wsgi_response import Response
 
 __all__ = ["PoolMiddleware", "connection"]
 
 _C = TypeVar("_C")
-
-_KEY = "shardpool.loan"
-_UNAVAILABLE = b"The service is busy. Please try again shortly.\n"
 
 _log = logging.getLogger("shardpool.wsgi")
 
@@ -52,36 +49,23 @@ class PoolMiddleware:
             raise TypeError(f"app must be a WSGI application, not {type(app).__name__}")
         if not isinstance(pool, Pool):
             raise TypeError(f"pool must be a shardpool.Pool, not {type(pool).__name__}")
-        if not isinstance(commit_below, int):
-            raise TypeError(f"commit_below must be an int, not {type(commit_below).__name__}")
-        if not 200 < commit_below <= 500:
-            raise ValueError(f"commit_below must be a status from 201 to 500, not {commit_below!r}")
-        if isinstance(retry_after, timedelta):
-            retry_after = retry_after.total_seconds()
-        if not isinstance(retry_after, int | float):
-            raise TypeError(f"retry_after must be seconds, not {type(retry_after).__name__}")
-        if not 0 <= retry_after < math.inf:
-            raise ValueError(f"retry_after must be seconds, at least 0, not {retry_after!r}")
         self._app = app
         self._pool = pool
-        self._commit_below = commit_below
-        self._retry_after = ("Retry-After", str(math.ceil(retry_after)))
+        self._options = Options(commit_below, retry_after)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        loan = environ[_KEY] = Loan(self._pool, environ.get(_KEY))
+        loan = environ[KEY] = Loan(self._pool, environ.get(KEY))
         head = environ.get("REQUEST_METHOD") == "HEAD"
-        response = Response(loan, start_response, head, self._commit_below, self._retry_after)
+        response = Response(loan, start_response, head, self._options)
         try:
             return response.deliver(self._app, environ)
         except BaseException as error:
             response.fail(error)
-            cause = error if isinstance(error, EXHAUSTED) else error.__cause__
-            if response.started or not isinstance(cause, EXHAUSTED):
+            if response.started or (cause := exhaustion(error)) is None:
                 raise
             _log.warning("Answering 503: %s", cause)
-        headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(_UNAVAILABLE)))]
-        start_response("503 Service Unavailable", [*headers, self._retry_after])
-        return [] if head else [_UNAVAILABLE]
+        start_response("503 Service Unavailable", self._options.unavailable_headers)
+        return [] if head else [UNAVAILABLE]
 
 
 @overload
@@ -95,10 +79,4 @@ def connection(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> Any:
     """
     if not isinstance(environ, dict):
         raise TypeError("connection() takes the WSGI environ, such as request.environ")
-    loan: Loan | None = environ.get(_KEY)
-    while loan is not None and pool is not None and loan.pool is not pool:
-        loan = loan.outer
-    if loan is None:
-        which = "" if pool is None else " for that pool"
-        raise PoolError(f"this request has not passed through a PoolMiddleware{which}")
-    return loan.connection()
+    return Loan.find(environ, pool).connection()

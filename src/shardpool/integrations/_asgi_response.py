@@ -1,0 +1,129 @@
+"""An ASGI response on its way to the server. Only its loop uses it, so nothing is locked."""
+
+import logging
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from shardpool.adapters import require_commit
+from shardpool.integrations._asgi_loan import Loan
+from shardpool.integrations._middleware import UNAVAILABLE, Options, RequestFailed, body_length
+
+Message = MutableMapping[str, Any]
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_START, _BODY = "http.response.start", "http.response.body"
+_PIECES = (_BODY, "http.response.pathsend", "http.response.zerocopysend")
+
+_log = logging.getLogger("shardpool.asgi")
+
+
+class Response:
+    """Stands between application and server, and decides when the loan is committed."""
+
+    def __init__(
+        self, loan: Loan, receive: Receive, send: Send, head: bool, options: Options
+    ) -> None:
+        self._loan = loan
+        self._server_receive, self._server_send = receive, send
+        self._head = head
+        self._options = options
+        self._status = 0
+        self._left: float = 0  # The bytes that the client still expects.
+        self._held: list[Message] = []  # The server has yet to get these.
+        self._client_left = False
+        self._settled = False  # The response may now be completed.
+        self._failure: Exception | None = None  # Of the commit.
+        self.started = False  # The server has a status.
+        self.refused = False  # That is our 503, and the application's response is dropped.
+
+    async def receive(self) -> Message:
+        message = await self._server_receive()
+        self._client_left |= message["type"] == "http.disconnect"
+        return message
+
+    async def send(self, message: Message) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self.refused:
+            return
+        if message["type"] == _START and not self._status:
+            await self._begin(message)
+        elif message["type"] in _PIECES and self._status and not self._settled:
+            await self._pass_on(message)
+        else:
+            await self._server_send(message)
+
+    async def refuse(self, refusal: BaseException) -> None:
+        """Answer 503 in the application's place."""
+        _log.warning("Answering 503: %s", refusal)
+        headers = [_encoded(header) for header in self._options.unavailable_headers]
+        self.started = self.refused = True
+        await self._server_send({"type": _START, "status": 503, "headers": headers})
+        await self._server_send({"type": _BODY, "body": b"" if self._head else UNAVAILABLE})
+
+    async def finish(self) -> None:
+        """The application has returned. Commit what it did after its response, if that was good."""
+        if self._failure is not None:
+            raise self._failure
+        if self._settled and self._status < self._options.commit_below:
+            self._require_commit()
+            await self._loan.end(None)
+        else:
+            # A framework may have swallowed an error mid-command, so a plain release would not do.
+            await self._loan.end(RequestFailed(self._status))
+
+    async def _begin(self, start: Message) -> None:
+        """Keep the status back until the body begins, as it may yet become a 503 or a 500."""
+        start = {**start, "headers": list(start.get("headers", ()))}
+        headers = {bytes(name).lower(): value for name, value in start["headers"]}
+        self._status = start["status"]
+        if (refusal := self._loan.refusal) is not None:
+            if self._status == 500:  # The framework took it for a bug.
+                return await self.refuse(refusal)
+            if self._status == 503 and b"retry-after" not in headers:
+                start["headers"].append(_encoded(self._options.retry_after))
+        self._left = 0 if self._head else body_length(self._status, headers.get(b"content-length"))
+        self._held.append(start)
+        if self._left and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            await self._flush()  # Its first event may be a long time in coming.
+        return None
+
+    async def _pass_on(self, piece: Message) -> None:
+        last = not piece.get("more_body")
+        size = piece.get("count") or len(piece.get("body", b""))
+        self._left -= size
+        if size or last or self._left > 0:
+            self._held.append(piece)
+        if last or self._left < 0:  # Bytes that nobody will get may go on for ever.
+            if self._client_left and self._loan.held is not None:
+                return self._held.clear()
+            await self._settle()
+        elif self._left == 0 and (self._loan.held is not None or not size):
+            return None  # The client would have it all, and the application has not finished.
+        return await self._flush()
+
+    async def _settle(self) -> None:
+        if self._loan.held is not None and self._status < self._options.commit_below:
+            try:
+                self._require_commit()
+                await self._loan.held.commit()
+            except Exception as error:
+                self._failure = error
+                raise
+        self._settled = True
+
+    def _require_commit(self) -> None:
+        """Raise rather than let a false success through."""
+        if self._loan.held is not None and self._status < 400:
+            require_commit(self._loan.held.lease)
+
+    async def _flush(self) -> None:
+        self.started = True
+        while self._held:
+            await self._server_send(self._held.pop(0))
+
+
+def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:
+    return header[0].lower().encode(), header[1].encode()
