@@ -13,7 +13,7 @@ from tests.support.threads import PATIENCE
 threads = pytest.mark.kinds("threads")
 
 
-@threads
+@pytest.mark.kinds("threads", "loops")
 def test_a_timeout_of_0_waits_for_a_dial_but_not_for_a_return(rig):
     a, b = rig.start(2, max_total=1)
     dial = rig.backend.hang("connect")
@@ -56,12 +56,12 @@ def test_a_timeout_of_0_does_not_wait_for_ever_on_a_close(rig, limit):
         a.release(lease)
 
 
-@threads
+@pytest.mark.kinds("threads", "loops")
 def test_a_drain_closes_idle_connections_now_and_leased_ones_on_return(rig):
     a, b = rig.start(2)
     lease = a.acquire()
     b.use(2)
-    adapters.drain(rig.pool)
+    a.do(adapters.drain, rig.pool)
     assert rig.backend.open == [lease.conn]
     a.release(lease)
     assert not rig.backend.open

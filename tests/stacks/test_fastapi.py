@@ -74,8 +74,13 @@ def test_100_requests_to_a_sync_endpoint_share_5_connections_and_wait_on_no_thre
 
 
 def test_with_psycopg_pool_the_same_requests_fill_the_threads_and_time_out(db, serving):
-    with serving("uvicorn", "psycopg_pool", timeout=1) as port:
-        statuses = on_threads(100, lambda n: post(port, f"/write/{n}"))
+    def let_go():
+        wait_until(lambda: state(port)["waiting"] >= 40 or len(statuses) >= 10, "a full queue")
+        blocker.rollback()
+
+    statuses = []
+    with serving("uvicorn", "psycopg_pool", timeout=2) as port, writes_held_up(db) as blocker:
+        on_threads(100, lambda n: statuses.append(post(port, f"/write/{n}")), meanwhile=let_go)
     assert statuses.count(500) >= 10
 
 

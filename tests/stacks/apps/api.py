@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 import psycopg_pool
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, WebSocket
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
@@ -21,7 +22,8 @@ from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 
 KIND, TIMEOUT = os.environ["POOL"], float(os.environ.get("TIMEOUT", 30))
 WRITE = """insert into writes
-    select %s, %s, pg_backend_pid(), current_setting('application_name')::int from pg_sleep(0.005)"""
+    select %s, %s, pg_backend_pid(), current_setting('application_name')::int
+    from pg_sleep(0.005)"""
 
 
 def url():
@@ -113,7 +115,7 @@ async def socket(websocket: WebSocket):
 @app.get("/state")
 async def state(request: Request):
     if KIND == "psycopg_pool":
-        return {}
+        return {"waiting": current_default_thread_limiter().statistics().tasks_waiting}
     metrics = pool.metrics()
     return {
         "began": request.state.began,
