@@ -1,45 +1,23 @@
 """Install outside the checkout, as users do, and run the README's first snippet."""
 
-import os
-import shutil
-import subprocess
 import sys
 import zipfile
 
 import pytest
 
+from tests.support.installing import commit_sources, empty_environment, run
 from tests.support.pages import ROOT, promised_output, snippets
 
 pytestmark = pytest.mark.timeout(300)
 
 
-def run(*command, cwd, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "SHARDPOOL_ENGINE"}
-    done = subprocess.run(
-        command, cwd=cwd, env=environment | variables, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A git repository of the sources as they are now, with nothing built in it."""
-    copy = tmp_path_factory.mktemp("repository")
-    built = shutil.ignore_patterns("*.so", "*.pyd", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT / "src", copy / "src", ignore=built)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
-    run("git", "init", "-q", cwd=copy)
-    run("git", "add", ".", cwd=copy)
-    run("git", "-c", "user.name=tests", "-c", "user.email=", "commit", "-qm", "Copy", cwd=copy)
-    return copy
+    return commit_sources(tmp_path_factory.mktemp("repository"))
 
 
 def engine_after_installing(source, directory, **variables):
-    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=directory)
-    python = str(directory / "env" / "bin" / "python")
-    pip = [sys.executable, "-m", "pip", "--python", python]
+    python, pip = empty_environment(directory)
     run(*pip, "install", "--no-cache-dir", source, cwd=directory, **variables)
     assert run(*pip, "freeze", cwd=directory).count("\n") == 1  # no dependency came with it
     snippet = snippets(ROOT / "README.md")[0]
