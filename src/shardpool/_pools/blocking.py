@@ -55,10 +55,11 @@ class ThreadShard(PoolShard):
         self.waker: Waker | None = None  # of the owner's latest wait; written by the owner
 
     def start_ticker(self) -> None:
-        """A shard works without one, so if no loop is to be had, its next miss tries again."""
+        """At a miss. Until then, or while no loop is to be had, the pool-wide ticker serves."""
         if (claim := unless_short(claim_for_timers)) is not None:
             self.ticker = Ticker(claim, self.runner.config.reap_interval, self.tick)
-        self.runner.add_shard(self)
+        if self.runner.state.closed:  # too late for `shut` to have seen it
+            self.stop_ticker()
 
     def tick(self) -> None:
         if self.runner.bound:
@@ -89,9 +90,10 @@ class ThreadShard(PoolShard):
         """Retire the shard: on its thread as that ends, or on any thread if the pool is dropped."""
         forget_shards()
         self.stop_ticker()
+        self.ticker = None
         self.runner.end_shard(self, dead=False)
         self.runner.run_owner_jobs(self)
-        self.owner = 0  # thread ids are reused
+        self.owner = 0  # thread ids are reused; and from here on, a new thread may adopt it
         self.drain_owner_jobs(run=False)
 
 
@@ -118,12 +120,34 @@ class ThreadRunner(BaseRunner):
         return self.local.shard
 
     def new_shard(self, lease_type: type[AnyLease]) -> ThreadShard:
-        """Give the calling thread its shard. If a signal cuts in, the next try cleans up."""
-        shard = ThreadShard(self, lease_type)
-        self.local.lifetime = OnCollect(shard.leave)
-        shard.start_ticker()
-        self.local.shard = shard
+        """Give the calling thread its shard. If a signal cuts in, that is retired again."""
+        adopted = self._adopt()
+        shard = adopted or ThreadShard(self, lease_type)
+        lifetime = OnCollect(shard.leave)
+        if adopted is None:
+            self.add_shard(shard)
+        vars(self.local).update(shard=shard, lifetime=lifetime)  # one call: a finalizer may race us
         return shard
+
+    def _adopt(self) -> ThreadShard | None:
+        """The shard of a thread that has ended, with which this thread's first checkout is a hit.
+
+        Not in the main thread, nor inside a pool's lock, where the answer could be lost.
+        """
+        thread = get_ident()
+        if (
+            self.mobility.hooked
+            or thread == threading.main_thread().ident
+            or thread in lock.locking
+        ):
+            return None
+        return cast("ThreadShard | None", self.state.adopt_shard(thread))
+
+    def reap_common(self) -> None:
+        super().reap_common()
+        for shard in self.shards():
+            if shard.ticker is None and not shard.ended:
+                shard.tick()
 
     def prepare(self) -> None:
         if self.config.min_total and not self._has_common_shard:

@@ -95,7 +95,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
 
         Raises what a dial raises, and `PoolTimeout` if one outlasts `acquire_timeout`.
         """
-        self._runner.run(lifecycle.warm(self._runner, self._shard()))
+        self._runner.run(lifecycle.warm(self._runner, self._shard_for_a_miss()))
 
     def wait(self, timeout: Duration | EllipsisType | None = ...) -> None:
         """Open `min_total` connections, and return once they are open.

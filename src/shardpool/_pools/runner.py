@@ -66,7 +66,7 @@ class PoolShard(Shard):
             mark=state.lock.mark,
         )
         self.runner, self.lock = runner, state.lock
-        self.ticker: Ticker | None = None  # set once, by the owner
+        self.ticker: Ticker | None = None  # written by the owner
 
     def settle(self) -> None:
         self.runner.state.settle(self)
@@ -75,8 +75,8 @@ class PoolShard(Shard):
         self.runner.state.give_up(waiter)
 
     def stop_ticker(self) -> None:
-        if self.ticker is not None:
-            self.ticker.stop()
+        if (ticker := self.ticker) is not None:
+            ticker.stop()
 
 
 def _own_copy(hook: Any) -> Any:
@@ -169,7 +169,7 @@ class BaseRunner(Runner):
         self.start_later("close", home, jobs.close(self, connection, transfer, completion))
 
     def add_shard(self, shard: PoolShard) -> None:
-        """Register a shard, once its ticker is running."""
+        """Register a shard. If its ticker runs already, a close that has missed it stops that."""
         self.state.add_shard(shard)
         if self.state.closed:  # too late for `shut` to have seen it
             shard.stop_ticker()
@@ -180,6 +180,9 @@ class BaseRunner(Runner):
         """End a shard, and see that whatever it leaves is still reaped."""
         if self.state.end_shard(shard, dead) is not False and self.mobility.movable:
             self._start_tickers()
+
+    def reap_common(self) -> None:
+        self.state.reap_common()
 
     def shards(self) -> list[Any]:
         """Under the lock if it can be: a child must read the table, so nobody contends for it."""
@@ -202,7 +205,7 @@ class BaseRunner(Runner):
         except IndexError:
             return
         config = self.config
-        self._tickers.append(Ticker(claim, config.reap_interval, self.state.reap_common))
+        self._tickers.append(Ticker(claim, config.reap_interval, self.reap_common))
         if config.leak_timeout is not None:
             period = min(config.leak_timeout / 4, config.reap_interval)
             self._tickers.append(Ticker(claim, period, self._report_overdue))

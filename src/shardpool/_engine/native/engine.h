@@ -114,7 +114,6 @@ typedef struct {
     PyObject *idle, *locking, *timeout, *mark;
     PyObject *recycle, *commit, *reset; /* NULL if not overridden */
     PyObject *loop, *get_running_loop;  /* NULL unless it is an AsyncPool's */
-    PyObject *thread;                   /* the first `owner`, as a key of `locking` */
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
     int64_t pid;
     bool moves_freely, direct, joins, coarse;

@@ -72,7 +72,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
         PyErr_SetString(PyExc_TypeError, "the shard's __init__ was called twice");
         return -1;
     }
-    if ((self->idle = PyList_New(0)) == NULL || (self->thread = PyLong_FromLongLong(owner)) == NULL
+    if ((self->idle = PyList_New(0)) == NULL
         || (loop != Py_None
             && (self->get_running_loop = import_from("asyncio", "_get_running_loop")) == NULL))
         return -1;
@@ -109,7 +109,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
         void *fixed[] = {PEEK(self->flags), self->ring,      self->queue,       self->idle,      \
                          self->lease_type,  self->meta_type, self->waiter_type, self->locking,   \
                          self->timeout,     self->mark,      self->recycle,     self->commit,    \
-                         self->reset,       self->thread,    self->loop, self->get_running_loop}; \
+                         self->reset,       self->loop,      self->get_running_loop};             \
         for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
             ACTION((PyObject *)fixed[i]);                                                        \
         for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \
@@ -169,6 +169,17 @@ shard_drain(Shard *self, PyObject *Py_UNUSED(ignored))
 }
 
 static PyObject *
+shard_push(Shard *self, PyObject *connection)
+{
+    if (!expect(connection, &ConnectionType))
+        return NULL;
+    if (cache_push(&self->cache, Py_NewRef(connection)))
+        Py_RETURN_NONE;
+    Py_DECREF(connection);
+    return pool_error("the shard's cache is full");
+}
+
+static PyObject *
 shard_idle_count(Shard *self, void *Py_UNUSED(closure))
 {
     return shard_ready(self) ? PyLong_FromLongLong(idle_count(self)) : NULL;
@@ -194,6 +205,7 @@ PyTypeObject ShardType = {
         {"try_grow", METHOD(try_grow), METH_NOARGS, NULL},
         {"shrink", METHOD(shard_shrink), METH_NOARGS, NULL},
         {"drain", METHOD(shard_drain), METH_NOARGS, NULL},
+        {"push", METHOD(shard_push), METH_O, NULL},
         {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
         {"lend", METHOD(shard_lend), METH_NOARGS, NULL},
         {0},

@@ -46,7 +46,14 @@ diverted(Shard *shard)
 static inline bool
 inside_lock(Shard *shard)
 {
-    return PyDict_GET_SIZE(shard->locking) && PyDict_Contains(shard->locking, shard->thread);
+    if (!PyDict_GET_SIZE(shard->locking))
+        return false;
+    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    int inside = thread != NULL ? PyDict_Contains(shard->locking, thread) : -1;
+    Py_XDECREF(thread);
+    if (inside < 0)
+        PyErr_Clear(); /* the slow path asks again */
+    return inside;
 }
 
 /* Whether this is a forked child's copy of the shard. */

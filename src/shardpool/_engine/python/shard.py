@@ -94,7 +94,7 @@ class ShardBase(Generic[R]):
         self.locking = locking  # the threads that are inside a pool's lock
         self.mark = mark  # of the process that made it
 
-        self.owner = owner  # a thread id; zeroed by that thread as it ends
+        self.owner = owner  # a thread id; zeroed by that thread as it ends, and set by an adopter
         self.ended = False  # its thread or loop is over; written under the pool's lock
         self.has_owner_jobs = False  # work awaits the owner; set by anyone, cleared by the owner
         self.idle: list[R] = []  # older than the cache, oldest first; under the pool's lock
@@ -135,6 +135,10 @@ class ShardBase(Generic[R]):
     def drain(self) -> None:
         """Move the cache onto `idle`. The caller holds the pool's lock."""
         self._cache.drain_into(self.idle)
+
+    def push(self, connection: R) -> None:
+        """As the owner, put a connection in a cache that has just been drained."""
+        self._cache.push(connection)
 
     def at_home(self) -> bool:
         """Whether the caller is the owner, and may run hooks."""
