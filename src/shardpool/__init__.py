@@ -5,7 +5,7 @@ from ._config import Config, Reservoir
 from ._engine import name as _engine_name
 from ._errors import PoolClosed, PoolError, PoolTimeout, TooManyWaiters
 from ._events import Event
-from ._manager import AsyncManager, Manager, Meta
+from ._manager import AsyncManager, FastPath, Manager, Meta
 from ._metrics import Metrics
 from ._ops.diagnosis import Finding
 from ._ops.sizing import Sizing, sizing
@@ -34,6 +34,7 @@ __all__ = [
     "Reservoir",
     "Config",
     "Meta",
+    "FastPath",
     "Metrics",
     "Event",
     "Finding",

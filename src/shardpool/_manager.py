@@ -4,6 +4,7 @@ import inspect
 import re
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 C = TypeVar("C")
@@ -12,7 +13,7 @@ Outdated = Literal["connection", "all"] | None
 
 PLAIN_HOOKS = (
     "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
-    "socket_of",
+    "socket_of", "fast_path",
 )  # fmt: skip
 
 _FULL = re.compile(
@@ -39,6 +40,17 @@ class Meta(NamedTuple):
     """How many times the pool had been invalidated when it began opening."""
     time_left: float | None
     """What remains of this acquire's timeout, or None if it has none."""
+
+
+class FastPath(NamedTuple):
+    """When one connection's hooks would have nothing to do, so that the pool may skip them."""
+
+    descriptor: int
+    """Its socket. `recycle` is needed if input, an error or a close has arrived there."""
+    ping_after: float
+    """`recycle` is also needed once it has been idle for this many seconds. 0 means always."""
+    is_clean: Callable[[Any], object] | None = None
+    """Called with it at a return. If the answer is true, neither `commit` nor `reset` is needed."""
 
 
 class _Hooks(ABC, Generic[C]):
@@ -83,6 +95,13 @@ class _Hooks(ABC, Generic[C]):
         Under a `Budget`, the pool then sees the server hang up before it passes the place on.
         """
         return conn.fileno() if isinstance(conn, socket.socket) else None
+
+    def fast_path(self, conn: C) -> FastPath | None:
+        """Say, once for each new connection, when `recycle`, `commit` and `reset` may be skipped.
+
+        It is not asked if a subclass overrides one of those three, unless it overrides this too.
+        """
+        return None
 
     def disown(self, conn: C) -> None:
         """Undo what marks `conn` as pooled, now that `take()` or a leak has given it away."""
@@ -187,3 +206,14 @@ def override(manager: Manager[Any] | AsyncManager[Any], name: str) -> Any:
     method = getattr(manager, name)
     defaults = getattr(Manager, name), getattr(AsyncManager, name)
     return None if getattr(method, "__func__", None) in defaults else method
+
+
+def has_fast_path(manager: Manager[Any] | AsyncManager[Any]) -> bool:
+    """Whether its `fast_path` was written with knowledge of the hooks that it would skip."""
+    for holder in (manager, *type(manager).__mro__):
+        names = getattr(holder, "__dict__", {}).keys()
+        if "fast_path" in names:
+            return holder is not _Hooks
+        if names & {"recycle", "commit", "reset"}:
+            break
+    return False

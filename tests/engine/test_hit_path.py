@@ -11,8 +11,9 @@ import pytest
 
 import shardpool
 from shardpool import Lease, Pool, PoolError, Reservoir, _engine
+from shardpool._engine import advance_clock
 from tests.support.backend import CHECKS, Backend, make_manager
-from tests.support.threads import on_new_thread, run_script
+from tests.support.threads import eventually, on_new_thread, run_script
 
 REFUSALS = (TypeError, ValueError, AttributeError, PoolError, NotImplementedError, OverflowError)
 
@@ -152,3 +153,26 @@ def test_an_unknown_engine_is_refused(monkeypatch):
     monkeypatch.setenv("SHARDPOOL_ENGINE", "turbo")
     with pytest.raises(AssertionError, match="must be 'native' or 'atomics', not 'turbo'"):
         run_script("import shardpool")
+
+
+def test_a_new_thread_hits_in_the_shard_that_an_ended_thread_left():
+    def use():
+        with pool.acquire():
+            pass
+
+    backend = Backend()
+    with Pool(make_manager(backend), reap_interval=0.01) as pool:
+        on_new_thread(use)
+        for _ in range(3):
+            eventually(lambda: not any(shard.owner for shard in pool._runner.shards()))
+            assert "shardpool._flows.checkout" not in on_new_thread(lambda: modules_called(use))
+
+        def stay_until_it_is_reaped():
+            use()
+            advance_clock(601)
+            eventually(lambda: not backend.open)
+
+        eventually(lambda: not any(shard.owner for shard in pool._runner.shards()))
+        on_new_thread(stay_until_it_is_reaped)
+        eventually(lambda: not pool._runner.shards())
+        assert (pool.metrics().acquires, pool.metrics().stolen, len(backend.conns)) == (5, 4, 1)

@@ -11,7 +11,7 @@ from .._config import Config
 from .._engine import now
 from .._engine.waker import Waker
 from .._events import Event, EventKind
-from .._manager import PLAIN_HOOKS, AsyncManager, Manager, override
+from .._manager import PLAIN_HOOKS, AsyncManager, Manager, has_fast_path, override
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Mobility
 from .._state.lock import put_off
@@ -40,6 +40,7 @@ class Hooks:
         self.recycle = override(manager, "recycle")
         self.commit = override(manager, "commit")
         self.reset = override(manager, "reset")
+        self.fast_path = manager.fast_path if has_fast_path(manager) else None
 
 
 class Runner(ABC):

@@ -5,10 +5,12 @@ manager, which is how a job ends when its thread or loop is gone.
 """
 
 import socket
+from array import array
 from contextlib import ExitStack
 
 from .._engine import now
 from .._errors import PoolError
+from .._manager import FastPath
 from .._runtime import sockets
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Connection, Form
@@ -30,6 +32,8 @@ def detach(runner: Runner, connection: Connection) -> bool:
         report(runner, "detach", error)
         return False
     connection.wrapped = parked is not connection.conn
+    if connection.wrapped:
+        connection.set_fast_path(None)  # `attach` will make another connection of it
     connection.conn, connection.form = parked, Form.DETACHED
     connection.pin()
     return True
@@ -68,10 +72,12 @@ def open_connection(
                 recover_from_tls(error)
         else:
             identity = sockets.identify(ask(runner, "socket_of", conn)) if shared else None
+            fast_path = None
             try:
+                fast_path = _fast_path(runner, conn)
                 announce(runner, "opened", since=dial.started)
             finally:
-                outgrown = state.dialled(dial, conn, identity)
+                outgrown = state.dialled(dial, conn, identity, fast_path)
             if outgrown:
                 log.warning(
                     "pool %r has more than max_size=%d connections, as that is a limit per "
@@ -85,6 +91,18 @@ def open_connection(
         raise
     finally:
         until_admitted.close()
+
+
+def _fast_path(runner: Runner, conn: object) -> FastPath | None:
+    """The manager's answer. Its numbers are made fit for C here, where a failure harms nothing."""
+    try:
+        if runner.hooks.fast_path is None or (given := runner.hooks.fast_path(conn)) is None:
+            return None
+        descriptor, ping_after, is_clean = given
+        return FastPath(array("i", [descriptor])[0], float(ping_after), is_clean)
+    except Exception as error:
+        report(runner, "fast_path", error)
+        return None
 
 
 def _classify(runner: Runner, error: BaseException) -> Failure:

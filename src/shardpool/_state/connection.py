@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._engine import ConnectionBase, SharedFlags, now
 from .._engine.states import ConnectionState
+from .._manager import FastPath
 from .._runtime.process import PerProcess, keep_forever
 from .._runtime.sockets import Identity
 from .limiter import Permit
@@ -77,6 +78,9 @@ class Connection(ConnectionBase):
     def is_idle(self) -> bool:
         """In a shard or in the reservoir."""
         return self.state in (ConnectionState.IDLE, ConnectionState.PARKED)
+
+    def set_fast_path(self, fast_path: FastPath | None) -> None:
+        self.descriptor, self.ping_after, self.is_clean = fast_path or (-1, 0.0, None)
 
     def retire(self, counter: str = "invalidated") -> None:
         """Have it closed when next it is in hand. Any holder of the pool's lock may call this."""

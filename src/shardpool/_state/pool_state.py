@@ -7,6 +7,7 @@ from math import inf
 from .._config import Config
 from .._engine import now
 from .._engine.states import ConnectionState, WaiterState
+from .._manager import FastPath
 from .._metrics import Metrics
 from .._runtime.sockets import Identity
 from .callers import Callers
@@ -23,10 +24,17 @@ class PoolState(Callers):
     # The ends of background jobs
 
     @transition
-    def dialled(self, dial: Dial, conn: object, socket: Identity | None = None) -> bool:
+    def dialled(
+        self,
+        dial: Dial,
+        conn: object,
+        socket: Identity | None = None,
+        fast_path: FastPath | None = None,
+    ) -> bool:
         """Admit a new connection. Says True, once, if the pool has outgrown `max_size`."""
         connection, waiter = self.dialer.succeeded(dial, conn), dial.waiter
         connection.socket = socket
+        connection.set_fast_path(fast_path)
         if not self._mobility.on_loops:
             connection.pin()
         if dial.shard.size > dial.shard.max_size:  # it has been resized

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 from psycopg import DatabaseError, ProgrammingError
 from psycopg.adapt import AdaptersMap
 
+from shardpool import FastPath
 from shardpool.adapters import OutdatedErrors, callback, flag, watch
 from shardpool.managers._psycopg_rules import can_commit, deliver_notifications, require_at_rest
 from shardpool.managers._steps import Steps
@@ -16,18 +16,6 @@ _Hook = Callable[[Any], object] | None
 
 _CAUGHT_PAUSE = 0.5
 """Seconds between reports of an error that a borrower caught, as each costs its connection."""
-
-# What every return puts back, read in one call. These are the fields behind psycopg's properties,
-# each of which would cost a Python call on every return.
-client_state = attrgetter(
-    "_autocommit",
-    "_isolation_level",
-    "_read_only",
-    "_deferrable",
-    "row_factory",
-    "_pipeline",
-    "_tpc",
-)
 
 
 class Sessions:
@@ -50,6 +38,10 @@ class Sessions:
         yield from self._run_configure(conn)
         conn._pool = _Baseline(conn, as_dialed)
         self.outdated.opened(conn)
+
+    def fast_path(self, conn: Any, ping_after: float) -> FastPath:
+        is_clean = None if self.always_resets else conn._pool.is_clean
+        return FastPath(conn.fileno(), 0 if self.always_checks else ping_after, is_clean)
 
     def check(self, conn: Any) -> Steps:
         yield from _run_hook("check", self._check, conn)
@@ -98,13 +90,34 @@ class _Baseline:
     It is kept as `conn._pool`, whose presence also stops `with conn:` from closing the connection.
     """
 
-    __slots__ = ("readable", "state", "settings", "as_dialed")
+    __slots__ = ("readable", "is_clean", "settings", "as_dialed")
 
     def __init__(self, conn: Any, as_dialed: "_DriverSide | None") -> None:
         self.readable = watch(conn.fileno())
-        self.state = client_state(conn)
+        self.is_clean = _unchanged_since_now(conn)
         self.settings = _Settings(conn)
         self.as_dialed = as_dialed
+
+
+def _unchanged_since_now(conn: Any) -> Callable[[Any], bool]:
+    """The test of every return. It reads the fields behind psycopg's properties, to save calls."""
+    autocommit, isolation_level = conn._autocommit, conn._isolation_level
+    read_only, deferrable, row_factory = conn._read_only, conn._deferrable, conn.row_factory
+
+    def is_clean(conn: Any) -> bool:
+        pgconn = conn.pgconn
+        return (
+            not (pgconn.transaction_status or pgconn.error_message or conn.lock.locked())
+            and conn._autocommit is autocommit
+            and conn._isolation_level is isolation_level
+            and conn._read_only is read_only
+            and conn._deferrable is deferrable
+            and conn.row_factory is row_factory
+            and conn._pipeline is None
+            and conn._tpc is None
+        )
+
+    return is_clean
 
 
 class _Settings:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from psycopg import AsyncConnection, Connection, ProgrammingError
 
-from shardpool import AsyncManager, Manager, Meta, adapters
+from shardpool import AsyncManager, FastPath, Manager, Meta, adapters
 from shardpool.adapters import Duration, callback, ping_threshold, ping_timeout
 from shardpool.managers._conninfo import dialing, require_text
 from shardpool.managers._psycopg_conninfo import parse
@@ -25,7 +25,7 @@ from shardpool.managers._psycopg_rules import (
     ping,
     read_notifications,
 )
-from shardpool.managers._psycopg_session import Sessions, client_state, disown
+from shardpool.managers._psycopg_session import Sessions, disown
 from shardpool.managers._steps import run, run_async
 
 __all__ = ["Psycopg", "AsyncPsycopg"]
@@ -85,9 +85,6 @@ class Psycopg(Manager[_C]):
             raise
         return conn
 
-    # The next three run on every checkout or return. Each opens with a test for "nothing to do"
-    # that calls no function of ours, and takes `Any` so as to reach the baseline without a cast.
-
     def recycle(self, conn: Any, meta: Meta) -> None:
         readable = conn._pool.readable
         if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
@@ -104,17 +101,14 @@ class Psycopg(Manager[_C]):
             conn.commit()
 
     def reset(self, conn: Any) -> None:
-        if (
-            self._sessions.always_resets
-            or conn.pgconn.transaction_status
-            or client_state(conn) != conn._pool.state
-            or conn.lock.locked()
-            or conn.pgconn.error_message
-        ):
+        if self._sessions.always_resets or not conn._pool.is_clean(conn):
             run(self._sessions.reset(conn))
 
     def retryable(self, error: Exception) -> bool:
         return adapters.retryable(error)
+
+    def fast_path(self, conn: _C) -> FastPath:
+        return self._sessions.fast_path(conn, self._ping_after)
 
     def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
         return self._sessions.outdated(conn, error)
@@ -191,17 +185,14 @@ class AsyncPsycopg(AsyncManager[_A]):
             await conn.commit()
 
     async def reset(self, conn: Any) -> None:
-        if (
-            self._sessions.always_resets
-            or conn.pgconn.transaction_status
-            or client_state(conn) != conn._pool.state
-            or conn.lock.locked()
-            or conn.pgconn.error_message
-        ):
+        if self._sessions.always_resets or not conn._pool.is_clean(conn):
             await run_async(self._sessions.reset(conn))
 
     def retryable(self, error: Exception) -> bool:
         return adapters.retryable(error)
+
+    def fast_path(self, conn: _A) -> FastPath:
+        return self._sessions.fast_path(conn, self._ping_after)
 
     def outdated(self, conn: _A, error: Exception) -> adapters.Outdated:
         return self._sessions.outdated(conn, error)

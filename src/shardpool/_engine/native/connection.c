@@ -6,6 +6,7 @@ static int
 connection_traverse(Connection *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->conn);
+    Py_VISIT(self->is_clean);
     return 0;
 }
 
@@ -14,6 +15,7 @@ connection_dealloc(Connection *self)
 {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->conn);
+    Py_XDECREF(self->is_clean);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -60,12 +62,15 @@ PyTypeObject ConnectionType = {
     },
     .tp_members = (PyMemberDef[]){
         {"conn", T_OBJECT_EX, offsetof(Connection, conn), 0, NULL},
+        {"is_clean", T_OBJECT_EX, offsetof(Connection, is_clean), 0, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){
         FLOAT_FIELD(Connection, born),
         FLOAT_FIELD(Connection, expires),
         FLOAT_FIELD(Connection, idle_since),
+        FLOAT_FIELD(Connection, ping_after),
+        INT_FIELD(Connection, descriptor),
         INT_FIELD(Connection, state),
         INT_FIELD(Connection, uses),
         INT_FIELD(Connection, generation),

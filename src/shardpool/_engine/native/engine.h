@@ -23,9 +23,9 @@ enum { IDLE, LEASED, PARKED }; /* the same numbers as ConnectionState */
 /* Written only by whoever has it in hand. */
 typedef struct {
     PyObject_HEAD
-    PyObject *conn;
-    _Atomic double born, expires, idle_since;
-    _Atomic int64_t state, uses, generation, home, opener;
+    PyObject *conn, *is_clean;
+    _Atomic double born, expires, idle_since, ping_after;
+    _Atomic int64_t state, uses, generation, home, opener, descriptor;
 } Connection;
 
 /* Written under the pool's lock. Padded, so that nothing else writes the line that hits read. */

@@ -101,6 +101,18 @@ resume_return(Lease *lease, PyObject *method, PyObject *trouble)
     return result;
 }
 
+/* 1 if the connection's FastPath says that it needs no hook, 0 if not, -1 if asking raised. */
+static inline int
+needs_no_hook(Connection *connection, PyObject *conn)
+{
+    if (connection == NULL || connection->is_clean == NULL || connection->is_clean == Py_None)
+        return 0;
+    PyObject *answer = PyObject_CallOneArg(connection->is_clean, conn);
+    int clean = answer != NULL ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
+    return clean;
+}
+
 static inline PyObject *
 return_clean(Lease *lease, bool commit)
 {
@@ -108,13 +120,17 @@ return_clean(Lease *lease, bool commit)
     PyObject *conn = PEEK(lease->conn), *trouble;
     if (PEEK(lease->_ops) || !at_home(shard))
         return slow_return(lease, commit, Py_None);
-    if (commit && shard->commit && (trouble = call_hook(shard, shard->commit, conn, NULL)))
+    int clean = shard->commit || shard->reset ? needs_no_hook(PEEK(lease->connection), conn) : 1;
+    if (clean < 0) /* as if the first hook had raised, so that no lost commit goes unseen */
+        return resume_return(lease, commit ? names.after_commit : names.after_reset, take_error());
+    if (!clean && commit && shard->commit
+        && (trouble = call_hook(shard, shard->commit, conn, NULL)))
         return resume_return(lease, names.after_commit, trouble);
     Connection *connection = PEEK(lease->connection);
     double moment = shard->coarse ? coarse_now(&shard->clock) : now();
     if (connection == NULL || !usable(flags_of(shard), connection, moment))
         return slow_return(lease, false, Py_None);
-    trouble = shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;
+    trouble = !clean && shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;
     int stowed = trouble == NULL ? stow(lease, moment) : 0;
     if (stowed == 0)
         return resume_return(lease, names.after_reset, trouble);

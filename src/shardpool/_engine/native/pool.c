@@ -2,6 +2,10 @@
 
 #include "shard.h"
 
+#ifdef HAVE_POLL
+#include <poll.h>
+#endif
+
 /* Looking in the pool's threading.local would write reference counts that all threads share, so
  * each thread remembers its shards here. The pointers are borrowed; `epoch` says if they hold. */
 #define REMEMBERED 16
@@ -40,6 +44,19 @@ plain(PyObject *timeout)
                      : PyLong_CheckExact(timeout) ? PyLong_AsLongAndOverflow(timeout, &overflow)
                                                   : -1;
     return timeout == Py_None || (seconds >= 0 && seconds <= LONGEST_PLAIN);
+}
+
+/* Whether the connection's FastPath says that the manager's check would find nothing. */
+static inline bool
+quiet(Connection *connection, double moment)
+{
+#ifdef HAVE_POLL
+    struct pollfd socket = {.fd = (int)PEEK(connection->descriptor), .events = POLLIN};
+    double idle_for = fmax(moment - PEEK(connection->idle_since), 0);
+    return socket.fd >= 0 && idle_for < PEEK(connection->ping_after) && poll(&socket, 1, 0) == 0;
+#else
+    return false;
+#endif
 }
 
 /* Run the manager's check. Returns its trouble, or NULL. */
@@ -81,7 +98,9 @@ static inline bool
 check_and_hand_out(Lease *lease, PyObject *time_left, double moment, PyObject **trouble)
 {
     Shard *shard = lease->shard;
-    if (shard->recycle != NULL && usable(flags_of(shard), PEEK(lease->connection), moment))
+    Connection *connection = PEEK(lease->connection);
+    if (shard->recycle != NULL && usable(flags_of(shard), connection, moment)
+        && !quiet(connection, moment))
         *trouble = recycle(lease, time_left, moment);
     return *trouble == NULL && hand_out(lease, moment);
 }

@@ -15,6 +15,7 @@ class ConnectionBase:
 
     __slots__ = (
         "conn", "state", "born", "expires", "idle_since", "uses", "generation", "home", "opener",
+        "descriptor", "ping_after", "is_clean",
     )  # fmt: skip
 
     conn: Any  # the driver's own
@@ -26,6 +27,10 @@ class ConnectionBase:
     generation: int
     home: int  # the id of the shard that it is charged to, or NO_SHARD
     opener: int  # the id of the shard that dialled it
+    # Its `FastPath`, by which the native engine skips hooks. This one always calls them.
+    descriptor: int
+    ping_after: float
+    is_clean: Any
 
     def lease(self) -> None:
         self.uses += 1
