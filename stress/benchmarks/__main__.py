@@ -78,6 +78,9 @@ def main():
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for name in arguments.only:
+            if sys.version_info < ROWS[name].since:
+                print("\n{}: needs Python {}.{}t".format(name, *ROWS[name].since))
+                continue
             if ROWS[name].needs_postgres and "url" not in plan:
                 plan["url"] = stack.enter_context(database(max(plan["threads"])))
             run["rows"][name] = result = run_row(name, plan)

@@ -85,6 +85,6 @@ def checkout(sheet):
     sheet.race([*pairs[0], *pairs[1], bare], seconds=0.06)
     together(1, lambda: loop.run_until_complete(close(ours + peers)))
     loop.close()
-    for us, peer in pairs:
-        sheet.ratio(f"rate, over {peer.name}'s", peer, us, at_least=3)
+    for (us, peer), target in zip(pairs, (4, 3), strict=True):
+        sheet.ratio(f"rate, over {peer.name}'s", peer, us, at_least=target)
         sheet.ratio(f"rate with a manager with only connect, over {peer.name}'s", peer, bare)

@@ -1,8 +1,8 @@
 """Rows with no database: all that is timed is the pool. No side resets or checks a connection."""
 
-import sys
 import threading
 from collections import deque
+from functools import partial
 from itertools import repeat
 from queue import LifoQueue, SimpleQueue
 
@@ -69,6 +69,18 @@ def ours(name="shardpool", threads=1, **options):
     return Side(name, holding(acquire, pool=Pool(Bare(), **options)), threads)
 
 
+def a_pool_each(threads):
+    """Each thread makes its own pool, and so owns that pool's reference count."""
+    local = threading.local()
+
+    def work(count):
+        if not hasattr(local, "work"):
+            local.work = ours().work
+        local.work(count)
+
+    return Side("shardpool, a pool each", work, threads)
+
+
 def floor(threads=1):
     return Side("a private lock", holding(private_lock), threads)
 
@@ -90,8 +102,27 @@ def other_peers(threads=1):
 
 def hit(sheet):
     sheet.race([us := ours(), lock := floor(), peer := queue_pool(), *other_peers()])
-    sheet.ratio("time, over a private lock's", us, lock, at_most=2)
+    sheet.ratio("time, over a private lock's", us, lock, at_most=1.5)
     sheet.ratio("rate, over QueuePool's", peer, us, at_least=30)
+
+
+def on_new_threads(side):
+    """The same side, with a thread started and joined for each operation."""
+
+    def work(count):
+        for _ in repeat(None, count):
+            thread = threading.Thread(target=side.work, args=[1])
+            thread.start()
+            thread.join()
+
+    return Side(side.name, work)
+
+
+def new_thread(sheet):
+    us, peer, lock = sides = [on_new_threads(side) for side in (ours(), queue_pool(), floor())]
+    sheet.race(sides, seconds=0.15)
+    sheet.ratio("rate, over QueuePool's", peer, us, at_least=1)
+    sheet.ratio("rate of a private lock, over QueuePool's", peer, lock)
 
 
 def limits(sheet):
@@ -110,17 +141,21 @@ def python(sheet):
 
 def scaling(sheet):
     """The private lock shares nothing, so it shows how far the machine itself scales."""
+    makers = partial(ours, "shardpool"), a_pool_each, floor, queue_pool
     teams = {
-        threads: [ours(threads=threads), floor(threads), queue_pool(threads), *other_peers(threads)]
+        threads: [*(make(threads) for make in makers), *other_peers(threads)]
         for threads in sorted({1, 2, *sheet.plan.threads})
     }
     sheet.race([side for team in teams.values() for side in team])
-    us_alone, lock_alone, *_ = teams.pop(1)
-    target = 1.8 if sys.version_info >= (3, 14) else 1.5
-    for threads, (us, lock, *_) in teams.items():
+    us_alone, each_alone, lock_alone, *_ = teams.pop(1)
+    for threads, (us, each, lock, *_) in teams.items():
         what = f"rate of {threads} threads, over one's"
-        sheet.ratio(what, us_alone, us, at_least=on_two(threads, target))
+        sheet.ratio(what, us_alone, us)
         sheet.ratio(f"{what}, for private locks", lock_alone, lock)
+        times = zip(*(side.figures("ns") for side in (us_alone, us, each_alone, each)), strict=True)
+        gains = [(a / b) / (c / d) for a, b, c, d in times]
+        what = f"that gain with one pool, over the gain with {threads}"
+        sheet.check(what, gains, "x", at_least=on_two(threads, 0.9))
 
 
 def reservoir(sheet):

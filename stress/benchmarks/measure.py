@@ -98,7 +98,7 @@ def _pass(work, threads, batch, seconds):
     return (max(ends) - min(starts)) / sum(counts), [time for each in times for time in each]
 
 
-def _one_by_one(work):
+def one_by_one(work):
     def sample(count):
         times = []
         for _ in range(count):
@@ -123,7 +123,7 @@ def _warm_up(side, seconds):
 def _turn(side, batch, seconds):
     ns, times = _pass(side.work or side.sample, side.threads, batch, seconds)
     if side.work and not side.batch:
-        _, times = _pass(side.sample or _one_by_one(side.work), side.threads, batch, seconds / 4)
+        _, times = _pass(side.sample or one_by_one(side.work), side.threads, batch, seconds / 4)
     times.sort()
     return {"ns": ns, "samples": len(times)} | {
         name: times[math.ceil(share * len(times)) - 1]

@@ -9,6 +9,7 @@ from itertools import repeat
 pool = None
 use = None  # if set, called with each connection
 ping = None  # if set, called before that, for a pool that cannot ping by itself
+query = None  # if set, what SQLAlchemy is to run
 roll_back = False  # for a pool that cannot roll back by itself
 
 
@@ -77,4 +78,7 @@ def queue(count):
 
 def engine(count):
     for _ in repeat(None, count):
-        pool.connect().close()
+        conn = pool.connect()
+        if query is not None and conn.scalar(query) != 1:
+            raise RuntimeError("wrong answer")
+        conn.close()

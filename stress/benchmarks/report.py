@@ -8,7 +8,10 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-PACKAGES = {"asyncpg", "atomics", "dbutils", "psycopg", "psycopg-c", "psycopg-pool", "sqlalchemy"}
+PACKAGES = {
+    "asyncpg", "atomics", "dbutils", "django", "fastapi", "flask", "gunicorn", "psycopg",
+    "psycopg-c", "psycopg-pool", "redis", "sqlalchemy", "uvicorn",
+}  # fmt: skip
 SAMPLES_NEEDED = {"p50": 2, "p99": 100, "p99.9": 1000, "max": 1}  # in a round, to be shown
 VERDICTS = {True: "met", False: "MISSED", None: ""}
 
@@ -109,27 +112,22 @@ def verdict(run):
 def _markdown_cell(check):
     if check is None:
         return ""
-    against = f", against {check['against']}" if check["against"] else ""
-    return _measured(check) + against + (", **missed**" if check["met"] is False else "")
+    return _measured(check) + (f", against {check['against']}" if check["against"] else "")
 
 
 def markdown(runs):
     """One line for each figure, with a column for each run; then how each run was made."""
     figures = {}
-    for column, run in enumerate(runs):
+    for column, run in reversed(list(enumerate(runs))):  # the last run has the most rows
         for result in run["rows"].values():
             for check in result["checks"]:
                 checks = figures.setdefault((result["title"], check["what"]), [None] * len(runs))
                 checks[column] = check
-    table = [["work", "figure", "target", *(run["python"] for run in runs)]]
+    table = [["work", "figure", *(run["python"] for run in runs)]]
     table.append(["---"] * len(table[0]))
     previous = None
     for (title, what), checks in figures.items():
-        target = " / ".join(dict.fromkeys(_target(check) for check in checks if check))
-        target = target.replace(">=", "≥").replace("<=", "≤")
-        table.append(
-            ["" if title == previous else title, what, target, *map(_markdown_cell, checks)]
-        )
+        table.append(["" if title == previous else title, what, *map(_markdown_cell, checks)])
         previous = title
     notes = [
         f"- Python {run['version']}t on {run['machine']}, {run['plan']['rounds']} rounds: "

@@ -17,13 +17,18 @@ class Row(NamedTuple):
     engine: str = "native"
     needs_postgres: bool = False
     imports_cffi: bool = False  # which on 3.13t turns the GIL on, unless PYTHON_GIL=0
+    since: tuple[int, int] = (3, 13)  # the first Python on which its peers run without the GIL
 
 
 ROWS = {
+    "flask": Row("web:flask", "Flask under gunicorn", needs_postgres=True),
+    "django": Row("web:django", "Django under gunicorn", needs_postgres=True),
+    "fastapi": Row("web:fastapi", "FastAPI under uvicorn", needs_postgres=True, since=(3, 14)),
     "hit": Row("checkout:hit", "Checkout and return"),
     "limits": Row("checkout:limits", "Checkout with limits set"),
     "python": Row("checkout:python", "Checkout on the Python engine", "atomics"),
     "scaling": Row("checkout:scaling", "Checkouts on several threads"),
+    "new-thread": Row("checkout:new_thread", "A new thread for each checkout"),
     "reservoir": Row("checkout:reservoir", "Every return through the reservoir"),
     "atomics": Row(
         "checkout:reservoir", "Every return through the atomics ring", "atomics", imports_cffi=True
@@ -34,6 +39,7 @@ ROWS = {
     "async": Row("async_pools:checkout", "AsyncPool checkout", needs_postgres=True),
     "async-crowd": Row("async_crowd:crowd", "AsyncPool at its cap"),
     "sqlalchemy": Row("postgres:engine", "SQLAlchemy's engine.connect()", needs_postgres=True),
+    "redis": Row("redis_get:get", "redis-py's GET"),
     "clean": Row("postgres:clean_session", "clean_session=True", needs_postgres=True),
     "budget": Row("processes:budget", "4 processes under a limit of 8", needs_postgres=True),
     "functions": Row("executors:functions", "ThreadPool, small functions"),
