@@ -4,7 +4,7 @@ import pytest
 
 from tests.integration.helpers import Database
 from tests.integration.proxy import Proxy
-from tests.integration.servers import Postgres, Redis
+from tests.integration.servers import MariaDB, Postgres, Redis
 
 _numbers = itertools.count()
 
@@ -19,6 +19,21 @@ def postgres():
 def redis_server():
     with Redis() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def mysql_db(mariadb):
+    """A new database of MariaDB's, with an empty table `items (n int)`."""
+    from tests.integration.mysql import MySQLDatabase  # Not every user of this file has PyMySQL.
+
+    with MySQLDatabase(mariadb, f"db{next(_numbers)}") as database:
+        yield database
 
 
 @pytest.fixture

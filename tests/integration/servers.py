@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL, PgBouncer and Redis servers on loopback, for tests and benchmarks.
+"""Throw-away PostgreSQL, PgBouncer, MariaDB and Redis servers on loopback.
 
     with Postgres() as server:
         psycopg.connect(server.url())
@@ -88,6 +88,15 @@ def unpack(package):
             with suppress(OSError):  # another process has got there first
                 os.rename(f"{folder}/root", root)
     return root
+
+
+def find_daemon(program, package):
+    """Return the path of `program`, from Debian's `package` if need be, and its environment."""
+    if found := shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"):
+        return Path(found), None
+    root = unpack(package)
+    libraries = ":".join(map(str, [*root.glob("usr/lib/*-gnu*"), *root.glob("lib/*-gnu*")]))
+    return root / "usr/sbin" / program, os.environ | {"LD_LIBRARY_PATH": libraries}
 
 
 class Server:
@@ -208,12 +217,7 @@ class PgBouncer(Server):
         self._settings = {"pool_mode": mode, "default_pool_size": pool_size, **settings}
 
     def _prepare(self):
-        self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-        if self._program is None:
-            root = unpack("pgbouncer")
-            self._program = root / "usr/sbin/pgbouncer"
-            libraries = ":".join(map(str, [*root.glob("usr/lib/*-gnu*"), *root.glob("lib/*-gnu*")]))
-            self._account = {"env": os.environ | {"LD_LIBRARY_PATH": libraries}}
+        self._program, self._account["env"] = find_daemon("pgbouncer", "pgbouncer")
         server = self._postgres
         (self.directory / "users").write_text(f'"{server.user}" "{server.password}"\n')
         settings = {
@@ -236,6 +240,61 @@ class PgBouncer(Server):
 
     def _ready(self):
         return listening(self.port)
+
+
+class MariaDB(Server):
+    """MariaDB with one superuser. It asks for a password, offers TLS, and has a Unix socket."""
+
+    user = "shardpool"
+    password = "correct-horse"
+
+    def url(self, database="", *, port=None, **parameters):
+        """Return a URL for this server, or for a proxy in front of it at `port`."""
+        query = urlencode(parameters or {"ssl_disabled": "true"})
+        return f"mysql://{self.user}:{self.password}@{HOST}:{port or self.port}/{database}?{query}"
+
+    def _prepare(self):
+        self._make_certificate()
+        self.unix_socket = self.directory / "socket"
+        self._program, self._account["env"] = find_daemon("mariadbd", "mariadb-server-core")
+        self._base = self._program.resolve().parents[1]
+        # mariadb-install-db would do this, but it needs the client's package too.
+        tables = next(self._base.glob("share/m*/m*_system_tables.sql")).read_text()
+        (self.directory / "data").mkdir()
+        script = f"create database mysql;\nuse mysql;\n{tables}"
+        run(*self._command(), "--bootstrap", input=script, **self._account)
+        (self.directory / "init").write_text(
+            f"grant all on *.* to {self.user} identified by '{self.password}' with grant option;\n"
+        )
+
+    def _command(self):
+        settings = {
+            "basedir": self._base,
+            "datadir": self.directory / "data",
+            "tmpdir": self.directory,
+            "bind-address": HOST,
+            "port": self.port,
+            "socket": self.unix_socket,
+            "skip-name-resolve": "on",
+            "character-set-server": "utf8mb4",
+            "innodb-buffer-pool-size": "16M",
+            "innodb-log-file-size": "4M",
+            "innodb-flush-log-at-trx-commit": 0,
+            "ssl-cert": self.certificate,
+            "ssl-key": self._key,
+        }
+        if (self.directory / "init").exists():
+            settings["init-file"] = self.directory / "init"
+        if os.geteuid() == 0:
+            settings["user"] = "root"
+        options = (f"--{name}={value}" for name, value in settings.items())
+        return [self._program, "--no-defaults", *options]
+
+    def _ready(self):
+        """It listens before it has run `init`, and greets only afterwards."""
+        with suppress(OSError), socket.create_connection((HOST, self.port), timeout=5) as sock:
+            return bool(sock.recv(1))
+        return False
 
 
 class Redis(Server):
