@@ -23,6 +23,11 @@ _NETWORK_ERRORS = {
 # Each driver has exception classes of its own, so they are known by name.
 _DRIVER_ERRORS = {"OperationalError", "InterfaceError", "ConnectionError", "TimeoutError"}
 _PASSING_STATES = "08", "53", "57"  # SQLSTATE: the connection, resources, a shutdown or start
+_PASSING_MYSQL_CODES = {
+    *(1040, 1135, 1203, 1226),  # too many connections or threads, for the server or the user
+    *(1047, 1053, 1927, 3032),  # a Galera node that is not ready, a shutdown, a kill, offline mode
+    *(1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013),  # the network
+}
 _REFUSED_LOGIN = re.compile(
     r"authenticat|password|pg_hba\.conf|not permitted to log in|permission denied|access denied"
     r"|does not exist|unknown database|no such (user|database)|certificate"
@@ -45,6 +50,10 @@ def retryable(error: Exception) -> bool:
         return True
     if isinstance(error, OSError):  # asyncio joins the errors of several addresses, with no number
         return error.errno in _NETWORK_ERRORS or str(error).startswith("Multiple exceptions")
+    if type(error).__module__ == "pymysql.err":  # Its SQLSTATE for a full account is 42000.
+        if isinstance(cause := getattr(error, "original_exception", None), OSError):
+            return retryable(cause)
+        return bool(error.args) and error.args[0] in _PASSING_MYSQL_CODES
     if (state := sqlstate(error)) is not None:
         return state.startswith(_PASSING_STATES) and not _refuses_login(error)
     if "TargetServerAttributeNotMatched" in kinds:  # asyncpg, while no server is the primary
