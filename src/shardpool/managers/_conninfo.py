@@ -1,4 +1,4 @@
-"""PostgreSQL connection strings, as people type them.
+"""PostgreSQL connection strings, as people type them. MySQL's URLs share some of the rules.
 
 Both drivers quote what they cannot parse, and the server quotes a name that it does not know. So a
 string is repaired, or refused in our own words, before it gets to either.
@@ -45,18 +45,18 @@ def dialing(
         typed = _bare(require_text(option, value))
         address = _repaired(option, typed)
         given = {name: value for name, value in keywords.items() if value is not None}
-        _refuse_misplaced_password({**parse(address), **given})
+        refuse_misplaced_password({**parse(address), **given})
     except UnicodeError:
-        _raise_alone(refusal(f"{option} is not valid UTF-8: percent-encode a % as %25"))
+        raise_alone(refusal(f"{option} is not valid UTF-8: percent-encode a % as %25"))
     except ValueError as error:
-        _raise_alone(refusal(str(error)))
+        raise_alone(refusal(str(error)))
     try:
         yield address
     except Exception as error:
         if not _AT_AFTER_HOST.match(typed):
             raise
         kind = refusal if isinstance(error, ValueError) else type(error)
-        _raise_alone(
+        raise_alone(
             kind(
                 f"the dial failed, and the reason is withheld because {option} has an @ after its "
                 "host: percent-encode any / in the password as %2F, and any other @ as %40"
@@ -66,7 +66,12 @@ def dialing(
 
 def _bare(text: str) -> str:
     """Remove what surrounds the string, and give PostgreSQL's scheme its one spelling."""
-    return _SCHEME.sub("postgresql://", unwrap(_VARIABLE.sub("", unwrap(text))))
+    return _SCHEME.sub("postgresql://", without_wrapping(text))
+
+
+def without_wrapping(text: str) -> str:
+    """`unwrap`, and also remove a `DATABASE_URL=` in front."""
+    return unwrap(_VARIABLE.sub("", unwrap(text)))
 
 
 def _repaired(option: str, text: str) -> str:
@@ -75,7 +80,7 @@ def _repaired(option: str, text: str) -> str:
     return clean_url(option, text)
 
 
-def _refuse_misplaced_password(options: Mapping[str, Any]) -> None:
+def refuse_misplaced_password(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         for text in value if isinstance(value, list | tuple) else [value]:
             if isinstance(text, str) and not _FREE_TEXT.search(name) and _is_misplaced(name, text):
@@ -93,7 +98,7 @@ def _is_misplaced(name: str, text: str) -> bool:
     return has_login or bool(_HOLDS_PASSWORD.search(text))
 
 
-def _raise_alone(error: Exception) -> NoReturn:
+def raise_alone(error: Exception) -> NoReturn:
     """Raise with no context at all. `from None` only hides it, and error trackers still read it."""
     try:
         raise error from None

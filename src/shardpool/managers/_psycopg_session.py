@@ -1,21 +1,15 @@
 """What a psycopg session is given when it opens, and how each return brings it back to that."""
 
-import time
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 from psycopg import DatabaseError, ProgrammingError
 from psycopg.adapt import AdaptersMap
 
-from shardpool.adapters import OutdatedErrors, callback, flag, watch
+from shardpool.adapters import watch
 from shardpool.managers._psycopg_rules import can_commit, deliver_notifications, require_at_rest
+from shardpool.managers._sessions import Hook, SessionRules
 from shardpool.managers._steps import Steps
-
-_Hook = Callable[[Any], object] | None
-
-_CAUGHT_PAUSE = 0.5
-"""Seconds between reports of an error that a borrower caught, as each costs its connection."""
 
 # What every return puts back, read in one call. These are the fields behind psycopg's properties,
 # each of which would cost a Python call on every return.
@@ -30,20 +24,8 @@ client_state = attrgetter(
 )
 
 
-class Sessions:
+class Sessions(SessionRules):
     """Applies a manager's `configure`, `reset`, `check` and `clean_session`. Any thread may."""
-
-    def __init__(
-        self, configure: _Hook, reset: _Hook, check: _Hook, clean_session: bool, *, awaited: bool
-    ) -> None:
-        self._configure = callback("configure", configure, awaited=awaited)
-        self._reset = callback("reset", reset, awaited=awaited)
-        self._check = callback("check", check, awaited=awaited)
-        self._clean = flag("clean_session", clean_session)
-        self.always_resets = self._clean or reset is not None
-        self.always_checks = check is not None
-        self.outdated = OutdatedErrors()
-        self._quiet_until = 0.0  # Replaced whole by any thread. A race costs one connection.
 
     def set_up(self, conn: Any) -> Steps:
         as_dialed = _DriverSide(conn) if self._clean else None
@@ -57,12 +39,8 @@ class Sessions:
     def reset(self, conn: Any) -> Steps:
         baseline: _Baseline = conn._pool
         require_at_rest(conn)
-        caught = conn.pgconn.error_message
-        if caught and time.monotonic() >= self._quiet_until:
-            error = DatabaseError(caught.decode(errors="replace"))
-            if self.outdated(conn, error):  # The pool will ask again, and retire the others.
-                self._quiet_until = time.monotonic() + _CAUGHT_PAUSE
-                raise error
+        if caught := conn.pgconn.error_message:
+            self._raise_if_outdated(conn, DatabaseError(caught.decode(errors="replace")))
         yield conn.rollback()
         if baseline.as_dialed is None:
             yield from baseline.settings.restore(conn)
@@ -79,7 +57,7 @@ class Sessions:
             yield conn.commit()
 
 
-def _run_hook(option: str, hook: _Hook, conn: Any) -> Steps:
+def _run_hook(option: str, hook: Hook, conn: Any) -> Steps:
     if hook is not None:
         yield hook(conn)
         require_at_rest(conn)

@@ -1,0 +1,1 @@
+"""A pooled MySQL backend for Django: `"ENGINE": "shardpool.integrations.django.mysql"`."""

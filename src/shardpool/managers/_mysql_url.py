@@ -1,0 +1,128 @@
+"""Turns a MySQL URL, as people type it, into PyMySQL's keywords. No error quotes a password."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from pymysql import ProgrammingError
+
+from shardpool.adapters import clean_url
+from shardpool.managers._conninfo import raise_alone, refuse_misplaced_password, without_wrapping
+
+_SCHEME = re.compile(r"^(jdbc:)?(mysql(2|gis|-connector)?|mariadb)(\+\w+)?://", re.IGNORECASE)
+_QUOTED_IN_ERRORS = "host", "user", "database", "charset", "collation"
+_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise ValueError
+    return text.lower() in _YES
+
+
+_TEXT = (
+    *("user", "host", "database", "unix_socket", "bind_address", "charset", "collation"),
+    *("sql_mode", "init_command", "program_name", "read_default_file", "read_default_group"),
+    *("ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_password"),
+)
+_FLAGS = (
+    *("autocommit", "local_infile", "use_unicode", "reconnect"),
+    *("ssl", "ssl_disabled", "ssl_verify_cert", "ssl_verify_identity"),
+)
+# How each parameter is read, and what it must be for that.
+_PARAMETERS: dict[str, tuple[Callable[[str], object], str]] = {
+    **dict.fromkeys(_TEXT, (str, "text")),
+    **dict.fromkeys(_FLAGS, (_flag, "true or false")),
+    **dict.fromkeys(("port", "client_flag", "max_allowed_packet"), (int, "a whole number")),
+    **dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), (float, "a number")),
+    "password": (str.encode, "text"),
+}
+_OTHER_NAMES = {
+    "db": "database",
+    "passwd": "password",
+    "socket": "unix_socket",
+    "sslmode": "ssl_mode",
+    "ssl_check_hostname": "ssl_verify_identity",
+}
+_TLS_MODES: dict[str, dict[str, Any]] = {
+    "DISABLED": {"ssl_disabled": True},
+    "PREFERRED": {},
+    "REQUIRED": {"ssl": True},
+    "VERIFY_CA": {"ssl_verify_cert": True, "ssl_verify_identity": False},
+    "VERIFY_IDENTITY": {"ssl_verify_cert": True, "ssl_verify_identity": True},
+}
+
+
+def connect_keywords(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the URL says, overridden by what is `given`, or raise `ProgrammingError`."""
+    try:
+        keywords = _parse(without_wrapping(url)) | dict(given)
+        refuse_misplaced_password({name: keywords.get(name) for name in _QUOTED_IN_ERRORS})
+    except UnicodeError:
+        raise_alone(ProgrammingError("url is not valid UTF-8: percent-encode a % as %25"))
+    except ValueError as error:
+        raise_alone(ProgrammingError(str(error)))
+    return keywords
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if not text:
+        return {}
+    if not _SCHEME.match(text):
+        raise ValueError("url must begin with the scheme mysql:// or mariadb://")
+    url = urlsplit(clean_url("url", _SCHEME.sub("mysql://", text)), allow_fragments=False)
+    host = _decode(url.hostname or "")
+    found = {
+        "user": _decode(url.username or ""),
+        # As bytes, since PyMySQL would encode text as Latin-1, and the server has it in UTF-8.
+        "password": unquote_to_bytes(url.password or ""),
+        "unix_socket" if host.startswith("/") else "host": host,
+        "port": url.port,
+        "database": _decode(url.path.strip("/")),
+    }
+    return {name: value for name, value in found.items() if value} | _tls(_parameters(url.query))
+
+
+def _parameters(query: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for pair in filter(None, query.split("&")):
+        typed, equals, text = pair.partition("=")
+        name = typed.lower().replace("-", "_")
+        name = _OTHER_NAMES.get(name, name)
+        if not equals or name not in _PARAMETERS:
+            # It may be the rest of a password that has an & or a ?.
+            secret = "%40" in query or "@" in query or any("password" in each for each in found)
+            quoted = f" {typed!r}" if equals and not secret else ""
+            raise ValueError(
+                f"url has an unknown parameter{quoted}: use the name of a keyword of "
+                "pymysql.connect, and percent-encode any & in a value as %26"
+            )
+        read, wanted = _PARAMETERS[name]
+        # A + stands for a space, as in `urlencode`, but in a password it is far likelier a +.
+        text = _decode(text if "password" in name else text.replace("+", " "))
+        try:
+            found[name] = read(text)
+        except ValueError:
+            raise ValueError(f"{name} in url must be {wanted}") from None
+    found.pop("reconnect", None)  # Some hosts add it for Ruby's driver. The pool does that job.
+    return found
+
+
+def _tls(found: dict[str, Any]) -> dict[str, Any]:
+    """Spell out the TLS parameters. Left to itself, PyMySQL verifies less than they seem to ask."""
+    mode = found.pop("ssl_mode", "PREFERRED").upper().replace("-", "_")
+    if mode not in _TLS_MODES:
+        raise ValueError(f"ssl-mode in url must be one of {', '.join(_TLS_MODES)}")
+    found = _TLS_MODES[mode] | found
+    if "ssl_ca" in found:
+        found.setdefault("ssl_verify_identity", found.setdefault("ssl_verify_cert", True))
+    elif found.get("ssl_verify_cert") or found.get("ssl_verify_identity"):
+        raise ValueError("url asks to verify the server, so it needs ssl_ca, the authority's file")
+    if (required := found.pop("ssl", None)) is not None:
+        found |= {"ssl": {"check_hostname": False}} if required else {"ssl_disabled": True}
+    return found
+
+
+def _decode(text: str) -> str:
+    return unquote(text, errors="strict")

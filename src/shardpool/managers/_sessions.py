@@ -1,0 +1,34 @@
+"""What the psycopg and PyMySQL managers share about a session: its hooks, and going out of date."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shardpool.adapters import OutdatedErrors, callback, flag
+
+Hook = Callable[[Any], object] | None
+
+_CAUGHT_PAUSE = 0.5
+"""Seconds between reports of an error that a borrower caught, as each costs its connection."""
+
+
+class SessionRules:
+    """Holds a manager's `configure`, `reset`, `check` and `clean_session`, for any thread."""
+
+    def __init__(
+        self, configure: Hook, reset: Hook, check: Hook, clean_session: bool, *, awaited: bool
+    ) -> None:
+        self._configure = callback("configure", configure, awaited=awaited)
+        self._reset = callback("reset", reset, awaited=awaited)
+        self._check = callback("check", check, awaited=awaited)
+        self._clean = flag("clean_session", clean_session)
+        self.always_resets = self._clean or reset is not None
+        self.always_checks = check is not None
+        self.outdated = OutdatedErrors()
+        self._quiet_until = 0.0  # Replaced whole by any thread. A race costs one connection.
+
+    def _raise_if_outdated(self, conn: object, caught: Exception) -> None:
+        """From `reset`, show the pool an error that the borrower kept from it."""
+        if time.monotonic() >= self._quiet_until and self.outdated(conn, caught):
+            self._quiet_until = time.monotonic() + _CAUGHT_PAUSE
+            raise caught  # The pool will ask again, and retire the others.
