@@ -243,10 +243,13 @@ class PgBouncer(Server):
 
 
 class MariaDB(Server):
-    """MariaDB with one superuser. It asks for a password, offers TLS, and has a Unix socket."""
+    """MariaDB with one superuser. It asks for a password, may offer TLS, and has a Unix socket."""
 
     user = "shardpool"
     password = "correct-horse"
+
+    def __init__(self, *, tls=True):
+        self._tls = tls
 
     def url(self, database="", *, port=None, **parameters):
         """Return a URL for this server, or for a proxy in front of it at `port`."""
@@ -280,9 +283,9 @@ class MariaDB(Server):
             "innodb-buffer-pool-size": "16M",
             "innodb-log-file-size": "4M",
             "innodb-flush-log-at-trx-commit": 0,
-            "ssl-cert": self.certificate,
-            "ssl-key": self._key,
         }
+        tls = {"ssl-cert": self.certificate, "ssl-key": self._key}
+        settings |= tls if self._tls else {"ssl": 0}
         if (self.directory / "init").exists():
             settings["init-file"] = self.directory / "init"
         if os.geteuid() == 0:

@@ -5,9 +5,9 @@ import shutil
 import threading
 import warnings
 from contextlib import ExitStack, closing
+from importlib import import_module
 
 import django.db
-import pymysql
 import pytest
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -43,7 +43,7 @@ def stack(db):
 @pytest.fixture
 def connect(db, stack):
     """Gives a wrapper with these settings, and closes it and its pool afterwards."""
-    pymysql.install_as_MySQLdb()
+    import_module(f"{OURS}.base")  # It gives Django's own backend a driver too.
     if not settings.configured:
         settings.configure()
         django.setup()
@@ -261,6 +261,21 @@ def test_the_hooks_run_and_health_checks_ping(db, connect):
 def test_a_bad_setting_is_refused_by_name(connect, pool, changes, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         connect(pool, **changes).ensure_connection()
+
+
+def test_loading_the_engine_leaves_pymysqls_exceptions_as_they_were():
+    script = f"import pymysql, {OURS}.base; print(pymysql.err.Error is pymysql.Error)"
+    assert python("-c", script, env={}).stdout == "True\n"
+
+
+def test_the_engine_is_refused_once_django_has_another_driver():
+    script = f"""
+import sys, types, pymysql
+sys.modules["MySQLdb"] = other = types.ModuleType("MySQLdb")
+vars(other).update(version_info=(9,), __path__=pymysql.__path__)
+import {THEIRS}.base, {OURS}.base
+"""
+    assert "already loaded mysqlclient" in python("-c", script, env={}, status=1).stderr
 
 
 def test_a_project_migrates_and_runs_its_tests_without_psycopg(db, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from shardpool.managers.pymysql import PyMySQL
 from tests.integration.mysql import value
-from tests.integration.servers import HOST
+from tests.integration.servers import HOST, MariaDB
 
 CIPHER = """select variable_value from information_schema.session_status
     where variable_name = 'ssl_cipher'"""
@@ -67,6 +67,15 @@ def test_tls_is_used_as_the_url_asks(mariadb):
     with pytest.raises(pymysql.OperationalError, match="certificate") as raised:
         manager.connect()
     assert not manager.retryable(raised.value)
+
+
+def test_a_url_that_requires_tls_never_falls_back_to_plain_text():
+    """PyMySQL did before 1.2, which is why the extra asks for that."""
+    with MariaDB(tls=False) as server:
+        assert not ask(server.url(sslmode="PREFERRED"), CIPHER)
+        for parameters in {"sslmode": "REQUIRED"}, {"ssl_ca": server.certificate}:
+            with pytest.raises(pymysql.OperationalError, match="SSL is required"):
+                ask(server.url(**parameters))
 
 
 @pytest.mark.parametrize(
