@@ -209,7 +209,7 @@ def sanitize(session):
 
 @nox.session
 def integration(session):
-    """Test the adapters against real PostgreSQL, Redis and WSGI servers."""
+    """Test the adapters against real PostgreSQL, MariaDB, Redis and WSGI servers."""
     environment = with_shardpool(session, "3.13t", "pytest")
     environment.install("-r", "tests/integration/requirements.txt")
     arguments = session.posargs or ["tests/integration", *TWO_WORKERS]
@@ -232,7 +232,7 @@ def oldest(session):
     floors = sorted({each.replace(">=", "==") for extra in extras for each in extra})
     environment = Environment(session, REGULAR, "oldest")
     environment.install("-e", ".", *floors, groups=["oldest"])
-    names = ("asyncpg", "django", "psycopg", "redis", "sqlalchemy")
+    names = ("asyncpg", "django", "mysql", "psycopg", "redis", "sqlalchemy")
     files = [str(path) for name in names for path in Path("tests").rglob(f"test_{name}*.py")]
     files += ["tests/integrations/test_exporters.py", "tests/engine/test_ring.py"]
     # The oldest OpenTelemetry cannot be installed beside the package that lists those names.
