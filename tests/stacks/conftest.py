@@ -1,3 +1,3 @@
-from tests.integration.conftest import db, postgres, proxy
+from tests.integration.conftest import db, mariadb, postgres, proxy, redis_server
 
-__all__ = ["db", "postgres", "proxy"]
+__all__ = ["db", "mariadb", "postgres", "proxy", "redis_server"]

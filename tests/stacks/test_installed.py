@@ -1,0 +1,86 @@
+"""Each stack's first example, on shardpool as installed outside the checkout with that extra."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from tests.integration.helpers import Database
+from tests.integration.mysql import MySQLDatabase
+from tests.support.installing import commit_sources, empty_environment, run
+from tests.support.pages import ROOT, promised_output, snippets
+
+pytestmark = pytest.mark.timeout(600)
+
+# By the extras that it needs: a page, and which of its examples.
+EXAMPLES = {
+    "flask": ("wsgi", 0),
+    "fastapi,psycopg": ("fastapi", 0),
+    "django": ("django", 0),
+    "django-mysql": ("mysql", 0),
+    "mysql": ("mysql", 1),
+    "sqlalchemy,psycopg": ("sqlalchemy", 0),
+    "sqlalchemy-async,psycopg": ("sqlalchemy-async", 0),
+    "redis": ("redis", 0),
+    "psycopg-pool": ("psycopg_pool", 0),
+}
+USE_SETTINGS = """
+import django
+from django.conf import settings
+from django.db import connection
+DATABASES["default"] |= {login!r}
+settings.configure(DATABASES=DATABASES)
+django.setup()
+with connection.cursor() as cursor:
+    cursor.execute("select count(*) from items")
+    print(cursor.fetchone()[0])  # 0
+"""
+
+
+@pytest.fixture
+def check(postgres, mariadb, redis_server, tmp_path):
+    @contextmanager
+    def database(page):
+        with MySQLDatabase(mariadb, "app") if page == "mysql" else Database(postgres, "app") as db:
+            yield db
+
+    def check(python, page, index):
+        script = snippets(ROOT / "docs" / f"{page}.md")[index]
+        with database(page) as db:
+            if script.startswith("DATABASES"):
+                login = {
+                    key.upper(): db.login()[key] for key in ("host", "port", "user", "password")
+                }
+                script += USE_SETTINGS.format(login=login)
+            urls = {"DATABASE_URL": db.url(), "REDIS_URL": redis_server.url()}
+            printed = run(python, "-Werror", "-c", script, cwd=tmp_path, **urls)
+        assert printed.splitlines() == promised_output(script) != []
+
+    return check
+
+
+def installed(requirement, directory):
+    directory.mkdir()
+    python, pip = empty_environment(directory)
+    test_client = ["httpx2"] if "fastapi" in requirement else []
+    run(*pip, "install", "--prefer-binary", requirement, *test_client, cwd=directory)
+    return python
+
+
+@pytest.fixture
+def repository(tmp_path_factory):
+    return commit_sources(tmp_path_factory.mktemp("repository"))
+
+
+def test_from_a_wheel_each_example_needs_only_its_own_extra(repository, check, tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", repository, cwd=tmp_path)
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    for extras, example in EXAMPLES.items():
+        check(installed(f"shardpool[{extras}] @ {wheel.as_uri()}", tmp_path / extras), *example)
+
+
+def test_from_a_git_url_the_extras_work_together(repository, check, tmp_path):
+    requirement = f"shardpool[{','.join(EXAMPLES)}] @ git+{repository.as_uri()}"
+    python = installed(requirement, tmp_path / "all")
+    for example in EXAMPLES.values():
+        check(python, *example)
