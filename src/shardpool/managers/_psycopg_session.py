@@ -47,6 +47,7 @@ class Sessions:
 
     def set_up(self, conn: Any) -> Steps:
         as_dialed = _DriverSide(conn) if self._clean else None
+        conn._pool = self  # Or a `with conn:` in `configure` would close it.
         yield from self._run_configure(conn)
         conn._pool = _Baseline(conn, as_dialed)
         self.outdated.opened(conn)

@@ -8,7 +8,7 @@ nothing. No check of ours waits beyond the acquire's deadline.
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -52,6 +52,7 @@ class Psycopg(Manager[_C]):
         clean_session: At each return, discard the session's state and run `configure` again.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connection_class: The class to open.
+        kwargs: A function that returns more keywords for each connection, such as a password.
         connect_kwargs: Passed to `psycopg.connect`. `connect_timeout` is 10 s unless it is set.
     """
 
@@ -65,22 +66,24 @@ class Psycopg(Manager[_C]):
         clean_session: bool = False,
         ping_after: Duration | None = 1.0,
         connection_class: type[_C] = Connection,  # type: ignore[assignment]
+        kwargs: Callable[[], Mapping[str, Any]] = dict,
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = callback("conninfo", _as_function(conninfo))
         self._sessions = Sessions(configure, reset, check, clean_session, awaited=False)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
+        self._kwargs = callback("kwargs", kwargs)
         self._connect_kwargs = connect_kwargs
 
     def connect(self) -> _C:
-        with _dialing(self._conninfo(), self._connect_kwargs) as conninfo:
-            conn = self._connection_class.connect(
-                conninfo, **_timed(conninfo, self._connect_kwargs)
-            )
+        conninfo, keywords = self._conninfo(), {**self._connect_kwargs, **self._kwargs()}
+        with _dialing(conninfo, keywords) as conninfo:
+            conn = self._connection_class.connect(conninfo, **_timed(conninfo, keywords))
         try:
             run(self._sessions.set_up(conn))
         except BaseException:
+            disown(conn)
             conn.close()
             raise
         return conn
@@ -135,7 +138,7 @@ class Psycopg(Manager[_C]):
 class AsyncPsycopg(AsyncManager[_A]):
     """Pools `psycopg.AsyncConnection`s, as `Psycopg` does. They can move between loops.
 
-    `conninfo`, `configure`, `reset` and `check` may be plain or `async` functions.
+    `conninfo`, `kwargs`, `configure`, `reset` and `check` may be plain or `async` functions.
     """
 
     def __init__(
@@ -148,24 +151,28 @@ class AsyncPsycopg(AsyncManager[_A]):
         clean_session: bool = False,
         ping_after: Duration | None = 1.0,
         connection_class: type[_A] = AsyncConnection,  # type: ignore[assignment]
+        kwargs: Callable[[], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] = dict,
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = _as_function(conninfo)
         self._sessions = Sessions(configure, reset, check, clean_session, awaited=True)
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
+        self._kwargs = callback("kwargs", kwargs, awaited=True)
         self._connect_kwargs = connect_kwargs
 
     async def connect(self) -> _A:
         if inspect.isawaitable(conninfo := self._conninfo()):
             conninfo = await conninfo
-        with _dialing(conninfo, self._connect_kwargs) as conninfo:
-            conn = await self._connection_class.connect(
-                conninfo, **_timed(conninfo, self._connect_kwargs)
-            )
+        if inspect.isawaitable(more := self._kwargs()):
+            more = await more
+        keywords = {**self._connect_kwargs, **more}
+        with _dialing(conninfo, keywords) as conninfo:
+            conn = await self._connection_class.connect(conninfo, **_timed(conninfo, keywords))
         try:
             await run_async(self._sessions.set_up(conn))
         except BaseException:
+            disown(conn)
             await conn.close()
             raise
         return conn
