@@ -340,7 +340,7 @@ def test_django_does_not_return_what_another_has_borrowed_since(connect):
 
 
 def test_check_also_covers_the_idle_connections_of_other_threads(connect, proxy):
-    wrapper = connect(ONE | {"ping_after": None}, PORT=proxy.port)
+    wrapper = connect(TWO | {"ping_after": None}, PORT=proxy.port)
     request(wrapper)
     on_threads(1, lambda _: wrapper.pool.check())
     proxy.silence()

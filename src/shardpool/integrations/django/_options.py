@@ -4,22 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from psycopg import Connection
 
-from shardpool.adapters import TUNING, all_from_text, from_text, unwrap
+from shardpool.adapters import all_from_text, from_text, unwrap
+from shardpool.integrations.psycopg_pool._options import FOR_POOL, RENAMED
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
+_DEFAULTS = {"max_lifetime": 1800, "num_workers": None}  # Those of `shardpool.Pool`.
 
-_NUMBERS = "max_total", "acquire_timeout", "ping_after", *TUNING
-_HOOKS = "reset", "clean_session", "connection_class"
-# A thread has one connection as a rule, so `max_size` can only mean what it does to psycopg_pool.
-_RENAMED = {
-    "max_size": "max_total",
-    "timeout": "acquire_timeout",
-    "max_idle": "idle_timeout",
-    "max_waiting": "max_waiters",
-    "num_workers": "max_connecting",
-}
+_NUMBERS = *FOR_POOL, "ping_after", "min_size", "max_size", "reconnect_timeout", *RENAMED
+_HOOKS = "reset", "reconnect_failed", "clean_session", "connection_class"
 _SET_BY_DJANGO = "Django sets it itself"
 _UNSUPPORTED = {
     "conninfo": "give the connection's parameters in the database's own settings",
@@ -27,7 +20,6 @@ _UNSUPPORTED = {
     "configure": _SET_BY_DJANGO,
     "open": _SET_BY_DJANGO,
     "close_returns": "Django would go on using a connection that had returned to the pool",
-    "reconnect_failed": "the pool never gives up; after retry_for, its callers get the error",
 }
 _WORDS = {"true": True, "1": True, "false": False, "0": False, "none": None, "": None}
 
@@ -45,8 +37,8 @@ def max_age(alias: str, settings: dict[str, Any]) -> Any:
         raise ImproperlyConfigured(f"DATABASES[{alias!r}]: {error}") from None
 
 
-def pool_options(alias: str, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the keyword arguments of the manager and of the pool. A bad one is a `ValueError`."""
+def pool_options(alias: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of the pool. A bad one is a `ValueError`."""
     if max_age(alias, settings) != 0:
         raise ImproperlyConfigured(
             f"Pooling doesn't support persistent connections. DATABASES[{alias!r}]['CONN_MAX_AGE'] "
@@ -54,13 +46,14 @@ def pool_options(alias: str, settings: dict[str, Any]) -> tuple[dict[str, Any], 
         )
     given = _given(settings)
     hooks = {name: hook for name in _HOOKS if (hook := _from_word(given.pop(name, None)))}
-    if not hasattr(hooks.get("connection_class", Connection), "connect"):
-        raise ValueError("connection_class must be a subclass of psycopg.Connection")
     check = _from_word(given.pop("check", settings["CONN_HEALTH_CHECKS"]))
     always_ping = check and not callable(check)
-    options = {"name": f"django-{alias}", "check": check if callable(check) else None}
-    options |= _numbers(given)
-    return hooks | {"ping_after": options.pop("ping_after", 0 if always_ping else 1.0)}, options
+    options: dict[str, Any] = {
+        "name": f"django-{alias}",
+        "check": check if callable(check) else None,
+    }
+    options["ping_after"] = 0 if always_ping else 1.0
+    return _DEFAULTS | options | hooks | _numbers(given)
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
@@ -69,26 +62,24 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     if pool is not True and not isinstance(pool, Mapping):
         raise ValueError(f"it must be True, False or a dict, not {type(pool).__name__}")
     given = {} if pool is True else dict(pool)
-    given.pop("reconnect_timeout", None)
     for name, reason in _UNSUPPORTED.items():
         if _from_word(given.pop(name, None)):
             raise ValueError(f"{name} is not supported: {reason}")
-    known = *_NUMBERS, *_HOOKS, "check", "min_size", *_RENAMED
+    known = *_NUMBERS, *_HOOKS, "check"
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"there is no option {unknown[0]!r}. The options are {', '.join(known)}")
     return given
 
 
 def _numbers(given: dict[str, Any]) -> dict[str, Any]:
-    # psycopg_pool reads `max_size=None` as `min_size`, and `max_waiting=0` as no limit.
+    """A thread has one connection as a rule, so `max_size` can only be the cap for the process."""
     numbers = all_from_text(given)
     if (min_size := numbers.get("min_size")) is None:
         numbers["min_size"] = _DEFAULT_TOTAL
-    if given.get("max_size") is None:
-        numbers["max_size"] = None if numbers.get("budget") else min_size or _DEFAULT_TOTAL
-    numbers["max_waiting"] = numbers.get("max_waiting") or None
-    renamed = {ours: numbers.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in numbers}
-    return renamed | numbers
+    cap = numbers.pop("max_size", None)  # The text "None" means no limit.
+    if given.get("max_size") is None and not numbers.get("budget"):
+        cap = min_size or _DEFAULT_TOTAL
+    return {"max_total": cap} | numbers
 
 
 def _from_word(value: Any) -> Any:

@@ -20,10 +20,10 @@ from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
 from shardpool.adapters import keep_forever
-from shardpool.integrations.django._errors import PoolClosed
-from shardpool.integrations.django._loan import Loan, this_process
 from shardpool.integrations.django._options import max_age, pool_options, wants_pool
-from shardpool.integrations.django._pool import Connection, ConnectionPool, Connections
+from shardpool.integrations.django._pool import Connection, DatabasePool
+from shardpool.integrations.psycopg_pool import PoolClosed
+from shardpool.integrations.psycopg_pool._loan import Loan, this_process
 
 __all__ = ["DatabaseWrapper"]
 
@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 # By alias, NAME, HOST, PORT and USER. Any thread adds or removes an entry, in a single step that
 # the dict's own lock guards.
-_pools: dict[tuple[Any, ...], ConnectionPool] = {}
+_pools: dict[tuple[Any, ...], DatabasePool] = {}
 
 
 class _CheckedForFork(Generic[_T]):
@@ -79,7 +79,7 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
     _borrowed: "tuple[Loan, set[DatabaseWrapper]] | None" = None
 
     @property
-    def pool(self) -> ConnectionPool | None:
+    def pool(self) -> DatabasePool | None:
         """The same object for all of a database's wrappers, until `close_pool()`."""
         if self.alias == NO_DB_ALIAS or not wants_pool(self.settings_dict):
             return None
@@ -101,19 +101,17 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):  # type: ignore[misc]
         settings = self.settings_dict
         return self.alias, settings["NAME"], settings["HOST"], settings["PORT"], settings["USER"]
 
-    def _make_pool(self) -> ConnectionPool:
+    def _make_pool(self) -> DatabasePool:
         params = self.get_connection_params() | {"autocommit": True}
         params.pop("password", None)
         try:
-            for_manager, for_pool = pool_options(self.alias, self.settings_dict)
-            manager = Connections(
+            return DatabasePool(
                 # Asked for at each dial, for the subclasses that fetch short-lived passwords.
                 lambda: make_conninfo(password=self.get_connection_params().get("password")),
+                kwargs=params,
                 configure=self._configure_connection,
-                **for_manager,
-                **params,
+                **pool_options(self.alias, self.settings_dict),
             )
-            return ConnectionPool(manager, **for_pool)
         except (TypeError, ValueError) as error:
             where = f"DATABASES[{self.alias!r}]['OPTIONS']['pool']"
             raise ImproperlyConfigured(f"{where}: {error}") from error
