@@ -12,6 +12,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.connection import ConnectionProxy
 
+from shardpool.integrations.psycopg_pool import ConnectionPool
 from tests.integration.clients import PID, django_connections
 from tests.integration.helpers import on_threads, python
 from tests.integration.servers import wait_until
@@ -399,6 +400,14 @@ def test_what_cannot_work_is_refused_by_name(connect, name):
     with pytest.raises(ImproperlyConfigured, match=name) as caught:
         request(connect({name: "hunter2"}))
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_pool_is_the_stand_in_and_takes_on_event(connect):
+    events = []
+    wrapper = connect({"on_event": events.append})
+    assert isinstance(wrapper.pool, ConnectionPool)
+    request(wrapper)
+    assert [event.kind for event in events] == ["opened"]
 
 
 def test_resize_changes_the_cap(connect):

@@ -90,7 +90,7 @@ class AsyncConnectionPool(BasePool[C]):
 
     async def check(self) -> None:
         """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        await run_async(self._check_idle())
+        await run_async(self._check_idle(self.min_size))
 
     @staticmethod
     async def check_connection(conn: AsyncConnection[Any]) -> None:

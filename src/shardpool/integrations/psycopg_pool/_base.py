@@ -10,8 +10,9 @@ import shardpool
 from shardpool import AsyncPool
 from shardpool.adapters import callback, flag
 from shardpool.integrations.psycopg_pool import _options
+from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout
-from shardpool.integrations.psycopg_pool._lender import Deadline, Lender, pauses
+from shardpool.integrations.psycopg_pool._lender import Lender
 from shardpool.integrations.psycopg_pool._managers import Dials
 from shardpool.integrations.psycopg_pool._steps import Steps
 
@@ -226,5 +227,5 @@ class BasePool(Lender, Generic[C]):
             yield self._pool.close(Deadline(timeout).limit if now.live == now.idle else None)
 
     def _call_reconnect_failed(self) -> Steps[None]:
-        if self._reconnect_failed is not None:
+        if self._reconnect_failed is not None and not self.closed:
             yield self._reconnect_failed(self)

@@ -1,9 +1,8 @@
 """How both pools lend a connection, and take it back."""
 
-import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,13 +11,12 @@ import psycopg
 import shardpool
 from shardpool import AsyncPool, Pool
 from shardpool.adapters import acquire, retryable
+from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout, TooManyRequests
 from shardpool.integrations.psycopg_pool._loan import Loan
 from shardpool.integrations.psycopg_pool._managers import AsyncConnections, Connections, Dials
 from shardpool.integrations.psycopg_pool._stats import Stats
 from shardpool.integrations.psycopg_pool._steps import Steps
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
 class Lender(ABC):
@@ -80,7 +78,8 @@ class Lender(ABC):
                     if not self._server_may_yet_answer(error):
                         break
                 else:
-                    if self._check is None or not (failure := (yield from self._fault_in(loan))):
+                    failure = None if self._check is None else (yield from self._fault_in(loan))
+                    if failure is None:
                         return loan.conn
                     reason = f"none passed `check` in pool {self.name!r}"
                 yield self._sleep(min(pause, deadline.left))
@@ -140,14 +139,16 @@ class Lender(ABC):
             if loan is None or not loan.returned:
                 yield self.putconn(conn)
 
-    def _check_idle(self) -> Steps[None]:
+    def _check_idle(self, most: int) -> Steps[None]:
+        """A ping ends a connection's idleness, so those beyond `most` are left to time out."""
         self._manager.suspect_before = time.monotonic()
         now, held = self._pool.metrics(), []
         # Below its cap, the pool would dial before it took another thread's connection.
-        within_reach = now.idle if now.live == self._pool.config.max_total else None
+        at_cap = now.live == self._pool.config.max_total
+        within_reach = now.idle if at_cap else self._pool.local_idle()
         try:
             with suppress(shardpool.PoolError, psycopg.OperationalError):
-                for _ in range(within_reach or self._pool.local_idle()):
+                for _ in range(min(within_reach, most)):
                     held.append((yield acquire(self._pool, 0)))
         finally:
             yield from _release(held)
@@ -176,34 +177,3 @@ def ping(conn: Any) -> Steps[None]:
     finally:
         with suppress(psycopg.Error):  # The query's own error says more.
             yield conn.set_autocommit(False)
-
-
-def pauses() -> Iterator[float]:
-    """The waits between attempts, without end. The first retry is at once."""
-    pause = 0.0
-    while True:
-        yield pause
-        pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-
-
-class Deadline:
-    """A timeout that several attempts share. One that has already run out counts as 0."""
-
-    __slots__ = ("limit", "_started")
-
-    def __init__(self, timeout: float | None) -> None:
-        self.limit = math.inf if timeout is None else max(timeout, 0)
-        self._started = time.monotonic()
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def passed(self) -> bool:
-        return self.elapsed >= self.limit
-
-    @property
-    def left(self) -> float:
-        """Never quite 0 unless the caller said so, as that waits for a dial without limit."""
-        return max(self.limit - self.elapsed, min(self.limit, 0.001))

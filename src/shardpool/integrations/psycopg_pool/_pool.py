@@ -82,7 +82,7 @@ class ConnectionPool(BasePool[C]):
 
     def check(self) -> None:
         """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        run(self._check_idle())
+        run(self._check_idle(self.min_size))
 
     @staticmethod
     def check_connection(conn: Connection[Any]) -> None:
