@@ -1,7 +1,6 @@
 """Lets one coroutine drive psycopg_pool's pools or our stand-ins, blocking or `async`."""
 
 import asyncio
-import inspect
 import time
 from contextlib import asynccontextmanager
 
@@ -10,12 +9,9 @@ import psycopg_pool
 import pytest
 
 from shardpool.integrations import psycopg_pool as stand_in
+from tests.integration.psycopg_pools import done
 
 MODULES = {"theirs": psycopg_pool, "ours": stand_in}
-
-
-async def done(result):
-    return await result if inspect.isawaitable(result) else result
 
 
 async def raised(function, *arguments, **keywords):

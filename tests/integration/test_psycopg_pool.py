@@ -13,11 +13,11 @@ from shardpool import Budget
 from shardpool.adapters import TUNING
 from shardpool.integrations.psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 from tests.integration.helpers import on_threads, python
+from tests.integration.psycopg_pools import done
 from tests.integration.servers import free_port, wait_until
 from tests.integration.stand_in import (
     Side,
     both_kinds,
-    done,
     entered,
     gauge,
     raised,

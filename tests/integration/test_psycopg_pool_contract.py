@@ -8,18 +8,18 @@ import psycopg_pool
 import pytest
 from psycopg_pool import PoolClosed, PoolTimeout, TooManyRequests
 
+from shardpool.integrations import psycopg_pool as stand_in
 from tests.integration.helpers import Database
+from tests.integration.psycopg_pools import done
 from tests.integration.servers import free_port, wait_until
 from tests.integration.stand_in import (
     Side,
     both_kinds,
     both_modules,
-    done,
     entered,
     gauge,
     raised,
     request,
-    stand_in,
     until,
     value,
 )
