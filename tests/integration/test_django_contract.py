@@ -12,6 +12,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.connection import ConnectionProxy
 
+from shardpool.integrations.psycopg_pool import ConnectionPool
 from tests.integration.clients import PID, django_connections
 from tests.integration.helpers import on_threads, python
 from tests.integration.servers import wait_until
@@ -340,7 +341,7 @@ def test_django_does_not_return_what_another_has_borrowed_since(connect):
 
 
 def test_check_also_covers_the_idle_connections_of_other_threads(connect, proxy):
-    wrapper = connect(ONE | {"ping_after": None}, PORT=proxy.port)
+    wrapper = connect(TWO | {"ping_after": None}, PORT=proxy.port)
     request(wrapper)
     on_threads(1, lambda _: wrapper.pool.check())
     proxy.silence()
@@ -399,6 +400,14 @@ def test_what_cannot_work_is_refused_by_name(connect, name):
     with pytest.raises(ImproperlyConfigured, match=name) as caught:
         request(connect({name: "hunter2"}))
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_pool_is_the_stand_in_and_takes_on_event(connect):
+    events = []
+    wrapper = connect({"on_event": events.append})
+    assert isinstance(wrapper.pool, ConnectionPool)
+    request(wrapper)
+    assert [event.kind for event in events] == ["opened"]
 
 
 def test_resize_changes_the_cap(connect):
