@@ -6,7 +6,7 @@ from shardpool import PoolError, PoolTimeout, Reservoir
 from shardpool._engine import advance_clock
 from tests.support.backend import CHECKS, MOVES
 from tests.support.rig import MOVABLE
-from tests.support.threads import PATIENCE
+from tests.support.threads import PATIENCE, eventually
 
 pytestmark = pytest.mark.kinds(*MOVABLE)
 hooked = pytest.mark.kinds("hooked-threads", "loops")
@@ -99,6 +99,29 @@ def test_what_a_thread_leaves_is_reaped_but_not_refilled(rig):
     a.end()
     advance_clock(601)
     rig.expect(live=0, closed=1, created=1)
+
+
+@pytest.mark.kinds("threads")
+def test_a_thread_that_was_only_ever_handed_a_connection_has_it_reaped(rig):
+    """The native engine queues the third by itself, as the second has found the pool full."""
+    a, b, c = rig.start(3, max_total=1, reap_interval=0.005)
+    lease = a.acquire()
+    second, third = rig.queue(b), rig.queue(c)
+    a.release(lease)
+    b.release(second.result(PATIENCE))
+    c.release(third.result(PATIENCE))
+    advance_clock(601)
+    rig.expect(live=0, closed=1)
+
+
+@pytest.mark.kinds("threads")
+def test_an_adopted_shard_is_reaped_and_refilled(rig):
+    a, b = rig.start(2, min_idle=1, reap_interval=0.005)
+    a.do(rig.pool.warm)
+    a.end()
+    b.use()
+    advance_clock(3601)
+    eventually(lambda: rig.pool.metrics().closed and b.local() == (1, 1))
 
 
 @pytest.mark.kinds("threads", "hooked-threads")

@@ -55,7 +55,7 @@ class ThreadShard(PoolShard):
         self.waker: Waker | None = None  # of the owner's latest wait; written by the owner
 
     def start_ticker(self) -> None:
-        """At a miss. Until then, or while no loop is to be had, the pool-wide ticker serves."""
+        """Until it has one, the pool-wide ticker serves. With no loop, a later miss tries again."""
         if (claim := unless_short(claim_for_timers)) is not None:
             self.ticker = Ticker(claim, self.runner.config.reap_interval, self.tick)
         if self.runner.state.closed:  # too late for `shut` to have seen it
@@ -126,6 +126,8 @@ class ThreadRunner(BaseRunner):
         lifetime = OnCollect(shard.leave)
         if adopted is None:
             self.add_shard(shard)
+        if self._unstarted:  # no pool-wide ticker runs, and the engine may serve every miss itself
+            shard.start_ticker()
         vars(self.local).update(shard=shard, lifetime=lifetime)  # one call: a finalizer may race us
         return shard
 
