@@ -130,6 +130,17 @@ def test_its_errors_are_logged_and_harm_nothing(rig, error, caplog):
     assert f"on_event raised {error.__name__}" in caplog.text
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_what_a_signal_handler_raises_in_it_reaches_the_main_thread(error):
+    def interrupted(event):
+        if event.kind == "timed_out":
+            raise error
+
+    with Pool(make_manager(Backend()), max_total=1, on_event=interrupted) as pool, pool.acquire():
+        with pytest.raises(error):
+            pool.acquire(0)
+
+
 @pytest.mark.kinds("bound-loops")
 def test_a_close_that_a_finalizer_ends_inside_the_lock_is_announced_after_it(rig, heard):
     a = rig.start(on_event=heard)

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from inspect import iscoroutinefunction
+from threading import get_ident, main_thread
 from traceback import walk_tb
 from typing import Any, TypeVar
 
@@ -139,6 +140,8 @@ def _deliver(runner: Runner, event: Event) -> None:
     except KeyboardInterrupt:
         raise
     except BaseException as failure:
+        if isinstance(failure, SystemExit) and get_ident() == main_thread().ident:
+            raise  # it may be a signal handler's
         report(runner, "on_event", failure)
 
 
