@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -91,6 +92,43 @@ def test_one_that_is_not_clean_is_committed_and_reset():
 def test_with_no_usable_answer_every_hook_is_called(answer):
     manager = type("Unsure", (Noting,), {"fast_path": lambda self, conn: answer})()
     assert calls_after(id, manager) == ALL
+
+
+def test_an_async_is_clean_is_refused_as_its_coroutine_would_pass_for_true(caplog):
+    class Mistaken(Noting):
+        async def is_clean(self, conn):
+            return False
+
+        def fast_path(self, conn):
+            return FastPath(conn.near.fileno(), 60, self.is_clean)
+
+    assert calls_after(id, Mistaken()) == ALL
+    assert "is_clean must be a plain function" in caplog.text
+
+
+def test_what_was_said_of_one_connection_does_not_hold_for_what_attach_makes_of_it():
+    class Rebuilding(Noting):
+        def detach(self, conn):
+            return conn
+
+        def attach(self, parked):
+            conn = Conn()
+            conn.far.send(b"?")
+            return conn
+
+    def use():
+        with pool.acquire():
+            pass
+
+    with Pool(manager := Rebuilding(), max_total=1) as pool:
+        with pool.acquire() as first:
+            pass
+        with ThreadPoolExecutor(1) as other:
+            other.submit(use).result()
+            manager.calls.clear()
+            other.submit(use).result()
+    first.close()
+    assert manager.calls == ALL
 
 
 @pytest.mark.parametrize("hook", ALL)

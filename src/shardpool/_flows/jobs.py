@@ -7,6 +7,7 @@ manager, which is how a job ends when its thread or loop is gone.
 import socket
 from array import array
 from contextlib import ExitStack
+from inspect import iscoroutinefunction
 
 from .._engine import now
 from .._errors import PoolError
@@ -41,11 +42,13 @@ def detach(runner: Runner, connection: Connection) -> bool:
 
 def attach(runner: Runner, connection: Connection) -> Flow[None]:
     connection.form = Form.LOST if connection.wrapped else Form.ATTACHED  # in case this fails
-    conn = runner.hooks.manager.attach(connection.conn)
+    conn = runner.hooks.manager.attach(parked := connection.conn)
     if runner.mobility.on_loops:  # a thread must not pause here, where a signal would lose `conn`
         conn = yield conn
         connection.unpin()
     connection.conn, connection.form = conn, Form.ATTACHED
+    if conn is not parked:
+        connection.set_fast_path(None)
 
 
 def open_connection(
@@ -99,6 +102,9 @@ def _fast_path(runner: Runner, conn: object) -> FastPath | None:
         if runner.hooks.fast_path is None or (given := runner.hooks.fast_path(conn)) is None:
             return None
         descriptor, ping_after, is_clean = given
+        if iscoroutinefunction(is_clean):  # its coroutine would pass for true, and lose commits
+            log.warning("pool %r: is_clean must be a plain function", runner.config.name)
+            return None
         return FastPath(array("i", [descriptor])[0], float(ping_after), is_clean)
     except Exception as error:
         report(runner, "fast_path", error)
