@@ -267,6 +267,64 @@ def test_no_call_blocks_the_loop_and_a_cancellation_in_one_loses_nothing(rig, se
     assert serve(connection, start(), body()).done()[0][0] == 200
 
 
+@pytest.mark.kinds("threads", "hooked-threads")
+def test_a_cancelled_request_keeps_its_connection_until_its_thread_has_finished(rig, serve):
+    """A driver may crash the process if a connection is closed under a running command."""
+    gate, closed = Gate(), []
+
+    def endpoint(conn):
+        gate.block()
+        closed.append(conn.closed)
+
+    async def in_a_thread(scope):
+        await asyncio.to_thread(endpoint, await connection(scope))
+
+    request = serve(in_a_thread, start(), body())
+    gate.reached()
+    request.future.interrupt()
+    eventually(request.future.cancelled)
+    later = serve(connection, start(400), body())
+    rig.expect(waiting=1)
+    gate.open()
+    later.done()
+    assert (closed, request.sent, rig.backend.calls["commit"]) == ([False], [], 0)
+
+
+def test_nothing_is_sent_for_a_request_that_was_cancelled_in_its_commit(rig, serve):
+    gate = rig.backend.hang("commit")
+    request = serve(connection, start(), body())
+    gate.reached()
+    request.future.interrupt()
+    eventually(request.future.cancelled)
+    gate.open()
+    serve(connection, start(), body()).done()
+    assert request.sent == []
+
+
+def test_outer_middleware_sees_the_context_that_the_application_left(rig, serve):
+    user = contextvars.ContextVar("user")
+
+    async def outer():
+        app = PoolMiddleware(script(lambda scope: user.set("ada")), rig.pool)
+        await app({"type": "http", "method": "GET"}, None, None)
+        return user.get()
+
+    assert serve.loop.do(outer) == "ada"
+
+
+def test_a_cancelled_waiter_leaves_the_queue(rig, serve):
+    wait, gate = paused()
+    holder = serve(connection, wait, start(), body())
+    gate.reached()
+    waiter = serve(connection)
+    rig.expect(waiting=1)
+    waiter.future.interrupt()
+    rig.expect(waiting=0)
+    gate.open()
+    holder.done()
+
+
+@pytest.mark.kinds("loops", "bound-loops")
 def test_a_cancelled_request_has_its_connection_closed(rig, serve):
     wait, gate = paused()
     holder = serve(connection, wait)

@@ -34,11 +34,13 @@ class Response:
         self._held: list[Message] = []  # The server has yet to get these.
         self._client_left = False
         self._settled = False  # The response may now be completed.
-        self._failure: Exception | None = None  # Of the commit.
+        self._failure: Exception | None = None  # Of the commit, or that the request was cancelled.
         self.started = False  # The server has a status.
         self.refused = False  # That is our 503, and the application's response is dropped.
 
     async def receive(self) -> Message:
+        if self._client_left:
+            return {"type": "http.disconnect"}
         message = await self._server_receive()
         self._client_left |= message["type"] == "http.disconnect"
         return message
@@ -62,6 +64,12 @@ class Response:
         self.started = self.refused = True
         await self._server_send({"type": _START, "status": 503, "headers": headers})
         await self._server_send({"type": _BODY, "body": b"" if self._head else UNAVAILABLE})
+
+    def abandon(self) -> None:
+        """The server has stopped listening: send it no more, and commit no more."""
+        self._failure = RequestFailed("the request was cancelled")
+        self._client_left = self.started = True
+        self._held.clear()
 
     async def finish(self) -> None:
         """The application has returned. Commit what it did after its response, if that was good."""

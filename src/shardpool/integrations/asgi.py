@@ -8,7 +8,9 @@
 - Nothing here blocks the loop, and a request that waits for a connection holds no thread.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextvars import copy_context
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
@@ -51,9 +53,15 @@ class PoolMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        # Not in a copy, as outer middleware reads what the router adds to the scope.
-        loan = scope[KEY] = Loan(self._pool, scope.get(KEY))
+        loan = Loan(self._pool, scope.get(KEY))
         response = Response(loan, receive, send, scope["method"] == "HEAD", self._options)
+        request = self._serve(scope, loan, response)
+        return await (
+            _shielded(request, loan, response) if isinstance(self._pool, Pool) else request
+        )
+
+    async def _serve(self, scope: Scope, loan: Loan, response: Response) -> None:
+        scope[KEY] = loan  # Not in a copy, as outer middleware reads what the router adds to it.
         try:
             await self._app(scope, response.receive, response.send)
             await response.finish()
@@ -67,7 +75,29 @@ class PoolMiddleware:
                 await response.refuse(refusal)
         finally:
             scope[KEY] = loan.outer or loan
-        return None
+
+
+async def _shielded(request: Coroutine[Any, Any, None], loan: Loan, response: Response) -> None:
+    """Run a request in a task of its own, which is not cancelled once it has a connection.
+
+    A cancellation does not stop the thread that is using the connection, and to close that under
+    a running command can crash the process. So the request runs on, and is rolled back.
+    """
+    context = copy_context()
+    task = asyncio.create_task(request, context=context)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        if loan.held is None:
+            task.cancel()
+            await task
+        else:
+            response.abandon()
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Unheard.
+        raise
+    for variable, value in context.items():  # Outer middleware may read them.
+        variable.set(value)
+    task.result()
 
 
 @overload
