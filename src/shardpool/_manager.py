@@ -5,7 +5,7 @@ import re
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 C = TypeVar("C")
 
@@ -62,6 +62,15 @@ class _Hooks(ABC, Generic[C]):
     immovable_reason: str | None = None
     """If set, connections never move between shards, and this is why a reservoir is refused."""
 
+    # The latest `fast_path` in the class's line, and the hooks as they stood beside it.
+    _with_fast_path: ClassVar[dict[str, object]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.fast_path is not cls._with_fast_path.get("fast_path"):
+            names = "fast_path", "recycle", "commit", "reset"
+            cls._with_fast_path = {name: getattr(cls, name) for name in names}
+
     def retryable(self, error: Exception) -> bool:
         """Say whether a dial that raised `error` may succeed later, so that callers should wait."""
         return False
@@ -99,7 +108,7 @@ class _Hooks(ABC, Generic[C]):
     def fast_path(self, conn: C) -> FastPath | None:
         """Say, once for each new connection, when `recycle`, `commit` and `reset` may be skipped.
 
-        It is not asked if a subclass overrides one of those three, unless it overrides this too.
+        It is not asked if one of those three has been overridden or patched since this was defined.
         """
         return None
 
@@ -209,11 +218,8 @@ def override(manager: Manager[Any] | AsyncManager[Any], name: str) -> Any:
 
 
 def has_fast_path(manager: Manager[Any] | AsyncManager[Any]) -> bool:
-    """Whether its `fast_path` was written with knowledge of the hooks that it would skip."""
-    for holder in (manager, *type(manager).__mro__):
-        names = getattr(holder, "__dict__", {}).keys()
-        if "fast_path" in names:
-            return holder is not _Hooks
-        if names & {"recycle", "commit", "reset"}:
-            break
-    return False
+    """Whether it has a `fast_path`, and still the hooks that this was written for."""
+    return override(manager, "fast_path") is not None and all(
+        getattr(getattr(manager, name), "__func__", None) is function
+        for name, function in manager._with_fast_path.items()
+    )

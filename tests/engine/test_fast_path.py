@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -132,10 +133,16 @@ def test_what_was_said_of_one_connection_does_not_hold_for_what_attach_makes_of_
 
 
 @pytest.mark.parametrize("hook", ALL)
-def test_a_hook_that_a_subclass_or_an_instance_overrides_is_never_skipped(hook):
-    assert calls_after(id, type("Sub", (Noting,), {hook: getattr(Noting, hook)})()) == ALL
-    setattr(manager := Noting(), hook, getattr(manager, hook))
+def test_a_hook_that_is_overridden_or_patched_is_never_skipped(hook, monkeypatch):
+    def wrapper(*args):
+        return original(*args)
+
+    original = getattr(Noting, hook)
+    assert calls_after(id, type("Sub", (Noting,), {hook: wrapper})()) == ALL
+    setattr(manager := Noting(), hook, partial(wrapper, manager))
     assert calls_after(id, manager) == ALL
+    monkeypatch.setattr(Noting, hook, wrapper)
+    assert calls_after(id) == ALL
 
 
 def test_if_is_clean_raises_the_work_is_committed_or_the_caller_hears():
