@@ -1,53 +1,45 @@
-"""How the Redis pool opens, checks and closes connections.
+"""How the Redis pools open, check and close connections.
 
 They are typed `Any` here: `connection_class` can be any class, and redis-py's own are untyped.
 """
 
+import asyncio
+import socket
 import time
 import weakref
 from contextlib import suppress
-from socket import socket
 from typing import Any
 
 import redis
 
-from shardpool import Manager, Meta, adapters
+from shardpool import AsyncManager, Manager, Meta, adapters
 from shardpool.adapters import PerProcess
+from shardpool.integrations._on_loops import shutdown_of
 from shardpool.integrations._redis_metrics import IDLE, Tally, record_dial
 
+_UNFIT = "the connection is closed, or has an unread reply"
+_SILENT = "the server did not answer a ping in time"
 
-class Connections(Manager[Any]):
+
+class BaseConnections:
     """Gets each connection from its owner's `make_connection()`, and knows which are open."""
 
-    def __init__(self, owner: redis.ConnectionPool, ping_after: float) -> None:
+    def __init__(self, owner: Any, ping_after: float) -> None:
         self._ping_after = ping_after
         self._owner = weakref.ref(owner)  # so that dropping the owner closes its connections
         self._class, self._kwargs = owner.connection_class, owner.connection_kwargs
-        # An entry is added by the dial, and removed by whoever closes the connection or gives it
-        # away. The dict's own lock guards those single steps.
-        self.open = PerProcess(dict[Any, Tally])
+        # An entry is added by the dial, and removed by whoever closes the connection, gives it
+        # away or collects it. The dict's own lock guards those single steps. The keys are weak,
+        # as the pool lets go of a closed loop's connections without a call to `disconnect`.
+        self._open = PerProcess(dict[weakref.ref[Any], Tally])
         self._outdated = adapters.OutdatedErrors()
 
-    def connect(self) -> Any:
-        if (owner := self._owner()) is None:  # Someone kept `.shardpool`, and dropped the rest.
-            conn: Any = self._class(**self._kwargs)
-            conn.connect()
-            return conn
-        started = time.monotonic()
-        conn = owner.make_connection()
-        unlimited = getattr(conn, "socket_connect_timeout", 0) is None
-        if unlimited and "socket_connect_timeout" not in owner.connection_kwargs:
-            conn.socket_connect_timeout = adapters.CONNECT_TIMEOUT
-        # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
-        tally = self.open()[conn] = Tally(owner)
-        try:
-            conn.connect()
-        except BaseException:
-            self.disconnect(conn)
-            raise
-        tally.count_as(IDLE)
-        record_dial(owner, started)
-        return conn
+    def all(self) -> set[Any]:
+        return {conn for key in self._open().copy() if (conn := key()) is not None}
+
+    def count_as(self, conn: Any, state: object) -> None:
+        if tally := self._open().get(weakref.ref(conn)):
+            tally.count_as(state)
 
     def retryable(self, error: Exception) -> bool:
         return adapters.retryable(error)
@@ -55,14 +47,54 @@ class Connections(Manager[Any]):
     def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
         return self._outdated(conn, error)
 
+    def disown(self, conn: Any) -> None:
+        self._unlist(weakref.ref(conn))
+
+    def _unlist(self, key: weakref.ref[Any]) -> None:
+        if tally := self._open().pop(key, None):
+            tally.count_as(None)
+
+    def _make(self) -> Any:
+        if (owner := self._owner()) is None:  # Someone kept `.shardpool`, and dropped the rest.
+            return self._class(**self._kwargs)
+        conn = owner.make_connection()
+        unlimited = getattr(conn, "socket_connect_timeout", 0) is None
+        if unlimited and "socket_connect_timeout" not in owner.connection_kwargs:
+            conn.socket_connect_timeout = adapters.CONNECT_TIMEOUT
+        # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
+        self._open()[weakref.ref(conn, self._unlist)] = Tally(owner)
+        return conn
+
+    def _opened(self, conn: Any, started: float) -> Any:
+        self.count_as(conn, IDLE)
+        if (owner := self._owner()) is not None:
+            record_dial(owner, started)
+        return conn
+
+
+class Connections(BaseConnections, Manager[Any]):
+    def connect(self) -> Any:
+        started, conn = time.monotonic(), self._make()
+        try:
+            conn.connect()
+        except BaseException:
+            self.disconnect(conn)
+            raise
+        return self._opened(conn, started)
+
     def recycle(self, conn: Any, meta: Meta) -> None:
         if not hasattr(conn, "_sock"):
             conn.connect()  # It may not say whether it is closed, and this is harmless if not.
         # `can_read` raises if the server has closed, and would dial if we had.
         if not is_reusable(conn) or conn.can_read():
-            raise redis.ConnectionError("the connection is closed, or has an unread reply")
-        if meta.idle_for >= self._ping_after and isinstance(getattr(conn, "_sock", None), socket):
-            _ping(conn, adapters.ping_timeout(meta.time_left))
+            raise redis.ConnectionError(_UNFIT)
+        due = meta.idle_for >= self._ping_after
+        if due and isinstance(getattr(conn, "_sock", None), socket.socket):
+            conn.send_command("PING", check_health=False)
+            if not conn.can_read(timeout=adapters.ping_timeout(meta.time_left)):
+                raise TimeoutError(_SILENT)
+            with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
+                conn.read_response()
         conn.re_auth()
 
     def disconnect(self, conn: Any) -> None:
@@ -72,21 +104,66 @@ class Connections(Manager[Any]):
     def socket_of(self, conn: Any) -> int | None:
         return adapters.socket_of(conn)
 
-    def disown(self, conn: Any) -> None:
-        self.count_as(conn, None)
-        self.open().pop(conn, None)
 
-    def count_as(self, conn: Any, state: object) -> None:
-        if tally := self.open().get(conn):
-            tally.count_as(state)
+class AsyncConnections(BaseConnections, AsyncManager[Any]):
+    immovable_reason = "a redis.asyncio connection works only on the event loop that opened it"
+
+    async def connect(self) -> Any:
+        started, conn = time.monotonic(), self._make()
+        try:
+            await conn.connect()
+        except GeneratorExit:  # Its loop has gone.
+            raise
+        except BaseException:
+            await self.disconnect(conn)
+            raise
+        return self._opened(conn, started)
+
+    async def recycle(self, conn: Any, meta: Meta) -> None:
+        if not is_reusable(conn) or await self._has_input(conn):
+            raise redis.ConnectionError(_UNFIT)
+        if meta.idle_for >= self._ping_after and _transport(conn) is not None:
+            await conn.send_command("PING", check_health=False)
+            with suppress(redis.ResponseError):
+                if await conn.read_response(timeout=adapters.ping_timeout(meta.time_left)) is None:
+                    raise TimeoutError(_SILENT)
+        await conn.re_auth()
+
+    async def _has_input(self, conn: Any) -> bool:
+        """Look in the parser, in the stream, which redis-py 7 does not, and in the socket.
+
+        Input stays in the socket until the loop turns, which it may not have done for long.
+        """
+        can_read = getattr(conn, "can_read", None) or conn.can_read_destructive
+        if await can_read() or getattr(getattr(conn, "_reader", None), "_buffer", None):
+            return True
+        if (descriptor := self.socket_of(conn)) is None:
+            return _transport(conn) is not None  # It has been lost.
+        return bool(adapters.watch(descriptor)(0))
+
+    async def disconnect(self, conn: Any) -> None:
+        self.disown(conn)
+        await self.hang_up(conn)
+
+    async def hang_up(self, conn: Any) -> None:
+        """Wait neither for the server, nor for the connection's loop, which may have stopped."""
+        transport = _transport(conn)
+        with shutdown_of(self.socket_of(conn)) as shutdown:
+            await conn.disconnect(nowait=True)
+            shutdown(socket.SHUT_WR)
+        if transport is not None:
+            transport.abort()  # TLS would wait for the server's goodbye.
+            await asyncio.sleep(0)  # The socket closes at the loop's next turn.
+
+    def socket_of(self, conn: Any) -> int | None:
+        if (transport := _transport(conn)) is None or transport.is_closing():
+            return None
+        return adapters.socket_of(transport.get_extra_info("socket"))
 
 
-def _ping(conn: Any, seconds: float) -> None:
-    conn.send_command("PING", check_health=False)
-    if not conn.can_read(timeout=seconds):
-        raise TimeoutError("the server did not answer a ping in time")
-    with suppress(redis.ResponseError):  # A user who may not ping has had an answer all the same.
-        conn.read_response()
+def _transport(conn: Any) -> Any:
+    writer = getattr(conn, "_writer", None)
+    return writer.transport if isinstance(writer, asyncio.StreamWriter) else None
 
 
 def is_reusable(conn: Any) -> bool:

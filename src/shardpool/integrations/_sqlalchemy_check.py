@@ -1,14 +1,18 @@
-"""The check at checkout. It runs on the borrower's thread, with the events of `pool_pre_ping`."""
+"""The check at checkout. The borrower runs it, with the events of `pool_pre_ping`."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Dialect, exc
 from sqlalchemy.pool import Pool
 
-from shardpool import Meta, adapters
+from shardpool import Meta
 from shardpool.integrations._sqlalchemy_record import Record
+
+CheckConnection = Callable[[Any, Meta, Callable[[Any], object], float], None]
+"""`adapters.check_connection`, or its like for an async driver."""
 
 
 def has_server(pool: Pool) -> bool:
@@ -17,7 +21,7 @@ def has_server(pool: Pool) -> bool:
     return isinstance(dialect, Dialect) and dialect.name != "sqlite"
 
 
-def check(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
+def check(pool: Pool, record: Record, meta: Meta, ping_after: float, how: CheckConnection) -> None:
     """Close the record's connection and raise, unless it is fit to hand out."""
     # SQLAlchemy would reconnect such a record itself, on the caller's thread with no deadline.
     too_old = 0 < pool._recycle < time.time() - record.starttime
@@ -28,7 +32,7 @@ def check(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
         raise exc.DisconnectionError(f"the connection {reason}")
     try:
         if has_server(pool):
-            _check_server(pool, record, meta, ping_after)
+            _check_server(pool, record, meta, ping_after, how)
         elif meta.idle_for >= ping_after and not pool._pre_ping:
             _check_file(pool, record)
     except Exception as error:
@@ -42,14 +46,16 @@ def check(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
         raise
 
 
-def _check_server(pool: Pool, record: Record, meta: Meta, ping_after: float) -> None:
+def _check_server(
+    pool: Pool, record: Record, meta: Meta, ping_after: float, how: CheckConnection
+) -> None:
     conn = record.dbapi_connection
     if pool._pre_ping:
         pool.logger.debug("Pool pre-ping on connection %s", conn)
-        adapters.check_connection(conn, meta, partial(_ping, pool._dialect), 0)
+        how(conn, meta, partial(_ping, pool._dialect), 0)
         record.fresh = True  # so that SQLAlchemy does not ping it again
     else:
-        adapters.check_connection(conn, meta, partial(_ping_cleanly, pool._dialect), ping_after)
+        how(conn, meta, partial(_ping_cleanly, pool._dialect), ping_after)
 
 
 def _check_file(pool: Pool, record: Record) -> None:

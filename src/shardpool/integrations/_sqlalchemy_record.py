@@ -11,17 +11,19 @@ from sqlalchemy import exc
 from sqlalchemy.pool import ConnectionPoolEntry, Pool
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
 
-from shardpool import Lease
+from shardpool import AsyncLease, Lease
 from shardpool.adapters import process_mark
 
 
 class Record(_ConnectionRecord):
     """Starts unconnected. Its fields are written only by the one thread that holds it."""
 
-    lease: Lease[ConnectionPoolEntry] | None = None
+    lease: Lease[ConnectionPoolEntry] | AsyncLease[ConnectionPoolEntry] | None = None
     lender: object = None  # the `Records` that it is on loan from
     ping_error: Exception | None = None  # what `pool_pre_ping` owes the next borrower
     reusable = True  # whether it gets another connection once this one has closed
+    collected = False  # whether its latest borrower left it to the collector
+    _proxy: weakref.ref[_ConnectionFairy] | None = None
 
     def __init__(self, pool: Pool) -> None:
         self.mark = process_mark()
@@ -39,6 +41,7 @@ class Record(_ConnectionRecord):
 
     @fairy_ref.setter
     def fairy_ref(self, proxy: weakref.ref[_ConnectionFairy] | None) -> None:
+        self.collected = proxy is None and self._proxy is not None and self._proxy() is None
         self._proxy = proxy
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:

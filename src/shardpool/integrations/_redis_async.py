@@ -1,0 +1,183 @@
+"""The pool for `redis.asyncio`. Nothing in it belongs to one event loop."""
+
+import asyncio
+import inspect
+import sys
+import time
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from redis.asyncio import BlockingConnectionPool, Connection
+from redis.asyncio import ConnectionPool as PlainPool
+from redis.event import AsyncAfterConnectionReleasedEvent
+from redis.maint_notifications import MaintNotificationsConfig
+
+from shardpool import AsyncLease, AsyncPool, PoolClosed, PoolTimeout, TooManyWaiters
+from shardpool.adapters import Duration, acquire, drain, from_text
+from shardpool.integrations._on_loops import close_soon, drop
+from shardpool.integrations._redis_connections import AsyncConnections, is_reusable
+from shardpool.integrations._redis_metrics import IDLE, record_wait
+from shardpool.integrations._redis_pool import BasePool, Loan, read_cap, refuse_notifications
+
+_HAS_NOTIFICATIONS = "maint_notifications_config" in inspect.signature(PlainPool).parameters
+
+
+class AsyncConnectionPool(BasePool, BlockingConnectionPool):
+    """Replaces `redis.asyncio.BlockingConnectionPool`, with the arguments of `ConnectionPool`.
+
+    One pool serves any number of event loops under one cap. A connection stays on the loop that
+    opened it, and closes when that loop ends or another needs its place.
+    """
+
+    _pool: AsyncPool[Connection]
+    _manager: AsyncConnections
+    _event_dispatcher: Any
+    _lock: Any
+
+    def __init__(
+        self,
+        max_connections: int | str | None = None,
+        timeout: Duration | str | None = 20,
+        connection_class: type[Any] = Connection,
+        queue_class: type[Any] = asyncio.LifoQueue,
+        *,
+        ping_after: Duration | str | None = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        self._take_options(ping_after, kwargs, PlainPool)
+        if _HAS_NOTIFICATIONS:
+            kwargs["maint_notifications_config"] = MaintNotificationsConfig(enabled=False)
+        super().__init__(
+            max_connections=read_cap(max_connections),
+            timeout=from_text("timeout", timeout),
+            connection_class=connection_class,
+            queue_class=queue_class,
+            **kwargs,
+        )
+        # Two threads that meet at an `asyncio.Lock` can hang. These two only guard the reading of
+        # lists, which are either copies or replaced whole.
+        self._lock = nullcontext()
+        if hasattr(self._event_dispatcher, "_async_lock"):
+            self._event_dispatcher._async_lock = nullcontext()
+        self._start(AsyncConnections(self, self._ping_after))
+
+    @property
+    def shardpool(self) -> AsyncPool[Connection]:
+        """The pool underneath, for `metrics()` and `invalidate()`."""
+        return self._pool
+
+    async def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Any:
+        started, earlier_error = time.monotonic(), sys.exception()
+        lease = await self._acquire()
+        connection = self._lend(Loan(lease, earlier_error, asyncio.get_running_loop()))
+        if self._overrides_ensure:
+            try:
+                await self.ensure_connection(connection)
+            except BaseException:
+                await self.release(connection)
+                raise
+        record_wait(self, started)
+        return connection
+
+    async def _acquire(self) -> AsyncLease[Connection]:
+        while True:
+            pool = self._pool
+            try:
+                return await acquire(pool, self.timeout)
+            except (PoolTimeout, TooManyWaiters) as error:
+                raise self._exhausted(error) from error
+            except PoolClosed:
+                if pool is self._pool:  # Otherwise `reset` replaced it meanwhile.
+                    raise
+
+    def get_available_connection(self) -> Any:
+        """Not supported, as the pool lends only connections that it has opened and checked."""
+        raise NotImplementedError(
+            "shardpool's Redis pool does not support get_available_connection(): "
+            "await get_connection()"
+        )
+
+    async def release(self, connection: Any) -> None:
+        if (loan := self._loans().pop(connection, None)) is None:
+            return
+        error, keep = sys.exception(), False
+        if isinstance(error, GeneratorExit):  # Its task may be being collected, and cannot wait.
+            drop(loan.lease)
+            return
+        try:
+            if not (finished := loan.is_finished(error)):
+                # Before a listener can take the late reply for its own.
+                await self._manager.hang_up(connection)
+            event = AsyncAfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
+            await self._event_dispatcher.dispatch_async(event)
+            keep = finished and is_reusable(connection)
+        finally:
+            if keep:
+                self._manager.count_as(connection, IDLE)
+                await loan.lease.release()
+            else:
+                await loan.lease.discard()
+
+    def reset(self) -> None:
+        """Start afresh, with `max_connections` as it is now. Users keep the connections they have."""
+        self._pool.invalidate()
+        if (replaced := self._start_afresh()) is not None:
+            close_soon(replaced)
+
+    def _make_pool(self, options: dict[str, Any]) -> AsyncPool[Connection]:
+        return AsyncPool(self._manager, **options)
+
+    async def disconnect(self, inuse_connections: bool = True) -> None:
+        """Close the idle connections, and those in use now or on return. The pool stays usable.
+
+        Each loop closes its own. This does not wait for those in use on other loops.
+        """
+        loans = self._loans().copy() if inuse_connections else {}
+        await drain(self._pool)
+        for connection, loan in loans.items():
+            if loan.loop is asyncio.get_running_loop():
+                await self._manager.hang_up(connection)
+            elif loan.loop is not None:
+                with suppress(RuntimeError):  # It has closed.
+                    loan.loop.call_soon_threadsafe(self._start_hang_up, connection)
+
+    def _start_hang_up(self, connection: Any) -> None:
+        # It waits only for turns of its loop, which therefore keeps the task.
+        asyncio.create_task(self._manager.hang_up(connection))  # noqa: RUF006
+
+    def set_retry(self, retry: Any) -> None:
+        self.connection_kwargs["retry"] = retry
+        PlainPool.set_retry(self, retry)  # It may replace a blocking `Retry` with an async one.
+        super().set_retry(self.connection_kwargs["retry"])
+
+    async def re_auth_callback(self, token: Any) -> None:
+        """Have each connection send the token when it is next returned or handed out."""
+        self._set_token(token)
+
+    async def update_maint_notifications_config(
+        self,
+        maint_notifications_config: MaintNotificationsConfig,
+        oss_cluster_maint_notifications_handler: object = None,
+    ) -> None:
+        refuse_notifications(maint_notifications_config)
+
+    # redis-py's other methods read these two, and its constructor assigns them.
+
+    @property
+    def _available_connections(self) -> list[Any]:
+        return list(self._get_free_connections())
+
+    @_available_connections.setter
+    def _available_connections(self, _: object) -> None:
+        pass
+
+    @property
+    def _in_use_connections(self) -> set[Any]:
+        return self._get_in_use_connections()
+
+    @_in_use_connections.setter
+    def _in_use_connections(self, _: object) -> None:
+        pass
+
+    def __del__(self) -> None:
+        """redis-py's would take the connections out of its figures, as their closing does too."""

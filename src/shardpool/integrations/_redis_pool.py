@@ -1,0 +1,167 @@
+"""What the two Redis pools share: their options, their loans, and when a connection is kept."""
+
+import re
+from abc import ABC, abstractmethod
+from asyncio import AbstractEventLoop
+from typing import Any, NamedTuple, Self
+
+import redis
+from redis.maint_notifications import MaintNotificationsConfig
+
+from shardpool import PoolError
+from shardpool.adapters import (
+    TUNING,
+    Duration,
+    PerProcess,
+    all_from_text,
+    clean_url,
+    from_text,
+    ping_threshold,
+    report_error,
+)
+from shardpool.integrations._redis_connections import BaseConnections
+from shardpool.integrations._redis_metrics import USED, record_timeout
+
+_DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
+_NO_CAP = 2**31  # redis-py wants a number, and has used this one for no limit.
+_POOL_OPTIONS = "min_idle", *TUNING
+_CALLED_HERE = {
+    "max_total": "max_connections",
+    "max_size": "max_connections",
+    "acquire_timeout": "timeout",
+}
+_CACHING = "cache", "cache_config", "cache_factory"
+_SHOWN = "host", "port", "path", "db", "client_name"
+_WHOLE_REPLY = redis.ResponseError, redis.WatchError  # Raised once every reply has been read.
+
+
+class Loan(NamedTuple):
+    lease: Any
+    earlier_error: BaseException | None
+    """The exception that the borrower was already handling."""
+    loop: AbstractEventLoop | None = None
+
+    def is_finished(self, error: BaseException | None) -> bool:
+        """Say whether every reply has been read, given the exception that the releaser handles.
+
+        redis-py releases from `finally` blocks, so that is what interrupted a command.
+        """
+        if error is None or error is self.earlier_error:
+            return True
+        if isinstance(error, redis.RedisError):
+            report_error(self.lease, error)
+        return isinstance(error, _WHOLE_REPLY)
+
+
+class BasePool(ABC):
+    """Goes before redis-py's own class among the bases of a pool."""
+
+    max_connections: int
+    connection_kwargs: dict[str, Any]
+    timeout: Any
+    _manager: BaseConnections
+    _pool: Any  # Replaced whole, by `reset`.
+
+    def _take_options(
+        self, ping_after: Duration | str | None, kwargs: dict[str, Any], plain: type[Any]
+    ) -> None:
+        """Remove ours from `kwargs`, and leave what is for redis-py."""
+        self._ping_after = ping_threshold(from_text("ping_after", ping_after))
+        for ours, theirs in _CALLED_HERE.items():
+            if ours in kwargs:
+                raise ValueError(f"in the Redis pool, {ours} is called {theirs}")
+        for name in _CACHING:
+            if kwargs.pop(name, None):
+                raise ValueError(f"shardpool's Redis pool does not support {name}")
+        refuse_notifications(kwargs.pop("maint_notifications_config", None))
+        options = {name: kwargs.pop(name) for name in _POOL_OPTIONS if name in kwargs}
+        self._options = all_from_text(options)
+        # A connection's holder adds its entry, and whoever pops that ends the lease. The dict's
+        # own lock guards those single steps.
+        self._loans = PerProcess(dict[Any, Loan])
+        # `recycle` does the work of redis-py's `ensure_connection`, so only an override is called.
+        ensure, usual = (getattr(c, "ensure_connection", None) for c in (type(self), plain))
+        self._overrides_ensure = ensure is not usual
+
+    @classmethod
+    def from_url(cls, url: str, **kwargs: Any) -> Self:
+        """As in redis-py. Quotes round the URL, or a password that is not encoded, do no harm."""
+        url = clean_url("the Redis URL", url)
+        # redis-py takes a database number that it cannot read for 0.
+        url = re.sub(r"""^(rediss?://[^/?]*/\d+)["'`;,]+$""", r"\1", url)
+        for name in "max_connections", "timeout":  # redis-py would insist on a number.
+            url, found = re.subn(rf"(?<=[?&]){name}=(?i:none)(?=&|$)", "", url)
+            if found:
+                kwargs[name] = "None"
+        pool: Self = super().from_url(url, **kwargs)  # type: ignore[misc]
+        return pool
+
+    def __repr__(self) -> str:
+        # Some versions of redis-py list every connection argument, the password among them.
+        shown = ",".join(f"{k}={v}" for k, v in self.connection_kwargs.items() if k in _SHOWN)
+        name = f"{type(self).__module__}.{type(self).__name__} {self._pool.config.name!r}"
+        return f"<{name} ({shown})>"
+
+    def set_retry(self, retry: Any) -> None:
+        self.connection_kwargs["retry"] = retry
+        for connection in self._manager.all():
+            connection.retry = retry
+
+    def _set_token(self, token: Any) -> None:
+        for connection in self._manager.all():
+            connection.set_re_auth_token(token)
+
+    def _lend(self, loan: Loan) -> Any:
+        connection = loan.lease.conn
+        self._manager.count_as(connection, USED)
+        self._loans()[connection] = loan
+        return connection
+
+    def _exhausted(self, error: PoolError) -> redis.ConnectionError:
+        record_timeout(self)
+        return redis.ConnectionError(f"No connection available. {error}")
+
+    def _start(self, manager: BaseConnections) -> None:
+        self._manager = manager
+        self._pool = self._make_pool(self._pool_options())
+
+    def _start_afresh(self) -> Any:
+        """Forget the loans, and apply `max_connections`. Gives the old pool, if it is replaced."""
+        loans = self._loans()
+        for connection in loans.copy():
+            if loan := loans.pop(connection, None):
+                loan.lease.take()
+        old, options = self._pool, self._pool_options()
+        if not old.closed and options["max_total"] == old.config.max_total:
+            return None
+        self._pool = self._make_pool(options)
+        return old
+
+    def _pool_options(self) -> dict[str, Any]:
+        cap = None if self.max_connections == _NO_CAP else self.max_connections
+        return {"max_size": None, "max_total": cap, "acquire_timeout": self.timeout} | self._options
+
+    @abstractmethod
+    def _make_pool(self, options: dict[str, Any]) -> Any: ...
+
+    # redis-py's `get_connection_count` and `update_*` methods read these two.
+
+    def _get_free_connections(self) -> set[Any]:
+        return self._manager.all() - self._get_in_use_connections()
+
+    def _get_in_use_connections(self) -> set[Any]:
+        return set(self._loans().copy())
+
+
+def read_cap(max_connections: object) -> Any:
+    cap = from_text("max_connections", max_connections)
+    return _NO_CAP if cap is None and max_connections is not None else cap or _DEFAULT_CAP
+
+
+def refuse_notifications(config: MaintNotificationsConfig | None) -> None:
+    """They make redis-py reach into idle connections, which another thread may be taking."""
+    if config and config.enabled:
+        raise ValueError(
+            "shardpool's Redis pool does not support maint_notifications_config, "
+            "except with enabled=False"
+        )
