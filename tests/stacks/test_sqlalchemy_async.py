@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import itertools
-import warnings
 
 import pytest
 from sqlalchemy import AsyncAdaptedQueuePool, create_engine, event, exc, text
@@ -44,7 +43,15 @@ def test_events_and_status_are_those_of_sqlalchemys_pool(db, driver):
     async def story(kind):
         seen = []
         async with engine_of(db, driver, kind, pool_size=1, max_overflow=1) as engine:
-            for name in "first_connect connect checkout reset checkin invalidate close".split():
+            for name in [
+                "first_connect",
+                "connect",
+                "checkout",
+                "reset",
+                "checkin",
+                "invalidate",
+                "close",
+            ]:
                 event.listen(engine.sync_engine, name, lambda *_, name=name: seen.append(name))
             async with engine.connect() as first, engine.connect():
                 first.sync_connection.connection.record_info["mark"] = 1
@@ -131,25 +138,25 @@ def test_the_sync_engine_can_be_disposed_of_with_no_loop(db, kind):
 
 @drivers
 @both
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore")  # SQLAlchemy and the drivers all warn of it.
 def test_a_connection_left_to_the_collector_frees_its_place(db, driver, kind):
     async def main():
         async with engine_of(db, driver, kind, pool_size=1, max_overflow=0) as engine:
             conn = await engine.connect()
             await conn.execute(text("insert into items values (1)"))
-            with warnings.catch_warnings(action="ignore"):
-                del conn
-                gc.collect()
+            del conn
+            gc.collect()
             assert await scalar(engine, text("select count(*) from items")) == 0
 
     asyncio.run(main())
+    gc.collect()
 
 
 @drivers
 def test_a_dropped_engine_closes_its_connections_while_its_loop_lives(db, driver):
     async def main():
         engine = make_engine(db, driver)
-        assert db.sessions() | {await scalar(engine)} == db.sessions()
+        assert await scalar(engine) in db.sessions()
         del engine
         await until(lambda: gc.collect() >= 0 and not db.sessions())
 

@@ -1,6 +1,7 @@
 """What `AsyncShardPool` does and SQLAlchemy's pool cannot: many loops, bad days, and forks."""
 
 import asyncio
+import gc
 
 import pytest
 import uvloop
@@ -57,7 +58,9 @@ def test_two_engines_on_many_loops_stay_within_a_budget(db, driver):
         asyncio.run(engine.dispose())
 
 
-@pytest.mark.parametrize(("run", "tls"), [(asyncio.run, False), (asyncio.run, True), (uvloop.run, True)])
+@pytest.mark.parametrize(
+    ("run", "tls"), [(asyncio.run, False), (asyncio.run, True), (uvloop.run, True)]
+)
 def test_loops_come_and_go(db, driver, run, tls):
     engine = make_engine(db, driver, url=url_of(db, driver, tls=tls), pool_size=1, max_overflow=0)
 
@@ -105,6 +108,17 @@ def test_a_stopped_loop_gives_up_its_place(db, driver, caplog):
     assert caplog.messages == []
 
 
+@pytest.mark.filterwarnings("ignore")  # SQLAlchemy and the drivers all warn of it.
+def test_a_connection_that_outlives_its_loop_frees_its_place_when_collected(db, driver):
+    engine = make_engine(db, driver, pool_size=1, max_overflow=0, pool_timeout=10)
+    forgotten = asyncio.run(engine.connect().start())
+    del forgotten
+    gc.collect()
+    assert asyncio.run(scalar(engine))
+    asyncio.run(engine.dispose())
+    gc.collect()
+
+
 def test_a_loop_waits_while_another_sets_up_the_first_connection(db, driver):
     engine, seen = make_engine(db, driver), []
 
@@ -142,6 +156,7 @@ def test_callers_on_many_loops_wait_out_an_outage(db, driver):
         finally:
             db.server.start()
 
+    asyncio.run(scalar(engine))  # A pool that has never connected does not wait.
     db.server.stop()
     assert on_loops(2, 2, lambda number: echo(engine, number), bring_back) == [0, 1, 2, 3]
     asyncio.run(engine.dispose())

@@ -87,7 +87,11 @@ class BaseShardPool(sqlalchemy.pool.Pool):
     def _new_records(self) -> Records:
         size, overflow = self._size, self._max_overflow
         cap = None if size == 0 or overflow == -1 else size + overflow
-        options: dict[str, Any] = {"max_size": cap, "max_total": cap, "acquire_timeout": self._timeout}
+        options: dict[str, Any] = {
+            "max_size": cap,
+            "max_total": cap,
+            "acquire_timeout": self._timeout,
+        }
         options |= self._options
         options["max_lifetime"] = self._lifetime()
         if options["name"] is None:
