@@ -7,10 +7,18 @@ from tests.integration.helpers import on_threads
 
 
 def on_loops(count, tasks, work, meanwhile=lambda: None):
-    """Await `work(number)` in so many tasks on each of `count` loops, and list the results."""
+    """Await `work(number)` in so many tasks on each of `count` loops, and list the results.
+
+    The loops end together, as one that ends cuts off its dials, which a server may count a while.
+    """
+    finished = []
 
     async def gather(index):
-        return await asyncio.gather(*(work(index * tasks + each) for each in range(tasks)))
+        try:
+            return await asyncio.gather(*(work(index * tasks + each) for each in range(tasks)))
+        finally:
+            finished.append(index)
+            await until(lambda: len(finished) == count)
 
     results = on_threads(count, lambda index: asyncio.run(gather(index)), meanwhile)
     return [result for each in results for result in each]

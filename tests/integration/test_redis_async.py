@@ -201,9 +201,10 @@ def test_a_cancellation_at_any_await_loses_no_place_and_leaves_no_reply(
                 assert await client.echo("next") == b"next"
                 assert (pool._in_use_connections, pool.shardpool.metrics().leaked) == (set(), 0)
                 if not cut:
-                    return number
+                    break
+            assert number > 2
 
-    assert asyncio.run(main()) > 2
+    asyncio.run(main())
 
 
 @both
@@ -258,7 +259,8 @@ def test_a_generator_that_is_closed_in_a_pipeline_frees_its_place(client_of):
 def test_a_dropped_pool_closes_its_connections_while_its_loop_lives(redis_server, sessions):
     async def main():
         client = Redis(connection_pool=AsyncConnectionPool.from_url(redis_server.url()))
-        assert (session := await client.client_id()) in sessions()
+        session = await client.client_id()
+        assert session in sessions()
         del client
         await until(lambda: gc.collect() >= 0 and session not in sessions())
 

@@ -63,8 +63,20 @@ def test_a_sync_and_an_async_pool_stay_within_a_budget(server):
     blocking = redis.Redis.from_pool(ConnectionPool.from_url(server.url(), budget=budget))
     client = client_of(server.url(), budget=budget)
     blocking.config_set("maxclients", 2)
-    pings = on_loops(3, 3, lambda _: client.ping(), lambda: [blocking.ping() for _ in range(20)])
-    assert pings == [True] * 9
+    done = threading.Event()
+
+    def meanwhile():
+        try:
+            assert all(blocking.ping() for _ in range(20))
+        finally:
+            done.set()
+
+    async def work(_):
+        answer = await client.ping()
+        await until(done.is_set)
+        return answer
+
+    assert on_loops(3, 3, work, meanwhile) == [True] * 9
     assert blocking.info("stats")["rejected_connections"] == 0
     blocking.close()
 

@@ -1,6 +1,8 @@
 """Async engines on either pool, with either driver."""
 
-from contextlib import asynccontextmanager
+import gc
+import logging
+from contextlib import asynccontextmanager, contextmanager
 
 from sqlalchemy import make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -27,6 +29,17 @@ async def engine_of(*arguments, **options):
         yield engine
     finally:
         await engine.dispose()
+
+
+@contextmanager
+def leaking():
+    """Collect what a test leaks before the next begins. A logged traceback would keep it."""
+    logging.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        logging.disable(logging.NOTSET)
 
 
 async def scalar(engine, statement=PID):

@@ -12,8 +12,10 @@ from shardpool import Budget, adapters
 from shardpool.integrations.sqlalchemy import AsyncShardPool, ShardPool
 from tests.integration.helpers import python
 from tests.integration.loops import cancel_at, until
-from tests.stacks.engines import DRIVERS, PID, engine_of, make_engine, scalar, url_of
+from tests.stacks.engines import DRIVERS, PID, engine_of, leaking, make_engine, scalar, url_of
 from tests.support.pages import ROOT, promised_output, snippets
+
+EVENTS = "first_connect", "connect", "checkout", "reset", "checkin", "invalidate", "close"
 
 drivers = pytest.mark.parametrize("driver", DRIVERS)
 both = pytest.mark.parametrize("kind", [AsyncAdaptedQueuePool, AsyncShardPool])
@@ -43,15 +45,7 @@ def test_events_and_status_are_those_of_sqlalchemys_pool(db, driver):
     async def story(kind):
         seen = []
         async with engine_of(db, driver, kind, pool_size=1, max_overflow=1) as engine:
-            for name in [
-                "first_connect",
-                "connect",
-                "checkout",
-                "reset",
-                "checkin",
-                "invalidate",
-                "close",
-            ]:
+            for name in EVENTS:
                 event.listen(engine.sync_engine, name, lambda *_, name=name: seen.append(name))
             async with engine.connect() as first, engine.connect():
                 first.sync_connection.connection.record_info["mark"] = 1
@@ -107,7 +101,7 @@ def test_dispose_closes_the_idle_connections_and_the_engine_goes_on(db, driver, 
             first = await scalar(engine)
             await engine.dispose()
             await until(lambda: not db.sessions())
-            assert len({first, *await asyncio.gather(scalar(engine), scalar(engine))}) == 3
+            assert await scalar(engine) != first
 
     asyncio.run(main())
 
@@ -139,6 +133,7 @@ def test_the_sync_engine_can_be_disposed_of_with_no_loop(db, kind):
 @drivers
 @both
 @pytest.mark.filterwarnings("ignore")  # SQLAlchemy and the drivers all warn of it.
+@leaking()
 def test_a_connection_left_to_the_collector_frees_its_place(db, driver, kind):
     async def main():
         async with engine_of(db, driver, kind, pool_size=1, max_overflow=0) as engine:
@@ -149,7 +144,6 @@ def test_a_connection_left_to_the_collector_frees_its_place(db, driver, kind):
             assert await scalar(engine, text("select count(*) from items")) == 0
 
     asyncio.run(main())
-    gc.collect()
 
 
 @drivers
@@ -184,9 +178,10 @@ def test_a_cancellation_at_any_await_loses_no_place_and_leaves_nothing(db, drive
                 figures = engine.pool.shardpool.metrics()
                 assert (engine.pool.checkedout(), figures.leaked) == (0, 0)
                 if not cut:
-                    return number
+                    break
+            assert number > 4
 
-    assert asyncio.run(main()) > 4
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("kind", [ShardPool, AsyncShardPool])

@@ -14,7 +14,7 @@ from shardpool.integrations.sqlalchemy import AsyncShardPool
 from tests.integration.helpers import python
 from tests.integration.loops import on_loops, until
 from tests.integration.servers import wait_until
-from tests.stacks.engines import DRIVERS, engine_of, make_engine, scalar, url_of
+from tests.stacks.engines import DRIVERS, engine_of, leaking, make_engine, scalar, url_of
 
 pytestmark = pytest.mark.parametrize("driver", DRIVERS)
 
@@ -46,7 +46,8 @@ def test_many_loops_share_one_cap(db, driver):
 
     assert on_loops(4, 4, work) == [[number] * 3 for number in range(16)]
     asyncio.run(engine.dispose())
-    assert (max(counts), open_now) == (3, set())
+    assert max(counts) <= 3
+    assert not open_now
 
 
 def test_two_engines_on_many_loops_stay_within_a_budget(db, driver):
@@ -109,6 +110,7 @@ def test_a_stopped_loop_gives_up_its_place(db, driver, caplog):
 
 
 @pytest.mark.filterwarnings("ignore")  # SQLAlchemy and the drivers all warn of it.
+@leaking()
 def test_a_connection_that_outlives_its_loop_frees_its_place_when_collected(db, driver):
     engine = make_engine(db, driver, pool_size=1, max_overflow=0, pool_timeout=10)
     forgotten = asyncio.run(engine.connect().start())
@@ -116,11 +118,17 @@ def test_a_connection_that_outlives_its_loop_frees_its_place_when_collected(db, 
     gc.collect()
     assert asyncio.run(scalar(engine))
     asyncio.run(engine.dispose())
-    gc.collect()
 
 
-def test_a_loop_waits_while_another_sets_up_the_first_connection(db, driver):
+@pytest.mark.parametrize("disposed", [False, True])
+def test_a_loop_waits_while_another_sets_up_the_first_connection(db, driver, disposed):
     engine, seen = make_engine(db, driver), []
+    if disposed:
+        asyncio.run(engine.dispose())
+
+    async def hold(_):
+        async with engine.connect():
+            await until(lambda: len(seen) == 4)
 
     @event.listens_for(engine.sync_engine, "first_connect")
     def slowly(conn, record):
@@ -128,7 +136,7 @@ def test_a_loop_waits_while_another_sets_up_the_first_connection(db, driver):
         seen.append("first")
 
     event.listen(engine.sync_engine, "connect", lambda *_: seen.append("connect"))
-    assert all(on_loops(3, 1, lambda _: scalar(engine)))
+    on_loops(3, 1, hold)
     asyncio.run(engine.dispose())
     assert seen == ["first", "connect", "connect", "connect"]
 

@@ -119,7 +119,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
                 await loan.lease.discard()
 
     def reset(self) -> None:
-        """Start afresh, with `max_connections` as it is now. Users keep the connections they have."""
+        """Start afresh, with `max_connections` as it is now. Those in use stay with their users."""
         self._pool.invalidate()
         if (replaced := self._start_afresh()) is not None:
             close_soon(replaced)
