@@ -60,7 +60,8 @@ def socket_of(conn: Any) -> int | None:
 
 def _descriptor(conn: Any) -> int | None:
     """Return the socket of a connection that has `fileno()`, or is pg8000's or PyMySQL's."""
-    for holder in (conn, getattr(conn, "_usock", None), getattr(conn, "_sock", None)):
+    for name in None, "_usock", "_sock":
+        holder = conn if name is None else getattr(conn, name, None)
         if callable(fileno := getattr(holder, "fileno", None)):
             try:
                 number = fileno()

@@ -11,12 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 import redis
+from redis._parsers.socket import SocketBuffer
 
 from shardpool import AsyncManager, Manager, Meta, adapters
 from shardpool.adapters import PerProcess
 from shardpool.integrations._on_loops import shutdown_of
 from shardpool.integrations._redis_metrics import IDLE, Tally, record_dial
 
+_UNENCRYPTED = redis.Connection, redis.UnixDomainSocketConnection
 _UNFIT = "the connection is closed, or has an unread reply"
 _SILENT = "the server did not answer a ping in time"
 
@@ -85,8 +87,7 @@ class Connections(BaseConnections, Manager[Any]):
     def recycle(self, conn: Any, meta: Meta) -> None:
         if not hasattr(conn, "_sock"):
             conn.connect()  # It may not say whether it is closed, and this is harmless if not.
-        # `can_read` raises if the server has closed, and would dial if we had.
-        if not is_reusable(conn) or conn.can_read():
+        if not is_reusable(conn) or self._has_input(conn):
             raise redis.ConnectionError(_UNFIT)
         due = meta.idle_for >= self._ping_after
         if due and isinstance(getattr(conn, "_sock", None), socket.socket):
@@ -96,6 +97,17 @@ class Connections(BaseConnections, Manager[Any]):
             with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
                 conn.read_response()
         conn.re_auth()
+
+    def _has_input(self, conn: Any) -> Any:
+        """`can_read`, which raises if the server has closed, and would dial if we had.
+
+        It costs three system calls and an exception. Where we know every buffer, one poll does.
+        """
+        buffer = getattr(conn._parser, "_buffer", None) if type(conn) in _UNENCRYPTED else None
+        if isinstance(buffer, SocketBuffer):
+            arrived = buffer.unread_bytes() or adapters.watch(conn._sock.fileno())(0)
+            return arrived and conn.can_read()
+        return conn.can_read()
 
     def disconnect(self, conn: Any) -> None:
         self.disown(conn)

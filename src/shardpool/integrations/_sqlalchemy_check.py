@@ -30,11 +30,17 @@ def check(pool: Pool, record: Record, meta: Meta, ping_after: float, how: CheckC
         pool.logger.info("Connection %r %s; recycling", record.dbapi_connection, reason)
         record.close()
         raise exc.DisconnectionError(f"the connection {reason}")
+    conn = record.dbapi_connection
     try:
-        if has_server(pool):
-            _check_server(pool, record, meta, ping_after, how)
-        elif meta.idle_for >= ping_after and not pool._pre_ping:
-            _check_file(pool, record)
+        if not has_server(pool):
+            if meta.idle_for >= ping_after and not pool._pre_ping:
+                _check_file(pool, record)
+        elif pool._pre_ping:
+            pool.logger.debug("Pool pre-ping on connection %s", conn)
+            how(conn, meta, partial(_ping, pool._dialect), 0)
+            record.fresh = True  # so that SQLAlchemy does not ping it again
+        else:
+            how(conn, meta, partial(_ping_cleanly, pool._dialect), ping_after)
     except Exception as error:
         if isinstance(error, exc.DisconnectionError):
             if error.invalidate_pool and pool._invalidate_time < record.starttime:
@@ -44,18 +50,6 @@ def check(pool: Pool, record: Record, meta: Meta, ping_after: float, how: CheckC
             return
         record.invalidate(error)
         raise
-
-
-def _check_server(
-    pool: Pool, record: Record, meta: Meta, ping_after: float, how: CheckConnection
-) -> None:
-    conn = record.dbapi_connection
-    if pool._pre_ping:
-        pool.logger.debug("Pool pre-ping on connection %s", conn)
-        how(conn, meta, partial(_ping, pool._dialect), 0)
-        record.fresh = True  # so that SQLAlchemy does not ping it again
-    else:
-        how(conn, meta, partial(_ping_cleanly, pool._dialect), ping_after)
 
 
 def _check_file(pool: Pool, record: Record) -> None:

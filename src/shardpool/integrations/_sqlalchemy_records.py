@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy.pool
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -58,14 +58,14 @@ class Records(ABC):
         finally:
             if self._retired:
                 self.retire()
-        record = cast(Record, lease.conn)
+        record: Record = lease.conn
         record.lease, record.lender = lease, self
         return record
 
     def take_back(self, record: Record) -> None:
         """End a loan. A record that was lent before the latest `dispose()` is not kept."""
         lease, lender, record.lease, record.lender = record.lease, record.lender, None, None
-        if lease is None or record.inherited:
+        if lease is None or not record.mark[0]:
             return
         if not (record.reusable and lender is self and self._has_room_for(record)):
             record.reusable = False
