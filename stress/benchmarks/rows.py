@@ -17,7 +17,7 @@ class Row(NamedTuple):
     engine: str = "native"
     needs_postgres: bool = False
     imports_cffi: bool = False  # which on 3.13t turns the GIL on, unless PYTHON_GIL=0
-    since: tuple[int, int] = (3, 13)  # the first Python on which its peers run without the GIL
+    since: tuple[int, int] = (3, 13)  # the first Python for which its packages have wheels
 
 
 ROWS = {
