@@ -15,7 +15,7 @@ from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
 from ._runtime.loops import set_max_loops
 from ._runtime.run import run
-from ._threadpool import ThreadPool
+from ._threadpool import ThreadPool, ThreadPoolMetrics
 
 engine: str = _engine_name
 """The engine in use, "native" or "atomics"."""
@@ -36,6 +36,7 @@ __all__ = [
     "Meta",
     "Metrics",
     "Event",
+    "ThreadPoolMetrics",
     "Finding",
     "Sizing",
     "Operation",

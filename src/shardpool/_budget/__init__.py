@@ -3,10 +3,11 @@
 import os
 import sys
 import threading
-from typing import Any, Self
+from typing import Any
 from weakref import WeakValueDictionary
 
 from .._config import count
+from .._copying import NeverCopied
 from .._errors import PoolError
 from .._runtime.process import PerProcess
 from .file import MOST_PLACES, BudgetFile, locate
@@ -27,7 +28,7 @@ _accounts: WeakValueDictionary[str, _Account] = WeakValueDictionary()  # written
 _opening = PerProcess(threading.RLock)
 
 
-class Budget:
+class Budget(NeverCopied):
     """A limit on the connections of all the pools that are given it as `budget=`.
 
     Args:
@@ -66,13 +67,6 @@ class Budget:
 
     def __repr__(self) -> str:
         return f"Budget({self._limit}{'' if self._path is None else f', path={self._path!r}'})"
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        """Itself. Frameworks copy their settings, and a copy would double the limit."""
-        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._path is None:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, limit, seconds
 from .._events import Event
+from .._copying import NeverCopied
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
@@ -30,7 +31,7 @@ _numbers = counter(1)  # `next` is atomic
 _pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
 
 
-class BasePool(Generic[M, R]):
+class BasePool(NeverCopied, Generic[M, R]):
     _manager_type: ClassVar[type[Any]]
     _runner_type: type[R]
 

@@ -9,6 +9,7 @@ from types import EllipsisType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from .._config import Duration
+from .._copying import NeverCopied
 from .._engine import now
 from .._errors import PoolClosed
 from .._flows.lifecycle import resolve_wait
@@ -37,7 +38,7 @@ class _Turns:
         self.period = inf
 
 
-class _Keyed(Generic[K, P]):
+class _Keyed(NeverCopied, Generic[K, P]):
     _pool_type: ClassVar[type[Any]]
 
     def __init__(self, make_pool: Callable[[K], P]) -> None:

@@ -86,7 +86,9 @@ class _Loop(asyncio.SelectorEventLoop):
         await self._cancel_other_tasks()
         await self.shutdown_asyncgens()
         await self._cancel_other_tasks()
-        await self.shutdown_default_executor()
+        # A thread pool ends only after its loops, of which this may be one. `close` dismisses it.
+        if not hasattr(self._default_executor, "_runs_loops"):  # type: ignore[attr-defined]
+            await self.shutdown_default_executor()
 
     async def _cancel_other_tasks(self) -> None:
         if others := asyncio.all_tasks(self) - {asyncio.current_task(self)}:
@@ -124,9 +126,9 @@ class LoopThread:
 
         Call it once, when nobody will call `start()` again.
         """
-        if self._made:
+        if self._made and not self._close_if_threadless():
             self._made[0].may_have_tasks = True
-            self.start().call_soon_threadsafe(self._request_stop)
+            self._made[0].call_soon_threadsafe(self._request_stop)
             self._runner.get().join()
 
     def in_use(self) -> bool:
@@ -140,8 +142,13 @@ class LoopThread:
         if self.loop is not None:
             with suppress(RuntimeError):  # it is closed already
                 self.loop.call_soon_threadsafe(self._request_stop)
-        elif self._made and self._running.acquire(blocking=False):  # it never got a thread
+        elif self._made:
+            self._close_if_threadless()
+
+    def _close_if_threadless(self) -> bool:
+        if threadless := self.loop is None and self._running.acquire(blocking=False):
             self._made[0].close()
+        return threadless
 
     @locked
     def _make(self) -> _Loop:

@@ -5,16 +5,22 @@ import itertools
 import math
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
-from .._config import limit
-from .._runtime.process import this_process
+from .._config import Duration, limit, seconds
+from .._copying import NeverCopied
+from .._runtime.process import PerProcess
+from .future import Call, JobFuture
+from .mapping import BatchedMap, results_of_futures
+from .metrics import ThreadPoolMetrics
+from .settings import Settings
+from .waker import deadline_in
 from .workers import Workers
 
 P = ParamSpec("P")
@@ -25,13 +31,21 @@ _numbers = itertools.count()
 
 # The base class is there for `isinstance`, which `loop.set_default_executor` insists on. None of
 # its machinery is used.
-class ThreadPool(ThreadPoolExecutor):
+class ThreadPool(NeverCopied, ThreadPoolExecutor):
     """A `ThreadPoolExecutor` whose workers each have an event loop as well as a thread.
 
     Functions run on the threads and coroutines on the loops, so a function that blocks never stalls
-    a coroutine. Both start on need. With `max_queue`, submitting a function blocks while that many
-    wait to start, unless the caller is one of this pool's jobs.
+    a coroutine. Both start on need. A job may wait for what it has submitted, on a pool of any size.
+
+    Args:
+        max_queue: Submitting a function blocks while this many jobs wait to start, unless the
+            caller is one of this pool's jobs or is on a running event loop.
+        max_tasks: The most coroutines that run at once, over all the loops.
+        copy_context: Run each function in a copy of its submitter's context variables, as each
+            coroutine always is.
     """
+
+    _runs_loops = True  # so a loop of ours does not wait for it, as its default executor, to end
 
     def __init__(
         self,
@@ -41,6 +55,8 @@ class ThreadPool(ThreadPoolExecutor):
         initargs: Iterable[Any] = (),
         *,
         max_queue: int | None = None,
+        max_tasks: int | None = None,
+        copy_context: bool = False,
     ) -> None:
         self._max_workers = _worker_count(max_workers)
         if initializer is not None:
@@ -49,20 +65,44 @@ class ThreadPool(ThreadPoolExecutor):
             if _is_async(initializer):
                 raise TypeError("initializer must be a plain function: call shardpool.run in it")
             initializer = partial(initializer, *initargs)
-        max_queue = limit("max_queue", max_queue)
-        name = thread_name_prefix or f"ThreadPool-{next(_numbers)}"
-        this_process()
-        self._own_workers = Workers(self._max_workers, name, initializer, max_queue)
+        if copy_context not in (True, False):
+            raise TypeError(f"copy_context must be True or False, not {copy_context!r}")
+        self._copy_context = copy_context
+        self._settings = Settings(
+            size=self._max_workers,
+            name=thread_name_prefix or f"ThreadPool-{next(_numbers)}",
+            initializer=initializer,
+            max_queue=limit("max_queue", max_queue),
+            max_tasks=limit("max_tasks", max_tasks),
+        )
+        self._workers = PerProcess(partial(Workers, self._settings))
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Not `OnCollect`: a forked child, too, must end the workers that it started.
+        if hasattr(self, "_workers") and not is_finalizing():
+            self._workers().dismiss()
 
     @property
-    def _workers(self) -> Workers:
-        this_process()  # in a forked child, this makes the workers start afresh
-        return self._own_workers
+    def name(self) -> str:
+        """What the names of its threads start with, and what the exporters call it."""
+        return self._settings.name
 
-    def __del__(self) -> None:
-        # Not `OnCollect`: a forked child, too, must end the workers that it started.
-        if hasattr(self, "_own_workers"):
-            self._own_workers.dismiss()
+    @property
+    def closed(self) -> bool:
+        """Whether it has been shut down, or broken by its initializer."""
+        return self._settings.closed
+
+    def metrics(self) -> ThreadPoolMetrics:
+        """Its figures in this process."""
+        return self._workers().metrics()
+
+    def _future(self, workers: Workers, call: Call) -> JobFuture:
+        future = JobFuture(workers, call)
+        if _is_async(call[0]):
+            future.is_coroutine = True
+        elif self._copy_context:
+            future.context = copy_context()
+        return future
 
     @overload
     def submit(
@@ -75,9 +115,34 @@ class ThreadPool(ThreadPoolExecutor):
 
         Cancelling a coroutine's future cancels its task, even after it has started.
         """
-        if _is_async(fn):
-            return self._workers.add_coroutine(None, fn, args, kwargs)
-        return self._workers.add_function(None, fn, args, kwargs)
+        workers = self._workers()
+        workers.add(future := self._future(workers, (fn, args, kwargs)), None, None)
+        return future
+
+    @overload
+    def submit_within(
+        self,
+        timeout: Duration | None,
+        fn: Callable[P, Coroutine[Any, Any, T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[T]: ...
+    @overload
+    def submit_within(
+        self, timeout: Duration | None, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[T]: ...
+    def submit_within(
+        self, timeout: Duration | None, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        """Like `submit`, but raise `queue.Full` if `max_queue` leaves no room within `timeout`.
+
+        On a running event loop it does not wait: a full queue raises at once.
+        """
+        deadline = deadline_in(seconds("timeout", timeout, zero=True))
+        workers = self._workers()
+        workers.add(future := self._future(workers, (fn, args, kwargs)), None, deadline)
+        return future
 
     @overload
     def submit_to(
@@ -99,10 +164,11 @@ class ThreadPool(ThreadPoolExecutor):
 
         That worker's functions start in the order given, and so do its coroutines.
         """
-        index = hash(key) % self._max_workers
-        if _is_async(fn):
-            return self._workers.add_coroutine(index, fn, args, kwargs)
-        return self._workers.add_function(index, fn, args, kwargs)
+        workers = self._workers()
+        future = self._future(workers, (fn, args, kwargs))
+        future.key = hash(key)
+        workers.add(future, future.key % self._max_workers, None)
+        return future
 
     @overload
     def broadcast(
@@ -114,7 +180,10 @@ class ThreadPool(ThreadPoolExecutor):
     ) -> list[Future[T]]: ...
     def broadcast(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Run `fn` once on each of the `max_workers` workers, and return a future for each."""
-        return list(self._workers.broadcast(fn, args, kwargs, _is_async(fn)))
+        workers = self._workers()
+        futures = [self._future(workers, (fn, args, kwargs)) for _ in range(self._max_workers)]
+        workers.broadcast(futures)
+        return list(futures)
 
     @overload
     def map(
@@ -142,35 +211,34 @@ class ThreadPool(ThreadPoolExecutor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[Any]:
-        """As `Executor.map`, with Python 3.14's `buffersize` on every version."""
+        """As `Executor.map`, with Python 3.14's `buffersize` on every version.
+
+        `chunksize` has no effect, and none is needed: a free worker takes any item not yet started.
+        """
         buffersize = limit("buffersize", buffersize)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        unsent = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
-        return _results(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
+        deadline = deadline_in(timeout)
+        overridden = getattr(self.submit, "__func__", None) is not _SUBMIT
+        if _is_async(fn) or self._settings.max_queue or overridden:
+            unsent = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            return results_of_futures(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
+        context = copy_context() if self._copy_context else None
+        mapping = BatchedMap(self._workers(), fn, iterables, context, buffersize)
+        return mapping.results(deadline, self)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Accept no more jobs, and end the workers and their loops once the rest are done.
 
         `cancel_futures` cancels the jobs that have not started. `wait` blocks until all has ended.
         """
-        self._workers.close()
+        workers = self._workers()
+        workers.close()
         if cancel_futures:
-            self._workers.cancel_unstarted()
+            workers.withdraw_all()
         if wait:
-            self._workers.join()
+            workers.join()
 
 
-def _results(
-    sent: deque[Future[T]], unsent: Iterator[Future[T]], deadline: float | None
-) -> Iterator[T]:
-    try:
-        while sent:
-            sent.extend(itertools.islice(unsent, 1))
-            sent[0].exception(None if deadline is None else deadline - time.monotonic())
-            yield sent.popleft().result()
-    finally:
-        while sent:
-            sent.popleft().cancel()
+_SUBMIT = ThreadPool.submit  # whoever replaces it, to wrap each job, expects to see a map's too
 
 
 def _is_async(fn: object) -> bool:

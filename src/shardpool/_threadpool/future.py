@@ -1,85 +1,218 @@
-"""A `concurrent.futures.Future` that is cheap to make, and whose cancellation can reach a task.
+"""One call, and its `concurrent.futures.Future`.
 
 A stock future spends most of its time building and entering a `threading.Condition`. This one keeps
-the stock state machine and fields, which `wait` and `as_completed` read, on a lighter condition.
+the stock states and fields, which `wait` and `as_completed` read, under a plain lock. Reading it,
+or waiting for it, takes no lock at all.
 """
 
 import logging
-import threading
 from _thread import RLock
 from collections.abc import Callable
-from concurrent.futures import Future
-from concurrent.futures._base import PENDING
-from typing import Any
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from contextvars import Context
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from .waker import Waker, deadline_in
+
+if TYPE_CHECKING:
+    from .nesting import Family
+    from .threads import PoolThread, Worker
+    from .workers import Workers
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 log = logging.getLogger("shardpool")
-
-
-class _Latch(RLock):  # type: ignore[misc]
-    """As much of a condition as a future uses: it is notified once, when the future settles."""
-
-    _sleepers: tuple[threading.Lock, ...] = ()  # guarded by this lock
-
-    def wait(self, timeout: float | None = None) -> None:
-        if timeout is not None and timeout <= 0:
-            return
-        gate = threading.Lock()
-        gate.acquire()
-        self._sleepers += (gate,)
-        try:
-            self.release()
-            gate.acquire(True, -1 if timeout is None else timeout)
-        finally:
-            self.acquire()
-            if self._sleepers:
-                self._sleepers = tuple(other for other in self._sleepers if other is not gate)
-
-    def notify_all(self) -> None:
-        if sleepers := self._sleepers:
-            self._sleepers = ()
-            for gate in sleepers:
-                gate.release()
 
 
 class JobFuture(Future[Any]):
     """The outcome of one job. That of a coroutine stays pending, so cancellable, until it ends."""
 
-    # Tells the job's loop of a cancellation. Set before the future can be cancelled, and taken
-    # under `_condition`.
+    # These are set before it is queued.
+    ticket = 0  # its place in line
+    family: "Family | None" = None  # if it is a subtask
+    worker: "Worker | None" = None  # the only one that may run it
+    key: int | None = None  # the hash of its key
+    context: Context | None = None  # its own, to run in
+    is_coroutine = False
+    # Tells the job's loop of a cancellation. Set before its task starts, and taken under the lock.
     on_cancel: Callable[["JobFuture"], None] | None = None
 
-    def __init__(self) -> None:
-        self._condition = _Latch()  # type: ignore[assignment]
+    def __init__(self, workers: "Workers", call: Call | None = None) -> None:
+        self._condition = RLock()  # type: ignore[assignment]
         self._state = PENDING
         self._result = None
         self._exception = None
-        self._waiters = []
+        self._waiters = []  # a `Waker` joins and leaves without the lock, in one atomic call
         self._done_callbacks: list[Callable[[Future[Any]], object]] = []
+        self._workers = workers
+        self._call = call  # to take it, under the lock, is to claim the job
 
-    def cancel(self) -> bool:
-        if not super().cancel():
-            return False
+    # Waiting.
+
+    def done(self) -> bool:
+        return self._state not in (PENDING, RUNNING)
+
+    def running(self) -> bool:
+        return self._state == RUNNING
+
+    def cancelled(self) -> bool:
+        return self._state in (CANCELLED, CANCELLED_AND_NOTIFIED)
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._state != FINISHED:
+            self._wait(timeout)
+        if self._exception is None:
+            return self._result
+        try:
+            raise self._exception
+        finally:
+            del self  # the error's traceback keeps this frame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state != FINISHED:
+            self._wait(timeout)
+        return self._exception
+
+    def _wait(self, timeout: float | None) -> None:
+        if not self.done():
+            self._workers.wait_for(self, deadline_in(timeout))
+        if not self.done():
+            raise TimeoutError
+        if self.cancelled():
+            raise CancelledError
+
+    def watch(self, waker: Waker) -> None:
+        self._waiters.append(waker)  # type: ignore[arg-type]
+
+    def unwatch(self, waker: Waker) -> None:
+        self._waiters.remove(waker)  # type: ignore[arg-type]
+
+    # Starting. The job may be met more than once, and only the first to claim it acts.
+
+    @property
+    def unstarted(self) -> bool:
+        return self._call is not None
+
+    def claim(self, state: str = PENDING) -> Call | None:
+        """Take the call and move to `state`, unless it is taken or cancelled."""
         with self._condition:
-            on_cancel, self.on_cancel = self.on_cancel, None
-        if on_cancel is not None:
-            on_cancel(self)
-        return True
+            if self._state == PENDING and (call := self._call) is not None:
+                self._call, self._state = None, state
+                return call
+        self.withdraw()  # in case a signal cut `cancel` short
+        return None
+
+    def run(self, thread: "PoolThread") -> None:
+        if (call := self.claim(RUNNING)) is None:
+            return
+        if self.family is not None or self._workers.backlog is not None:
+            self._workers.dequeue(self)
+        thread.tally.started += 1
+        try:
+            if (context := self.context) is None:
+                self._execute(thread, *call)
+            else:
+                self.context = None
+                context.run(self._execute, thread, *call)
+        except BaseException as escaped:
+            log_escaped(escaped)
+        del self, call  # an error's traceback keeps this frame
+
+    run_awaited = run_one = run
+
+    def _execute(self, thread: "PoolThread", fn: Any, args: Any, kwargs: Any) -> None:
+        try:
+            result = fn(*args, **kwargs)
+            if type(result) is CoroutineType:
+                thread.adopt(self, result)
+                return
+        except BaseException as error:
+            thread.tally.failed += 1
+            self.set_exception(error)
+            del self, fn, args, kwargs
+        else:
+            thread.tally.completed += 1
+            self.set_result(result)
 
     def reopen(self) -> None:
         """Go back from running to pending: the function has turned out to be a coroutine."""
         with self._condition:
             self._state = PENDING
 
-    def fail_unstarted(self, error: BaseException) -> None:
-        if self.set_running_or_notify_cancel():
-            self.set_exception(error)
+    def seal(self) -> bool:
+        """Put it beyond cancelling, and say whether that was in time."""
+        with self._condition:
+            if self._state == PENDING:
+                self._state = RUNNING
+            return self._state == RUNNING
+
+    # Settling. Each writes the state before it reads the waiters, who do the opposite.
+
+    def set_result(self, result: Any) -> None:
+        with self._condition:
+            if self._state not in (RUNNING, PENDING):
+                raise InvalidStateError(f"{self._state}: {self!r}")
+            self._result = result
+            self._state = FINISHED
+            if self._waiters:
+                for waiter in self._waiters.copy():
+                    waiter.add_result(self)
+        if self._done_callbacks:
+            self._invoke_callbacks()  # type: ignore[attr-defined]
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        with self._condition:
+            if self.done():
+                raise InvalidStateError(f"{self._state}: {self!r}")
+            self._exception = exception
+            self._state = FINISHED
+            for waiter in self._waiters.copy():
+                waiter.add_exception(self)
+        self._invoke_callbacks()  # type: ignore[attr-defined]
+
+    def cancel(self) -> bool:
+        with self._condition:
+            if self._state != PENDING:
+                return self.cancelled()
+            self._state = CANCELLED
+            on_cancel, self.on_cancel = self.on_cancel, None
+        try:
+            self.withdraw()
+            if on_cancel is not None:
+                on_cancel(self)
+        finally:
+            for waiter in self._waiters.copy():
+                if isinstance(waiter, Waker):  # the others hear of it when the job has ended
+                    waiter.ring()
+        self._invoke_callbacks()  # type: ignore[attr-defined]
+        return True
 
     def cancel_and_notify(self) -> None:
-        """Cancel, and tell `wait` and `as_completed`, which `cancel` alone does not."""
+        """Cancel, and tell `wait` and `as_completed` that the job has ended."""
         try:
-            super().cancel()
+            self.cancel()
         finally:
-            self.set_running_or_notify_cancel()
+            with self._condition:
+                if self._state == CANCELLED:
+                    self._state = CANCELLED_AND_NOTIFIED
+                    for waiter in self._waiters.copy():
+                        waiter.add_cancelled(self)
+
+    def withdraw(self, error: BaseException | None = None) -> bool:
+        """If the job has not started, cancel it or fail it with `error`, and say so."""
+        with self._condition:
+            call, self._call = self._call, None
+            if call is None:
+                return False
+        failing = error is not None and self.seal()
+        self._workers.dropped(self, 1, failing)
+        if failing:
+            self.set_exception(error)
+        else:
+            self.cancel_and_notify()
+        return True
 
 
 def log_escaped(error: BaseException) -> None:

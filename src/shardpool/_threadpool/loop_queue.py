@@ -7,51 +7,61 @@ only after its task has ended, except that a cancelled one reads as cancelled at
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from contextvars import Context, copy_context
+from collections.abc import Coroutine
+from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._engine import Tally
 from .._runtime.loop_thread import LoopThread
 from .future import JobFuture, log_escaped
+from .task_limit import TaskLimit
+from .waker import Waker
 
-_Job = tuple[JobFuture, Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+if TYPE_CHECKING:
+    from .workers import Workers
+
+_Start = tuple[JobFuture, Coroutine[Any, Any, Any], Context]
 
 _BATCH = 128  # tasks started before the loop gets a turn
 _EAGER = {"eager_start": True} if sys.version_info >= (3, 12) else {}  # spares two turns
 
 
 class LoopQueue:
-    def __init__(self, loop_thread: LoopThread) -> None:
+    def __init__(self, workers: "Workers", loop_thread: LoopThread, limit: TaskLimit | None):
+        self._workers = workers
         self._loop_thread = loop_thread
-        # Appended to under the workers' lock, and popped by anyone.
-        self._unstarted: deque[_Job] = deque()
-        # Whether someone is yet to look at `_unstarted`: at first `open`, later the loop.
+        self._limit = limit
+        self.unstarted: deque[JobFuture] = deque()  # appended to under the workers' lock
+        # Whether someone is yet to look at `unstarted`: at first `open`, later the loop.
         # Givers write it under the workers' lock. The loop clears it only on finding no job, lest
         # batches multiply, and then looks again, so no job is missed by both.
         self._look_due = True
-        # Added by whoever gives the job, given its task by the loop, removed by whoever settles it.
-        self.unsettled: dict[JobFuture, asyncio.Task[Any] | None] = {}
         self._inherited = False  # set by the fork hook
+        # The loop writes the rest.
+        self.tally = Tally()
+        self._adopted: deque[_Start] = deque()  # coroutines that functions returned
+        self._tasks: dict[JobFuture, asyncio.Task[Any] | None] = {}  # None during a first step
+        self._awaits_place = False  # under `max_tasks`
+        self._finishing: Waker | None = None  # to ring when nothing is left
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.unstarted or self._tasks or self._adopted)
 
     # Under the workers' lock.
 
-    def add(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> JobFuture:
+    def add(self, future: JobFuture) -> None:
         loop = self._loop_thread.start()
-        future = JobFuture()
         future.on_cancel = self._interrupt
-        self.unsettled[future] = None
-        self._unstarted.append((future, copy_context(), fn, args, kwargs))
+        self.unstarted.append(future)
         if not self._look_due:
             self._wake(loop)
-        return future
 
     def open(self) -> None:
         """Let coroutines start, now that the worker's initializer has run."""
         self._look_due = False
-        if self._unstarted:
+        if self.unstarted:
             self._wake(self._loop_thread.start())
 
     def _wake(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -62,10 +72,9 @@ class LoopQueue:
             self._look_due = False
             raise
 
-    # On the worker's thread.
+    # On the worker's thread, or its spare's.
 
-    def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any]) -> None:
-        """Finish the running `future` with the coroutine that its function returned."""
+    def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context) -> None:
         try:
             loop = self._loop_thread.start()
         except BaseException:
@@ -73,29 +82,28 @@ class LoopQueue:
             raise
         future.on_cancel = self._interrupt
         future.reopen()
-        loop.call_soon_threadsafe(self._start_task, future, coro, copy_context())
+        loop.call_soon_threadsafe(self._start_adopted, (future, coro, context))
 
     def finish(self) -> None:
         """Wait for every coroutine. No more may be given."""
         if loop := self._loop_thread.loop:
-            ended = JobFuture()
+            ended = Waker()
             loop.call_soon_threadsafe(self._report_end, ended)
-            ended.result()
+            ended.sleep()
 
     # On any thread.
 
-    def withdraw(self) -> Iterator[JobFuture]:
-        """Take back the coroutines that have not started."""
-        while True:
-            try:
-                future = self._unstarted.popleft()[0]
-            except IndexError:
-                return
-            del self.unsettled[future]
-            yield future
-
     def disown(self) -> None:
         self._inherited = True
+
+    def oldest_ticket(self) -> int:
+        try:
+            return 0 if self._adopted else self.unstarted[0].ticket
+        except IndexError:
+            return 0
+
+    def grant(self) -> None:
+        self._loop_thread.start().call_soon_threadsafe(self._use_granted_place)
 
     def _interrupt(self, future: JobFuture) -> None:
         if not self._inherited:
@@ -108,41 +116,67 @@ class LoopQueue:
 
     def _start_batch(self) -> None:
         for _ in range(_BATCH):
-            try:
-                job = self._unstarted.popleft()
-            except IndexError:
+            if not (self.unstarted or self._adopted):
                 self._look_due = False
-                if not self._unstarted:
+                if not self.unstarted:
+                    self._ring_if_finished()
                     return
                 break
-            self._start(*job)
+            if not self._take_place():
+                return
+            self._start_next()
         self._look_due = True
         asyncio.get_running_loop().call_soon(self._start_batch)
 
-    def _start(
-        self,
-        future: JobFuture,
-        context: Context,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        try:
-            self._start_task(future, fn(*args, **kwargs), context)
-        except BaseException as error:
-            self._start_task(future, _raise(error), context)
+    def _start_adopted(self, start: _Start) -> None:
+        self._adopted.append(start)
+        if self._take_place():
+            self._start_next()
+
+    def _take_place(self) -> bool:
+        if self._limit is not None and not self._awaits_place:
+            self._awaits_place = not self._limit.acquire(self)
+        return not self._awaits_place
+
+    def _use_granted_place(self) -> None:
+        self._awaits_place = False
+        self._start_next()
+        self._start_batch()
+
+    def _start_next(self) -> None:
+        """Use the place that has been taken, or give it back."""
+        if self._adopted:
+            self._start_task(*self._adopted.popleft())
+        elif self.unstarted and (call := (future := self.unstarted.popleft()).claim()):
+            if self._workers.backlog is not None:
+                self._workers.dequeue(future)
+            self.tally.started += 1
+            context, future.context = future.context, None
+            assert context is not None
+            fn, args, kwargs = call
+            try:
+                coro = fn(*args, **kwargs)
+            except BaseException as error:
+                coro = _raise(error)
+            self._start_task(future, coro, context)
+        elif self._limit is not None:
+            self._limit.release()
 
     def _start_task(
         self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context
     ) -> None:
         cancelled = future.cancelled()
         options = {} if cancelled else _EAGER
+        self._tasks[future] = None
         task: Any = asyncio.Task.__new__(asyncio.Task)
         try:
             task.__init__(coro, loop=self._loop_thread.loop, context=context, **options)
         except (SystemExit, KeyboardInterrupt):
             pass  # asyncio lets these out of an eager first step, after storing them in the task
-        self.unsettled[future] = task
+        except TypeError as error:  # it only claimed to be a coroutine function
+            self._start_task(future, _raise(error), context)
+            return
+        self._tasks[future] = task
         if task.done():
             context.run(self._settle, future, task)
             return
@@ -151,33 +185,39 @@ class LoopQueue:
             task.cancel()  # before its first step, so none of it runs
 
     def _cancel_task(self, future: JobFuture) -> None:
-        if task := self.unsettled.get(future):
+        if task := self._tasks.get(future):
             task.cancel()
 
     def _settle(self, future: JobFuture, task: asyncio.Task[Any]) -> None:
-        del self.unsettled[future]
+        del self._tasks[future]
         future.on_cancel = None
         try:
-            if task.cancelled():
+            if task.cancelled() or not future.seal():
+                self.tally.cancelled += 1
                 future.cancel_and_notify()
-            elif future.set_running_or_notify_cancel():
-                if (error := task.exception()) is None:
-                    future.set_result(task.result())
-                else:
-                    future.set_exception(error)
+            elif (error := task.exception()) is None:
+                self.tally.completed += 1
+                future.set_result(task.result())
+            else:
+                self.tally.failed += 1
+                future.set_exception(error)
         except BaseException as escaped:
             log_escaped(escaped)
+        if self._limit is not None:
+            self._limit.release()
+        self._ring_if_finished()
 
-    def _report_end(self, ended: JobFuture) -> None:
+    def _report_end(self, ended: Waker) -> None:
         # Callbacks, not a task, which a coroutine that cancels `all_tasks()` would hit.
+        self._finishing = ended
         if not self._look_due:  # a signal may have cut `_wake` short
             self._start_batch()
-        tasks = [task for task in self.unsettled.copy().values() if task is not None]
-        if tasks or self._unstarted:
-            waiting = asyncio.gather(*tasks, return_exceptions=True)
-            waiting.add_done_callback(lambda _: self._report_end(ended))
-        else:
-            ended.set_result(None)
+        self._ring_if_finished()
+
+    def _ring_if_finished(self) -> None:
+        # While it awaits a place, it must stay to pass that on.
+        if self._finishing is not None and not self.busy and not self._awaits_place:
+            self._finishing.ring()
 
 
 async def _raise(error: BaseException) -> None:

@@ -12,7 +12,7 @@ class Member(Protocol):
 
     def join(self) -> None: ...
 
-    def forget_inherited(self) -> None: ...
+    def disown(self) -> None: ...
 
 
 # Any thread adds, discards or copies, each in one atomic call.
@@ -40,10 +40,11 @@ def _finish_at_exit() -> None:
 
 
 def _forget_inherited() -> None:
-    global exiting
+    global exiting, _living_workers
     exiting = False
     for workers in _living():
-        workers.forget_inherited()
+        workers.disown()
+    _living_workers = set()
 
 
 # `atexit` is too late: it runs after the interpreter has waited for the workers.

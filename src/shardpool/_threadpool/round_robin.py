@@ -32,7 +32,7 @@ class RoundRobin:
         self._burst += 1
         self._left -= 1
         if self._left <= 0:
-            if len(queues) < self._size and (not queues or queues[0].unsettled):
+            if len(queues) < self._size and (not queues or queues[0].busy):
                 queues.appendleft(queue_of(len(queues)))
             queues.rotate(-1)
             self._left = min(self._burst // (2 * self._size), _LONGEST_TURN)

@@ -1,341 +1,315 @@
-"""A thread pool's workers, and the functions that wait for them.
+"""One process's part of a thread pool: it accepts jobs, counts them, and ends the threads.
 
-Every job that is accepted settles. A function never waits while a worker that may run it is free
-or could be started. Nothing here refers to the `ThreadPool`, so that it can be collected.
-
-A busy worker takes its next function without the lock. Idle workers are woken one at a time, each
-waking the next if work is left, so a burst of small functions costs few wake-ups. Steps under the
-lock are ordered so that a signal between two of them costs at most a needless wake-up.
+Every job that is accepted settles. Nothing here refers to the `ThreadPool`, so that it can be
+collected. One lock guards this object and its parts. It is re-entrant, because a finalizer or a
+signal handler may submit, or shut down, in the middle of a submit.
 """
 
+import asyncio
+import logging
+import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from concurrent.futures.thread import BrokenThreadPool
-from contextvars import Context
-from itertools import filterfalse
-from queue import SimpleQueue
-from types import CoroutineType
+from contextvars import copy_context
 from typing import Any
 
+from .._engine import Tally
 from .._runtime.locked import locked
-from .._runtime.loop_thread import LoopThread
-from .._runtime.loops import current_loop_thread, new_loop_thread, private_loop
-from .._runtime.lost_threads import safe_to_lose
-from .._runtime.process import keep_forever
+from .._runtime.loops import current_loop_thread
+from .._runtime.process import keep_forever, this_process
 from . import registry
+from .backlog import Backlog
+from .batch import Batch
+from .crew import Crew
 from .future import JobFuture, log, log_escaped
 from .loop_queue import LoopQueue
+from .metrics import ThreadPoolMetrics
+from .nesting import Nesting
 from .round_robin import RoundRobin
-
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-_Job = tuple[int, JobFuture, Function, Args, Kwargs]  # the number is its place in line
-
-
-class _Worker:
-    def __init__(self, index: int, name: str, work: Callable[["_Worker"], None]) -> None:
-        self.index = index
-        self.thread = threading.Thread(target=work, args=(self,), name=name, daemon=False)
-        self.loop_thread = new_loop_thread(f"{name}-loop")
-        self.loop_queue = LoopQueue(self.loop_thread)
-        self.inbox: deque[_Job] = deque()  # functions for it alone; used like the shared queue
-        self.waker: SimpleQueue[None] = SimpleQueue()  # it sleeps on this; anyone may ring
+from .settings import Settings
+from .spares import Spares
+from .threads import Job, PoolThread, current
+from .waker import Waker, released
 
 
 class Workers:
-    def __init__(
-        self, size: int, name: str, initializer: Callable[[], object] | None, max_queue: int | None
-    ) -> None:
-        self._size = size
-        self._name = name
-        self._initializer = initializer
-        self._max_queue = max_queue
-        # Each of these is only ever set, and a submit reads them under the lock.
-        self._closed = False
-        self._broken_by: BaseException | None = None
-        self._start_empty()
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._mark = this_process()
+        self.lock = self._lock = lock = threading.RLock()
+        self.crew = Crew(self, lock)
+        self.spares = Spares(self)
+        self.nesting = Nesting(self, lock)
+        self.backlog = Backlog(settings.max_queue, settings, lock) if settings.max_queue else None
+        self._round_robin = RoundRobin(settings.size)
+        self._batches: set[Batch] = set()  # those that have runners
+        self._submitted = 0
+        self._rejected = 0
+        self._tally = Tally()  # of jobs that never ran, and of spares that have ended
         registry.register(self)
 
-    def _start_empty(self) -> None:
-        # Re-entrant, because a finalizer may submit. It guards every write below, except pops from
-        # the queue, which anyone may make. Only workers, which get no signals, use a plain `with`.
-        self._lock = threading.RLock()
-        self._queue: deque[_Job] = deque()
-        self._tickets = 0
-        self._workers: dict[int, _Worker] = {}  # only grows
-        self._loop_threads: set[LoopThread] = set()  # theirs
-        self._starting: set[_Worker] = set()  # yet to look for their first function
-        self._idle: dict[_Worker, None] = {}  # the last to fall asleep comes last
-        self._called: _Worker | None = None  # woken for the queue, and yet to look at it
-        self._round_robin = RoundRobin(self._size)
-        self._backlog: set[Future[Any]] = set()  # with `max_queue`: functions yet to start
-        self._room = threading.Condition(self._lock)
+    def is_own(self) -> bool:
+        """False in a forked child."""
+        return bool(self._mark[0])
 
     # Accepting jobs. `index` names a worker, and None means any.
 
     @locked
-    def add_function(
-        self, index: int | None, fn: Function, args: Args, kwargs: Kwargs
-    ) -> JobFuture:
-        future = JobFuture()
-        if self._max_queue is not None:
-            self._wait_for_room(self._max_queue)
-        self._check_open()
-        self._enqueue(index, future, fn, args, kwargs)
-        return future
+    def add(self, future: JobFuture, index: int | None, deadline: float | None) -> None:
+        if self.backlog is not None:
+            self._wait_for_room(self.backlog, future, deadline)
+        if self.settings.closed or registry.exiting:
+            raise self._refusal()
+        self._enqueue(future, index)
+        # Only a signal handler's shutdown can have come between, and it may have ended the workers.
+        if self.settings.closed and future.withdraw():
+            raise self._refusal()
 
     @locked
-    def add_coroutine(
-        self, index: int | None, fn: Function, args: Args, kwargs: Kwargs
-    ) -> JobFuture:
-        self._check_open()
-        loop_queue = (
-            self._round_robin.next(self._loop_queue) if index is None else self._loop_queue(index)
-        )
-        return loop_queue.add(fn, args, kwargs)
-
-    @locked
-    def broadcast(
-        self, fn: Function, args: Args, kwargs: Kwargs, is_async: bool
-    ) -> list[JobFuture]:
-        if self._max_queue is not None and not is_async:
-            self._wait_for_room(self._max_queue)
-        self._check_open()
-        # Start everything first, so that a failure to start leaves no job behind.
-        workers = [self._worker(index) for index in range(self._size)]
-        if is_async:
-            for worker in workers:
+    def broadcast(self, futures: list[JobFuture]) -> None:
+        if self.backlog is not None:
+            self._wait_for_room(self.backlog, futures[0], None)
+        if self.settings.closed or registry.exiting:
+            raise self._refusal()
+        for index, future in enumerate(futures):  # first, so that a failure leaves no job behind
+            worker = self.crew.worker(index)
+            if future.is_coroutine:
                 worker.loop_thread.start()
-            return [worker.loop_queue.add(fn, args, kwargs) for worker in workers]
-        futures = [JobFuture() for _ in workers]
         for index, future in enumerate(futures):
-            self._enqueue(index, future, fn, args, kwargs)
-        return futures
+            self._enqueue(future, index)
+        if self.settings.closed and sum(future.withdraw() for future in futures):  # as in `add`
+            raise self._refusal()
 
-    def _check_open(self) -> None:
-        if self._broken_by is not None:
-            raise self._broken_error()
-        if registry.exiting:
-            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        if self._closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+    @locked
+    def add_items(self, batch: Batch, items: list[Any]) -> None:
+        if self.settings.closed or registry.exiting or not self._mark[0]:
+            raise self._refusal()
+        if (wanted := self.settings.size - batch.runners) > 0:
+            self._batches.add(batch)
+            batch.ticket = self._submitted
+            for _ in range(min(wanted, len(items))):
+                self.crew.staff(1)
+                batch.runners += 1
+                self.crew.queue.append(batch)
+        self._submitted += len(items)
+        batch.extend(items)
+        if batch.family is not None:
+            self._offer_to_family(batch)
+        if self.settings.closed:  # as in `add`
+            batch.withdraw()
+            raise self._refusal()
 
-    def _enqueue(
-        self, index: int | None, future: JobFuture, fn: Function, args: Args, kwargs: Kwargs
-    ) -> None:
-        # A worker is found first, because that can fail. It cannot look until we unlock.
-        if index is None:
-            line = self._queue
-            self._staff(len(line) + 1)
+    def _enqueue(self, future: JobFuture, index: int | None) -> None:
+        # A thread is found first, because that can fail.
+        future.ticket = self._submitted
+        if (family := self.nesting.callers_family()) is not None:
+            future.family = family
+        if future.is_coroutine:
+            self._enqueue_coroutine(future, index)
+        elif index is None:
+            self.crew.staff(1)
+            self.crew.queue.append(future)
+            if family is not None:
+                self._offer_to_family(future)
         else:
-            worker = self._worker(index)
-            line = worker.inbox
-            if worker in self._idle:
-                worker.waker.put(None)
-                self._idle.pop(worker, None)
-        self._tickets += 1
-        line.append((self._tickets, future, fn, args, kwargs))
-        if self._max_queue is not None:
-            self._backlog.add(future)
-            future.on_cancel = self._leave_backlog
+            future.worker = worker = self.crew.worker(index)
+            self.crew.call(worker)
+            worker.inbox.append(future)
+        self._submitted += 1
+        if self.backlog is not None and (self.settings.max_tasks or not future.is_coroutine):
+            if future.unstarted:  # else it has been to `dequeue`, or is on its way
+                self.backlog.add(future)
+
+    def _enqueue_coroutine(self, future: JobFuture, index: int | None) -> None:
+        future.context = copy_context()
+        if future.family is not None:
+            future.family.extend_to(future.context)
+        if index is None:
+            self._round_robin.next(self._loop_queue).add(future)
+        else:
+            self._loop_queue(index).add(future)
 
     def _loop_queue(self, index: int) -> LoopQueue:
-        return self._worker(index).loop_queue
+        return self.crew.worker(index).loop_queue
 
-    # Back-pressure.
+    def _offer_to_family(self, job: Job) -> None:
+        assert job.family is not None
+        if job.unstarted:
+            job.family.queued[job] = None
+            if self.nesting.waits and not self.crew.has_free_worker():
+                self.nesting.ring_waiters(job.family)
 
-    def _wait_for_room(self, max_queue: int) -> None:
-        try:
-            while len(self._backlog) >= max_queue and not self._closed and not self._is_inside():
-                self._room.wait()
-        except BaseException:
-            self._room.notify()  # the room may have been meant for us
-            raise
+    def _wait_for_room(self, backlog: Backlog, future: JobFuture, deadline: float | None) -> None:
+        """One who must not block goes past the limit, or with a deadline is refused at once."""
+        if future.is_coroutine and (deadline is None or self.settings.max_tasks is None):
+            return
+        on_loop = asyncio._get_running_loop() is not None
+        if deadline is None and (on_loop or self._is_inside()):
+            return
+        if not backlog.wait_for_room(0 if on_loop else deadline):
+            self._rejected += 1
+            name, limit = self.settings.name, self.settings.max_queue
+            raise queue.Full(f"{name} has no room: max_queue={limit} jobs are waiting to start")
 
-    @locked
-    def _leave_backlog(self, future: JobFuture) -> None:
-        self._backlog.discard(future)
-        self._room.notify()
+    def _refusal(self) -> RuntimeError:
+        self._rejected += 1
+        return self.settings.refusal()
 
     def _is_inside(self) -> bool:
-        """Whether the caller is one of our workers, or on one's loop."""
-        return current_loop_thread() in self._loop_threads
+        """Whether the caller is one of our threads, or on a worker's loop."""
+        if (thread := current.thread) is not None:
+            return thread.workers is self
+        own = current_loop_thread()
+        return own is not None and any(w.loop_thread is own for w in self.crew.members.copy().values())
 
-    # Finding workers, under the lock.
-
-    def _staff(self, queued: int) -> None:
-        """See that a worker is on its way to the queue, and start one if there are too few."""
-        if self._called is None and self._idle:
-            worker = next(reversed(self._idle))
-            worker.waker.put(None)
-            self._called = worker
-            self._idle.pop(worker, None)
-        if len(self._workers) < self._size:
-            free = len(self._idle) + len(self._starting) + (self._called is not None)
-            if queued > free:
-                self._worker(next(filterfalse(self._workers.__contains__, range(self._size))))
-
-    def _worker(self, index: int) -> _Worker:
-        if index not in self._workers:
-            worker = _Worker(index, f"{self._name}_{index}", self._work)
-            Context().run(worker.thread.start)
-            self._loop_threads.add(worker.loop_thread)
-            # If a signal or a finalizer keeps it from being listed, its thread ends at once.
-            if self._workers.setdefault(index, worker) is worker:
-                self._starting.add(worker)
-        return self._workers[index]
+    # What jobs and threads report.
 
     @locked
-    def _employs(self, worker: _Worker) -> bool:
-        return self._workers.get(worker.index) is worker
+    def dequeue(self, job: Job) -> None:
+        """The job has started or been dropped, perhaps while it still stands in line."""
+        if self.backlog is not None:
+            self.backlog.discard(job)
+        if job.family is not None and not job.unstarted:
+            job.family.queued.pop(job, None)
+            line = self.crew.queue if job.worker is None else job.worker.inbox
+            try:
+                while not line[-1].unstarted:  # or a recursive job would fill the queue with these
+                    if isinstance(spent := line.pop(), Batch):
+                        self.leave_batch(spent)
+            except IndexError:
+                pass
 
-    # A worker's life.
+    @locked
+    def leave_batch(self, batch: Batch) -> bool:
+        """Give up one runner's place, unless more items have come."""
+        if batch.unstarted:
+            return False
+        batch.runners -= 1
+        if not batch.runners:
+            self._batches.discard(batch)
+        if batch.family is not None:
+            batch.family.queued.pop(batch, None)
+        return True
 
-    @safe_to_lose()
-    def _work(self, worker: _Worker) -> None:
-        if not self._employs(worker):
+    @locked
+    def dropped(self, job: Job, count: int, failed: bool) -> None:
+        self._tally.started += count
+        self._tally.failed += count if failed else 0
+        self._tally.cancelled += 0 if failed else count
+        self.dequeue(job)
+
+    def keep_counts(self, tally: Tally) -> None:
+        self._tally = total([self._tally, tally])
+
+    def wait_for(self, job: Job, deadline: float | None) -> None:
+        """Return when the job is done, or at the deadline."""
+        for worker in self.crew.napping:
+            worker.waker.ring()
+        thread = None if job.family is None else current.thread
+        if thread is not None and thread.family is job.family and self.is_own():
+            self.nesting.wait(thread, job, deadline)
             return
-        with private_loop(worker.loop_thread):
-            self._initialize(worker)
-            while job := self._wait_for_job(worker):
-                while job:
-                    self._run(worker, job)
-                    del job
-                    job = self._take(worker)
-            if self._employs(worker):  # else a job forked, and this is the child
-                worker.loop_queue.finish()
-
-    def _initialize(self, worker: _Worker) -> None:
+        job.watch(waker := Waker())
         try:
-            if self._initializer is not None:
-                self._initializer()
+            while not job.done() and waker.sleep(deadline):
+                pass
+        finally:
+            job.unwatch(waker)
+
+    def initialize(self, thread: PoolThread) -> None:
+        current.thread = thread
+        try:
+            if self.settings.initializer is not None:
+                self.settings.initializer()
         except BaseException as error:
             self._break(error)
-        else:
-            with self._lock:
-                worker.loop_queue.open()
+        thread.context = copy_context()
 
-    def _wait_for_job(self, worker: _Worker) -> _Job | None:
-        """Return the worker's next function, or None when it is to end."""
-        while True:
-            with self._lock:
-                if self._workers.get(worker.index) is not worker:
-                    return None
-                self._starting.discard(worker)
-                if self._called is worker:
-                    self._called = None
-                self._idle[worker] = None  # before looking, in case a finalizer submits just after
-                job = self._take(worker)
-                if job or self._closed:
-                    self._leave_idle(worker)
-                    return job
-            worker.waker.get()
-
-    def _leave_idle(self, worker: _Worker) -> None:
-        self._idle.pop(worker, None)
-        if self._called is worker:
-            self._called = None
-        if queued := len(self._queue):
-            try:
-                self._staff(queued)
-            except RuntimeError:  # no thread to be had, so the present ones must do
-                pass
-
-    def _take(self, worker: _Worker) -> _Job | None:
-        """Pop the oldest function that this worker may run."""
-        inbox, queue = worker.inbox, self._queue
-        while inbox or queue:
-            try:
-                if inbox and not (queue and queue[0][0] < inbox[0][0]):
-                    return inbox.popleft()
-                return queue.popleft()
-            except IndexError:  # someone else was quicker
-                pass
-        return None
-
-    def _run(self, worker: _Worker, job: _Job) -> None:
-        _, future, fn, args, kwargs = job
-        try:
-            if self._max_queue is not None:
-                self._leave_backlog(future)
-            if not future.set_running_or_notify_cancel():
-                return
-            try:
-                result = fn(*args, **kwargs)
-                if type(result) is CoroutineType:
-                    worker.loop_queue.adopt(future, result)
-                    return
-            except BaseException as error:
-                future.set_exception(error)
-                # The error's traceback keeps this frame.
-                del job, future, fn, args, kwargs
-            else:
-                future.set_result(result)
-        except BaseException as escaped:
-            log_escaped(escaped)
+    @locked
+    def metrics(self) -> ThreadPoolMetrics:
+        members, spares = list(self.crew.members.values()), list(self.spares.living)
+        counters = [*members, *spares, *(worker.loop_queue for worker in members)]
+        counts = total([self._tally, *(each.tally for each in counters)])
+        return ThreadPoolMetrics(
+            queued=max(0, self._submitted - counts.started),
+            running=max(0, counts.started - counts.completed - counts.failed - counts.cancelled),
+            workers=len(members) - self.crew.ended,
+            idle_workers=self.crew.count_free(),
+            spare_threads=len(spares),
+            max_workers=self.settings.size,
+            submitted=self._submitted,
+            completed=counts.completed,
+            failed=counts.failed,
+            cancelled=counts.cancelled,
+            rejected=self._rejected,
+        )
 
     # Ending.
 
+    def _threads(self) -> set[PoolThread]:
+        return {*self.crew.members.copy().values(), *self.spares.living.copy()}
+
     def dismiss(self) -> None:
-        """Have the workers end once the work is done. It takes no lock, so a finalizer may call."""
-        self._closed = True
-        for worker in self._workers.copy().values():
-            worker.waker.put(None)
+        """Have the threads end once the work is done. It takes no lock, so a finalizer may call."""
+        self.settings.closed = True
+        for thread in self._threads():
+            thread.waker.ring()
 
     @locked
     def close(self) -> None:
         self.dismiss()
-        self._room.notify_all()
+        if self.backlog is not None:
+            self.backlog.ring()
 
-    def cancel_unstarted(self) -> None:
-        for future in self._withdraw():
-            future.cancel_and_notify()
+    def withdraw_all(self) -> None:
+        """Cancel the jobs that have not started, or in a broken pool fail them. Close it first."""
+        jobs: list[Job] = [*self.crew.queue.copy(), *self._batches.copy()]
+        for worker in self.crew.members.copy().values():
+            jobs += [*worker.inbox.copy(), *worker.loop_queue.unstarted.copy()]
+        for job in jobs:
+            if self.settings.broken_by is None:
+                job.withdraw()
+            else:
+                try:
+                    job.withdraw(self.settings.refusal())
+                except BaseException as escaped:
+                    log_escaped(escaped)
 
     def join(self) -> None:
         if self._is_inside():
             raise RuntimeError(
                 "a job cannot wait for its own thread pool: use shutdown(wait=False)"
             )
-        joined = 0
-        # A worker may start another while functions are left.
-        while len(workers := self._workers.copy()) > joined:
-            for worker in workers.values():
-                worker.thread.join()
-            joined = len(workers)
-
-    def _withdraw(self) -> Iterator[JobFuture]:
-        """Take back the jobs that have not started, one at a time. Call it after `close`."""
-        for worker in self._workers.copy().values():
-            while job := self._take(worker):
-                yield job[1]
-            yield from worker.loop_queue.withdraw()
+        joined: set[PoolThread] = set()
+        with released(self._lock):  # a signal handler may have interrupted a submit
+            while threads := self._threads() - joined:  # one may start another meanwhile
+                for each in threads:
+                    each.thread.join()
+                joined |= threads
 
     def _break(self, error: BaseException) -> None:
-        log.error("%s is broken: its initializer raised %s", self._name, type(error).__name__)
         with self._lock:
-            self._broken_by = error
+            self.settings.broken_by = error
             self.close()
-        for future in self._withdraw():
-            try:
-                future.fail_unstarted(self._broken_error())
-            except BaseException as escaped:
-                log_escaped(escaped)
+        log.error("%s is broken: its initializer raised %s", self.settings.name, type(error).__name__)
+        logging.getLogger("concurrent.futures").critical("Exception in initializer:", exc_info=error)
+        self.withdraw_all()
 
-    def _broken_error(self) -> BrokenThreadPool:
-        error = BrokenThreadPool(
-            f"{self._name} is not usable: its initializer raised {type(self._broken_by).__name__}"
-        )
-        error.__cause__ = self._broken_by
-        return error
+    def disown(self) -> None:
+        """In a forked child: run none of the parent's jobs, and finalize none."""
+        inboxes = [worker.inbox for worker in self.crew.members.values()]
+        keep_forever((self, self.crew.queue, inboxes, self._batches))
+        self.lock = self._lock = threading.RLock()
+        self.backlog, self._batches = None, set()
+        self.crew.disown()
+        if (thread := current.thread) is not None and thread.workers is self:
+            for job in thread.stack:
+                if isinstance(job, Batch):  # whose item has forked
+                    job.unwatch()
+                    job.withdraw()
 
-    def forget_inherited(self) -> None:
-        """In a forked child: leave the parent's workers and jobs untouched, and start afresh."""
-        keep_forever(vars(self).copy())
-        for worker in self._workers.values():
-            keep_forever(worker.inbox)
-            worker.inbox = deque()  # it may be the thread that forked
-            worker.loop_queue.disown()
-        self._start_empty()
+
+def total(tallies: list[Tally]) -> Tally:
+    summed = Tally()
+    for name in ("completed", "failed", "cancelled", "started"):  # so no end lacks its start
+        setattr(summed, name, sum(getattr(tally, name) for tally in tallies))
+    return summed

@@ -48,7 +48,7 @@ load_globals(void)
 static PyTypeObject *types[] = {
     &ConnectionType, &FlagsType, &RingType, &WaitQueueType, &WaiterType, &WakerType, &ShardType,
     &LeaseType, &BlockingLeaseType, &PoolType, &BlockingPoolType, &DoneType, &CallType,
-    &AcquiringType, NULL,
+    &AcquiringType, &BatchType, &TallyType, NULL,
 };
 
 static int

@@ -5,6 +5,7 @@ writes are sequentially consistent, both of which free-threaded CPython provides
 """
 
 from .awaiting import AcquiringBase
+from .batch import BatchBase, Tally
 from .clock import advance_clock, now
 from .connection import ConnectionBase, SharedFlags
 from .lease import BlockingLeaseBase, LeaseBase
@@ -16,6 +17,7 @@ from .waiter import ThreadWaker, WaiterBase
 
 __all__ = [
     "AcquiringBase",
+    "BatchBase",
     "BlockingLeaseBase",
     "BlockingPoolBase",
     "ConnectionBase",
@@ -24,6 +26,7 @@ __all__ = [
     "Ring",
     "ShardBase",
     "SharedFlags",
+    "Tally",
     "ThreadWaker",
     "WaitQueue",
     "WaiterBase",

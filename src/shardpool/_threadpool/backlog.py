@@ -1,0 +1,51 @@
+"""`max_queue`: the jobs that wait to start, and the callers who wait for room among them."""
+
+import threading
+
+from .future import JobFuture
+from .settings import Settings
+from .waker import Waker, released
+
+
+class Backlog:
+    """Guarded by the workers' lock."""
+
+    def __init__(self, limit: int, settings: Settings, lock: threading.RLock) -> None:
+        self._limit = limit
+        self._settings = settings
+        self._lock = lock
+        self._jobs: set[object] = set()
+        self._blocked: list[Waker] = []  # the oldest is rung, and rings the next as it leaves
+
+    def add(self, job: JobFuture) -> None:
+        self._jobs.add(job)
+
+    def discard(self, job: object) -> None:
+        self._jobs.discard(job)
+        self.ring()
+
+    def ring(self) -> None:
+        if self._blocked and self._may_pass():
+            for waker in self._blocked[:1]:
+                waker.ring()
+
+    def wait_for_room(self, deadline: float | None) -> bool:
+        """Return False at the deadline, and True once there is room or the pool is closed."""
+        if self._may_pass():
+            return True
+        waker = Waker()
+        try:
+            self._blocked.append(waker)
+            while not self._may_pass():
+                with released(self._lock):
+                    rung = waker.sleep(deadline)
+                if not rung:
+                    return self._may_pass()
+            return True
+        finally:
+            if waker in self._blocked:
+                self._blocked.remove(waker)
+            self.ring()
+
+    def _may_pass(self) -> bool:
+        return len(self._jobs) < self._limit or self._settings.closed

@@ -1,0 +1,162 @@
+"""The worker threads, and the functions that wait for them.
+
+A function never waits while a worker that may run it is free or could be started. A busy worker
+takes its next function without the lock. Idle workers are woken one at a time, each waking the next
+if work is left. After a burst a worker naps, and looks again unasked, so that whoever is submitting
+pays for no wake-up.
+
+Steps under the lock are ordered so that a signal between two of them costs at most a needless
+wake-up.
+"""
+
+import threading
+from collections import deque
+from itertools import filterfalse
+from typing import TYPE_CHECKING
+
+from .._runtime.loops import private_loop
+from .._runtime.lost_threads import safe_to_lose
+from .task_limit import TaskLimit
+from .threads import Job, Worker
+from .waker import deadline_in
+
+if TYPE_CHECKING:
+    from .workers import Workers
+
+_BURST = 4  # jobs in a row
+_NAP = 0.00005  # seconds
+
+
+class Crew:
+    """The workers' lock guards every write, except pops from a queue, which anyone may make."""
+
+    def __init__(self, workers: "Workers", lock: threading.RLock) -> None:
+        self._workers = workers
+        self._settings = settings = workers.settings
+        self._lock = lock
+        self._limit = None if settings.max_tasks is None else TaskLimit(settings.max_tasks)
+        self.queue: deque[Job] = deque()
+        self.members: dict[int, Worker] = {}  # only grows
+        self.ended = 0  # of those
+        self._starting: set[Worker] = set()  # yet to look for their first function
+        self._idle: dict[Worker, None] = {}  # the last to fall asleep comes last
+        self._called: Worker | None = None  # woken for the queue, and yet to look at it
+        self.napping: tuple[Worker, ...] = ()  # replaced whole
+
+    # Finding workers, under the lock. One who is woken cannot look until it is released.
+
+    def count_free(self) -> int:
+        coming = len(self._starting) + len(self.napping) + (self._called is not None)
+        return len(self._idle) + coming
+
+    def has_free_worker(self) -> bool:
+        return bool(self._idle or self._called or self.napping or self._starting)
+
+    def staff(self, more: int) -> None:
+        """See that a worker is on its way to the queue, and start one if there are too few."""
+        if self._idle and self._called is None and not self.napping:
+            worker = next(reversed(self._idle))
+            worker.waker.put(None)
+            self._called = worker
+            self._idle.pop(worker, None)
+        size = self._settings.size
+        if len(self.members) < size and len(self.queue) + more > self.count_free():
+            self.worker(next(filterfalse(self.members.__contains__, range(size))))
+
+    def call(self, worker: Worker) -> None:
+        """See that it looks at its inbox."""
+        if worker in self._idle or worker.spare is not None:
+            worker.waker.put(None)
+            self._idle.pop(worker, None)
+
+    def worker(self, index: int) -> Worker:
+        if index not in self.members:
+            worker = Worker(self._workers, index, self._live, self._limit)
+            worker.start()
+            # If a signal or a finalizer keeps it from being listed, its thread ends at once.
+            if self.members.setdefault(index, worker) is worker:
+                self._starting.add(worker)
+        return self.members[index]
+
+    # A worker's life. It gets no signals, so it may use a plain `with`.
+
+    @safe_to_lose()
+    def _live(self, worker: Worker) -> None:
+        with self._lock:
+            if self.members.get(worker.index) is not worker:
+                return
+        with private_loop(worker.loop_thread):
+            self._workers.initialize(worker)
+            with self._lock:
+                worker.loop_queue.open()
+            streak = 0
+            while (job := self._wait_for_job(worker, streak >= _BURST)) is not None:
+                streak = 0
+                while job is not None:
+                    worker.stack, worker.family = (job,), job.family
+                    job.run(worker)
+                    streak += 1
+                    job = self._take(worker)
+                worker.stack, worker.family = (), None
+            if not self._workers.is_own():  # a job forked, and this is the child
+                return
+            worker.loop_queue.finish()
+        with self._lock:
+            self.ended += 1
+
+    def _wait_for_job(self, worker: Worker, nap: bool) -> "Job | None":
+        """Return the worker's next function, or None when it is to end."""
+        while self._workers.is_own():
+            with self._lock:
+                self._unlist(worker)
+                if worker.spare is not None:  # which holds its place
+                    nap = False
+                elif nap:  # it is listed before it looks, in case a finalizer submits just after
+                    self.napping += (worker,)
+                else:
+                    self._idle[worker] = None
+                job = self._take(worker)
+                if job is not None or (self._settings.closed and worker.spare is None):
+                    self._unlist(worker)
+                    self._pass_on()
+                    return job
+            worker.waker.sleep(deadline_in(_NAP) if nap else None)
+            nap = False
+        return None
+
+    def _unlist(self, worker: Worker) -> None:
+        self._starting.discard(worker)
+        self._idle.pop(worker, None)
+        if self._called is worker:
+            self._called = None
+        if worker in self.napping:
+            self.napping = tuple(other for other in self.napping if other is not worker)
+
+    def _pass_on(self) -> None:
+        """A worker is no longer free: find someone else for what is left in the queue."""
+        if self.queue:
+            try:
+                self.staff(0)
+            except RuntimeError:  # no thread to be had, so the present ones must do
+                pass
+            if self._workers.nesting.waits and not self.has_free_worker():
+                self._workers.nesting.ring_waiters()
+
+    def _take(self, worker: Worker) -> "Job | None":
+        """Pop the oldest function that this worker may run."""
+        inbox, queue = worker.inbox, self.queue if worker.spare is None else None
+        while inbox or queue:
+            try:
+                if queue and not (inbox and inbox[0].ticket < queue[0].ticket):
+                    return queue.popleft()
+                return inbox.popleft()
+            except IndexError:  # someone else was quicker
+                pass
+        return None
+
+    def disown(self) -> None:
+        """In a forked child: one of these workers may be the thread that forked."""
+        self.queue = deque()
+        for worker in self.members.values():
+            worker.inbox = deque()
+            worker.loop_queue.disown()

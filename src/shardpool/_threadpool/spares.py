@@ -1,0 +1,69 @@
+"""Spare threads, each of which runs one subtask at a time in the place of a thread that waits.
+
+A thread has at most one spare, and takes no job from the shared queue until that has finished. So
+spares do not raise the number of unrelated jobs that run at once.
+"""
+
+import itertools
+from typing import TYPE_CHECKING
+
+from .._runtime.lost_threads import safe_to_lose
+from .threads import Job, PoolThread, Spare
+from .waker import deadline_in
+
+if TYPE_CHECKING:
+    from .workers import Workers
+
+LINGER = 5.0
+"""Seconds for which a spare with nothing to do is kept."""
+
+
+class Spares:
+    """Guarded by the workers' lock."""
+
+    def __init__(self, workers: "Workers") -> None:
+        self._workers = workers
+        self._numbers = itertools.count()
+        self.living: set[Spare] = set()
+        self._idle: dict[Spare, None] = {}  # the last to fall asleep comes last
+
+    def lend(self, lender: PoolThread, job: Job) -> None:
+        if self._idle:
+            spare, _ = self._idle.popitem()
+            spare.waker.ring()
+        else:
+            name = f"{self._workers.settings.name}_spare_{next(self._numbers)}"
+            spare = Spare(self._workers, name, self._live)
+            spare.start()
+            self.living.add(spare)
+        spare.order, spare.loop_queue = (lender, job), lender.loop_queue
+        lender.spare = spare
+
+    @safe_to_lose()
+    def _live(self, spare: Spare) -> None:
+        self._workers.initialize(spare)
+        while (order := self._wait_for_order(spare)) is not None:
+            lender, job = order
+            spare.run_subtask(job, job.run_one)
+            del order, job
+            while spare.spare is not None and self._workers.is_own():
+                spare.waker.sleep()
+            if not self._workers.is_own():  # the job forked, and this is the child
+                return
+            with self._workers.lock:
+                spare.order = lender.spare = None
+                self._idle[spare] = None
+            lender.waker.ring()
+
+    def _wait_for_order(self, spare: Spare) -> tuple[PoolThread, Job] | None:
+        deadline, rung = deadline_in(LINGER), True
+        while True:
+            with self._workers.lock:
+                if spare.order is not None:
+                    return spare.order
+                if not rung or self._workers.settings.closed:
+                    del self._idle[spare]
+                    self.living.remove(spare)
+                    self._workers.keep_counts(spare.tally)
+                    return None
+            rung = spare.waker.sleep(deadline)

@@ -1,0 +1,83 @@
+"""The threads that run functions: workers, and the spares that stand in for one that waits."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from .._engine import Tally
+from .._runtime.loops import new_loop_thread
+from .future import JobFuture
+from .loop_queue import LoopQueue
+from .task_limit import TaskLimit
+from .waker import Waker
+
+if TYPE_CHECKING:
+    from .batch import Batch
+    from .nesting import Family
+    from .workers import Workers
+
+Job: TypeAlias = "JobFuture | Batch"
+
+
+class PoolThread:
+    """Only the thread itself writes these fields, unless another writer is named."""
+
+    loop_queue: LoopQueue  # for the coroutines that its functions return
+
+    def __init__(self, workers: "Workers", name: str, life: Callable[[Self], None]) -> None:
+        self.workers = workers
+        self.thread = threading.Thread(target=life, args=(self,), name=name, daemon=False)
+        self.waker = Waker()
+        self.tally = Tally()
+        self.context = Context()  # a copy of its own, as the initializer left it
+        self.stack: tuple[Job, ...] = ()  # the job that it runs, and those run inside its waits
+        self.family: Family | None = None  # theirs
+        self.spare: Spare | None = None  # at work in its place; under the workers' lock
+
+    def start(self) -> None:
+        Context().run(self.thread.start)
+
+    def run_subtask(self, job: Job, run: Callable[["PoolThread"], None]) -> None:
+        """It neither sees nor changes the context variables of a job that waits for it."""
+        outer = self.stack, self.family
+        try:
+            self.stack, self.family = (*self.stack, job), job.family
+            self.context.copy().run(run, self)
+        finally:
+            self.stack, self.family = outer
+
+    def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any]) -> None:
+        """Finish `future` with the coroutine that its function returned."""
+        context = copy_context()
+        if self.family is not None:
+            self.family.extend_to(context)
+        self.loop_queue.adopt(future, coro, context)
+
+
+class Worker(PoolThread):
+    def __init__(
+        self,
+        workers: "Workers",
+        index: int,
+        life: Callable[["Worker"], None],
+        limit: TaskLimit | None,
+    ) -> None:
+        name = f"{workers.settings.name}_{index}"
+        super().__init__(workers, name, life)
+        self.index = index
+        self.loop_thread = new_loop_thread(f"{name}-loop")
+        self.loop_queue = LoopQueue(workers, self.loop_thread, limit)
+        self.inbox: deque[Job] = deque()  # functions for it alone; used like the shared queue
+
+
+class Spare(PoolThread):
+    order: tuple[PoolThread, Job] | None = None  # for whom it runs what; under the workers' lock
+
+
+class _Current(threading.local):
+    thread: PoolThread | None = None
+
+
+current = _Current()
