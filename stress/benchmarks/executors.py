@@ -1,9 +1,11 @@
-"""The `ThreadPool` rows. One thread submits a burst of tasks, and then collects every result."""
+"""The `ThreadPool` rows. One thread submits or maps tasks, and then collects every result."""
 
 import asyncio
 import math
+import multiprocessing.pool
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice, repeat
@@ -14,8 +16,12 @@ from .measure import Side, best, holding, on_two
 
 BURST = 500
 DEFAULT_WORKERS = min(32, os.process_cpu_count() + 4)  # of both executors
+PEERS = {
+    "ThreadPoolExecutor": ThreadPoolExecutor,
+    "multiprocessing": multiprocessing.pool.ThreadPool,
+}
 
-pool = task = None  # each side has its own: see `holding`
+pool = task = items = None  # each side has its own: see `holding`
 
 
 def small(number):
@@ -26,11 +32,37 @@ async def small_coroutine(number):
     return number + 1
 
 
-def heavy(number):
-    """A few milliseconds of work that shares no object: small integers have no reference count."""
-    for _ in repeat(None, 100_000):
+def spin(steps):
+    """Work that shares no object: small integers have no reference count."""
+    number = 0
+    for _ in repeat(None, steps):
         number = (number + 1) & 127
     return number
+
+
+def heavy(_):
+    """A few milliseconds of work."""
+    return spin(100_000)
+
+
+def steps_in(seconds):
+    def timed():
+        start = time.thread_time()
+        spin(100_000)
+        return time.thread_time() - start
+
+    return round(100_000 * seconds / min(timed() for _ in range(5)))
+
+
+def split(pool, leaves, steps):
+    """Halve the work until one leaf is left. With no pool, this thread does both halves."""
+    if leaves == 1:
+        return spin(steps)
+    half = leaves // 2
+    if pool is None:
+        return split(None, half, steps) + split(None, leaves - half, steps)
+    left = pool.submit(split, pool, half, steps)
+    return split(pool, leaves - half, steps) + left.result()
 
 
 def burst(count):
@@ -41,6 +73,10 @@ def burst(count):
 def round_trips(count):
     for _ in repeat(None, count):
         pool.submit(task, 1).result()
+
+
+def mapping(count):
+    list(pool.map(task, items[:count]))
 
 
 def burst_on_loops(count):
@@ -119,3 +155,55 @@ def coroutines(sheet):
         sheet.race([us, *peers], seconds=0.08)
     peer = best(peers)
     sheet.ratio("rate, over the best peer's", peer, us, against=peer, at_least=2)
+
+
+def against(sheet, peer, what, work, batch, target, **names):
+    """Race `ThreadPool` and the executor that `peer` names, with as many workers each."""
+    for workers in sheet.plan.threads:
+        with ThreadPool(workers) as ours, PEERS[peer](workers) as theirs:
+            us, them = sides = [
+                Side(f"{name}({workers}), {what}", holding(work, pool=each, **names), batch=batch)
+                for name, each in (("ThreadPool", ours), (peer, theirs))
+            ]
+            sheet.race(sides, seconds=0.15)
+        title = f"{what}: rate, over {peer}({workers})'s"
+        sheet.ratio(title, them, us, at_least=on_two(workers, target))
+
+
+def submit(sheet):
+    against(sheet, "ThreadPoolExecutor", "10,000 functions", burst, 10_000, 4, task=small)
+
+
+def tiny_map(sheet):
+    for peer, count, target in (
+        ("ThreadPoolExecutor", 20_000, 20),
+        ("multiprocessing", 100_000, 0.5),
+    ):
+        what = f"{count:,} items"
+        against(sheet, peer, what, mapping, count, target, task=small, items=range(count))
+
+
+def skewed_map(sheet):
+    """The first 8 of 1,000 items take 10 ms each, and the rest next to nothing."""
+    steps = [steps_in(0.01 * sheet.plan.pace)] * 8 + [1] * 992
+    what = "1,000 items"
+    against(sheet, "multiprocessing", what, mapping, len(steps), 1.5, task=spin, items=steps)
+
+
+def recursion(sheet):
+    """An operation is one leaf, of 1 ms. `ThreadPoolExecutor` would deadlock."""
+    leaves, steps = math.ceil(256 * sheet.plan.pace), steps_in(0.001)
+    alone = Side("one thread", lambda count: split(None, count, steps), batch=leaves)
+
+    def side(pool, workers):
+        def work(count):
+            pool.submit(split, pool, count, steps).result()
+
+        return Side(f"ThreadPool({workers})", work, batch=leaves)
+
+    with ExitStack() as stack:
+        sides = {n: side(stack.enter_context(ThreadPool(n)), n) for n in sheet.plan.threads}
+        sheet.race([alone, *sides.values()], seconds=0.1)
+    for workers, ours in sides.items():
+        what = f"rate of {workers} workers, over one thread's"
+        sheet.ratio(what, alone, ours, at_least=on_two(workers, 1.8))

@@ -39,6 +39,10 @@ ROWS = {
     "functions": Row("executors:functions", "ThreadPool, small functions"),
     "cpu": Row("executors:cpu", "ThreadPool, CPU-bound work"),
     "coroutines": Row("executors:coroutines", "ThreadPool, small coroutines"),
+    "submit": Row("executors:submit", "ThreadPool, 10,000 tiny functions"),
+    "map": Row("executors:tiny_map", "ThreadPool, map of tiny items"),
+    "skew": Row("executors:skewed_map", "ThreadPool, map with the work at the front"),
+    "recursion": Row("executors:recursion", "ThreadPool, a recursive job"),
     "memory": Row("memory:memory", "Memory and idleness"),
 }
 

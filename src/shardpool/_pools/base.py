@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, limit, seconds
-from .._events import Event
 from .._copying import NeverCopied
+from .._events import Event
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics

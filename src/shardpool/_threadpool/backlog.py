@@ -17,8 +17,13 @@ class Backlog:
         self._jobs: set[object] = set()
         self._blocked: list[Waker] = []  # the oldest is rung, and rings the next as it leaves
 
+    def applies_to(self, job: JobFuture) -> bool:
+        """Without `max_tasks`, a coroutine has nothing to wait for."""
+        return not job.is_coroutine or self._settings.max_tasks is not None
+
     def add(self, job: JobFuture) -> None:
-        self._jobs.add(job)
+        if self.applies_to(job) and job.unstarted:  # else `discard` may have come already
+            self._jobs.add(job)
 
     def discard(self, job: object) -> None:
         self._jobs.discard(job)

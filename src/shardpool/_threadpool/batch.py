@@ -33,9 +33,10 @@ class Batch(BatchBase):
         fn: Callable[..., Any],
         capacity: int,
         star: bool,
+        keep: bool,
         context: Context | None,
     ) -> None:
-        super().__init__(fn, capacity, star, context)
+        super().__init__(fn, capacity, star, keep, context)
         self._workers = workers
         self.family = workers.nesting.callers_family()
         self.ticket = 0  # under the workers' lock

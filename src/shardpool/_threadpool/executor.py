@@ -35,11 +35,12 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
     """A `ThreadPoolExecutor` whose workers each have an event loop as well as a thread.
 
     Functions run on the threads and coroutines on the loops, so a function that blocks never stalls
-    a coroutine. Both start on need. A job may wait for what it has submitted, on a pool of any size.
+    a coroutine. Both start on need. A function may wait for what it has submitted, on any size
+    of pool.
 
     Args:
-        max_queue: Submitting a function blocks while this many jobs wait to start, unless the
-            caller is one of this pool's jobs or is on a running event loop.
+        max_queue: A submit blocks while this many jobs wait to start, unless the caller is one of
+            this pool's jobs or is on a running event loop. Coroutines count only with `max_tasks`.
         max_tasks: The most coroutines that run at once, over all the loops.
         copy_context: Run each function in a copy of its submitter's context variables, as each
             coroutine always is.

@@ -147,7 +147,7 @@ class LoopQueue:
         """Use the place that has been taken, or give it back."""
         if self._adopted:
             self._start_task(*self._adopted.popleft())
-        elif self.unstarted and (call := (future := self.unstarted.popleft()).claim()):
+        elif (future := self._pop()) and (call := future.claim()):
             if self._workers.backlog is not None:
                 self._workers.dequeue(future)
             self.tally.started += 1
@@ -161,6 +161,12 @@ class LoopQueue:
             self._start_task(future, coro, context)
         elif self._limit is not None:
             self._limit.release()
+
+    def _pop(self) -> JobFuture | None:
+        try:
+            return self.unstarted.popleft()
+        except IndexError:  # a shutdown has withdrawn them
+            return None
 
     def _start_task(
         self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context

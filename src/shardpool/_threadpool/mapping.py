@@ -80,10 +80,12 @@ class BatchedMap:
     def _batch_for(self, items: int) -> Batch:
         if self._batches and (last := self._batches[-1]).size + items <= last.capacity:
             return last
-        capacity = min(self._read, self._buffersize or _LARGEST_BATCH, _LARGEST_BATCH)
-        capacity = max(capacity, items, _SMALLEST_BATCH)
-        self._batches.append(Batch(self._workers, self._fn, capacity, self._star, self._context))
-        return self._batches[-1]
+        # Items that join a batch pass the jobs queued behind it, so `buffersize` bounds its size.
+        largest = min(self._buffersize or _LARGEST_BATCH, _LARGEST_BATCH)
+        capacity = max(items, min(max(self._read, _SMALLEST_BATCH), largest))
+        batch = Batch(self._workers, self._fn, capacity, self._star, self._in_memory, self._context)
+        self._batches.append(batch)
+        return batch
 
 
 def results_of_futures(

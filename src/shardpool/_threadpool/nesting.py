@@ -146,7 +146,7 @@ class Nesting:
             )
 
     def _cycle_through(self, start: PoolThread) -> list[PoolThread]:
-        """Threads that each wait for the next, and the last for `start`. Empty if there are none."""
+        """Threads that each wait for the next, and the last for `start`, if there are any."""
         paths, seen = [[start]], {start}
         while paths:
             path = paths.pop()

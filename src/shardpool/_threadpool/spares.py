@@ -25,6 +25,7 @@ class Spares:
         self._workers = workers
         self._numbers = itertools.count()
         self.living: set[Spare] = set()
+        self.ending: list[Spare] = []  # for a shutdown to join; replaced whole
         self._idle: dict[Spare, None] = {}  # the last to fall asleep comes last
 
     def lend(self, lender: PoolThread, job: Job) -> None:
@@ -63,7 +64,8 @@ class Spares:
                     return spare.order
                 if not rung or self._workers.settings.closed:
                     del self._idle[spare]
+                    self.ending = [spare, *(s for s in self.ending if s.thread.is_alive())]
                     self.living.remove(spare)
-                    self._workers.keep_counts(spare.tally)
+                    self._workers.counts.inherit(spare.tally)
                     return None
             rung = spare.waker.sleep(deadline)

@@ -9,10 +9,12 @@ import asyncio
 import logging
 import queue
 import threading
+from collections import deque
+from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
-from .._engine import Tally
 from .._runtime.locked import locked
 from .._runtime.loops import current_loop_thread
 from .._runtime.process import keep_forever, this_process
@@ -22,7 +24,7 @@ from .batch import Batch
 from .crew import Crew
 from .future import JobFuture, log, log_escaped
 from .loop_queue import LoopQueue
-from .metrics import ThreadPoolMetrics
+from .metrics import Counts, ThreadPoolMetrics
 from .nesting import Nesting
 from .round_robin import RoundRobin
 from .settings import Settings
@@ -42,9 +44,7 @@ class Workers:
         self.backlog = Backlog(settings.max_queue, settings, lock) if settings.max_queue else None
         self._round_robin = RoundRobin(settings.size)
         self._batches: set[Batch] = set()  # those that have runners
-        self._submitted = 0
-        self._rejected = 0
-        self._tally = Tally()  # of jobs that never ran, and of spares that have ended
+        self.counts = Counts()
         registry.register(self)
 
     def is_own(self) -> bool:
@@ -85,12 +85,12 @@ class Workers:
             raise self._refusal()
         if (wanted := self.settings.size - batch.runners) > 0:
             self._batches.add(batch)
-            batch.ticket = self._submitted
+            batch.ticket = self.counts.submitted
             for _ in range(min(wanted, len(items))):
                 self.crew.staff(1)
                 batch.runners += 1
                 self.crew.queue.append(batch)
-        self._submitted += len(items)
+        self.counts.submitted += len(items)
         batch.extend(items)
         if batch.family is not None:
             self._offer_to_family(batch)
@@ -100,7 +100,7 @@ class Workers:
 
     def _enqueue(self, future: JobFuture, index: int | None) -> None:
         # A thread is found first, because that can fail.
-        future.ticket = self._submitted
+        future.ticket = self.counts.submitted
         if (family := self.nesting.callers_family()) is not None:
             future.family = family
         if future.is_coroutine:
@@ -114,10 +114,9 @@ class Workers:
             future.worker = worker = self.crew.worker(index)
             self.crew.call(worker)
             worker.inbox.append(future)
-        self._submitted += 1
-        if self.backlog is not None and (self.settings.max_tasks or not future.is_coroutine):
-            if future.unstarted:  # else it has been to `dequeue`, or is on its way
-                self.backlog.add(future)
+        self.counts.submitted += 1
+        if self.backlog is not None:
+            self.backlog.add(future)
 
     def _enqueue_coroutine(self, future: JobFuture, index: int | None) -> None:
         future.context = copy_context()
@@ -140,18 +139,18 @@ class Workers:
 
     def _wait_for_room(self, backlog: Backlog, future: JobFuture, deadline: float | None) -> None:
         """One who must not block goes past the limit, or with a deadline is refused at once."""
-        if future.is_coroutine and (deadline is None or self.settings.max_tasks is None):
+        if not backlog.applies_to(future):
             return
         on_loop = asyncio._get_running_loop() is not None
         if deadline is None and (on_loop or self._is_inside()):
             return
         if not backlog.wait_for_room(0 if on_loop else deadline):
-            self._rejected += 1
+            self.counts.rejected += 1
             name, limit = self.settings.name, self.settings.max_queue
             raise queue.Full(f"{name} has no room: max_queue={limit} jobs are waiting to start")
 
     def _refusal(self) -> RuntimeError:
-        self._rejected += 1
+        self.counts.rejected += 1
         return self.settings.refusal()
 
     def _is_inside(self) -> bool:
@@ -159,7 +158,9 @@ class Workers:
         if (thread := current.thread) is not None:
             return thread.workers is self
         own = current_loop_thread()
-        return own is not None and any(w.loop_thread is own for w in self.crew.members.copy().values())
+        return own is not None and any(
+            w.loop_thread is own for w in self.crew.members.copy().values()
+        )
 
     # What jobs and threads report.
 
@@ -173,8 +174,10 @@ class Workers:
             line = self.crew.queue if job.worker is None else job.worker.inbox
             try:
                 while not line[-1].unstarted:  # or a recursive job would fill the queue with these
-                    if isinstance(spent := line.pop(), Batch):
-                        self.leave_batch(spent)
+                    if (last := line.pop()).unstarted:  # a finalizer has just submitted it
+                        line.append(last)
+                    elif isinstance(last, Batch):
+                        self.leave_batch(last)
             except IndexError:
                 pass
 
@@ -192,13 +195,8 @@ class Workers:
 
     @locked
     def dropped(self, job: Job, count: int, failed: bool) -> None:
-        self._tally.started += count
-        self._tally.failed += count if failed else 0
-        self._tally.cancelled += 0 if failed else count
+        self.counts.drop(count, failed)
         self.dequeue(job)
-
-    def keep_counts(self, tally: Tally) -> None:
-        self._tally = total([self._tally, tally])
 
     def wait_for(self, job: Job, deadline: float | None) -> None:
         """Return when the job is done, or at the deadline."""
@@ -227,26 +225,19 @@ class Workers:
     @locked
     def metrics(self) -> ThreadPoolMetrics:
         members, spares = list(self.crew.members.values()), list(self.spares.living)
-        counters = [*members, *spares, *(worker.loop_queue for worker in members)]
-        counts = total([self._tally, *(each.tally for each in counters)])
-        return ThreadPoolMetrics(
-            queued=max(0, self._submitted - counts.started),
-            running=max(0, counts.started - counts.completed - counts.failed - counts.cancelled),
+        tallies = [thread.tally for thread in (*members, *spares)]
+        return replace(
+            self.counts.read([*tallies, *(worker.loop_queue.tally for worker in members)]),
             workers=len(members) - self.crew.ended,
             idle_workers=self.crew.count_free(),
             spare_threads=len(spares),
             max_workers=self.settings.size,
-            submitted=self._submitted,
-            completed=counts.completed,
-            failed=counts.failed,
-            cancelled=counts.cancelled,
-            rejected=self._rejected,
         )
 
     # Ending.
 
     def _threads(self) -> set[PoolThread]:
-        return {*self.crew.members.copy().values(), *self.spares.living.copy()}
+        return {*self.crew.members.copy().values(), *self.spares.living.copy(), *self.spares.ending}
 
     def dismiss(self) -> None:
         """Have the threads end once the work is done. It takes no lock, so a finalizer may call."""
@@ -262,17 +253,28 @@ class Workers:
 
     def withdraw_all(self) -> None:
         """Cancel the jobs that have not started, or in a broken pool fail them. Close it first."""
-        jobs: list[Job] = [*self.crew.queue.copy(), *self._batches.copy()]
-        for worker in self.crew.members.copy().values():
-            jobs += [*worker.inbox.copy(), *worker.loop_queue.unstarted.copy()]
-        for job in jobs:
-            if self.settings.broken_by is None:
-                job.withdraw()
-            else:
-                try:
-                    job.withdraw(self.settings.refusal())
-                except BaseException as escaped:
-                    log_escaped(escaped)
+        for batch in self._batches.copy():
+            self._withdraw(batch)
+        members = self.crew.members.copy().values()
+        lines: list[deque[Any]] = [self.crew.queue, *(worker.inbox for worker in members)]
+        for line in [*lines, *(worker.loop_queue.unstarted for worker in members)]:
+            with suppress(IndexError):  # it cannot be copied, as workers pop meanwhile
+                while True:
+                    self._withdraw(line[0])  # before it is popped, lest a signal lose it
+                    self._withdraw(self._pop(line))
+
+    @locked
+    def _pop(self, line: deque[Job]) -> Job:
+        return line.popleft()
+
+    def _withdraw(self, job: Job) -> None:
+        if self.settings.broken_by is None:
+            job.withdraw()
+        else:
+            try:
+                job.withdraw(self.settings.refusal())
+            except BaseException as escaped:
+                log_escaped(escaped)
 
     def join(self) -> None:
         if self._is_inside():
@@ -290,8 +292,12 @@ class Workers:
         with self._lock:
             self.settings.broken_by = error
             self.close()
-        log.error("%s is broken: its initializer raised %s", self.settings.name, type(error).__name__)
-        logging.getLogger("concurrent.futures").critical("Exception in initializer:", exc_info=error)
+        log.error(
+            "%s is broken: its initializer raised %s", self.settings.name, type(error).__name__
+        )
+        logging.getLogger("concurrent.futures").critical(
+            "Exception in initializer:", exc_info=error
+        )
         self.withdraw_all()
 
     def disown(self) -> None:
@@ -306,10 +312,3 @@ class Workers:
                 if isinstance(job, Batch):  # whose item has forked
                     job.unwatch()
                     job.withdraw()
-
-
-def total(tallies: list[Tally]) -> Tally:
-    summed = Tally()
-    for name in ("completed", "failed", "cancelled", "started"):  # so no end lacks its start
-        setattr(summed, name, sum(getattr(tally, name) for tally in tallies))
-    return summed

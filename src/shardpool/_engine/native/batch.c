@@ -15,18 +15,16 @@ typedef struct {
 } Tally;
 
 struct slot {
-    /* Kept until the outcome is taken. That is usually on the thread that made the item, where
-     * freeing it is cheapest. */
-    PyObject *item;
+    PyObject *item; /* NULL once it has run, unless the batch keeps its items */
     PyObject *outcome;
     _Atomic int state;
 };
 
 typedef struct {
     PyObject_HEAD
-    PyObject *fn, *context; /* these and the next three are set once */
+    PyObject *fn, *context; /* these and the next four are set once */
     struct slot *slots;
-    int star;
+    int star, keep;
     _Atomic int64_t capacity;
     _Atomic int64_t size; /* written by extend */
     _Atomic int64_t low;  /* no earlier item is unstarted; anyone writes */
@@ -39,8 +37,8 @@ static int
 batch_init(Batch *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     PyObject *fn, *context;
-    int capacity, star;
-    if (!PyArg_ParseTuple(args, "OipO", &fn, &capacity, &star, &context))
+    int capacity, star, keep;
+    if (!PyArg_ParseTuple(args, "OippO", &fn, &capacity, &star, &keep, &context))
         return -1;
     if (context != Py_None && !expect(context, &PyContext_Type))
         return -1;
@@ -55,6 +53,7 @@ batch_init(Batch *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
     self->fn = Py_NewRef(fn);
     self->context = unless_none(context);
     self->star = star;
+    self->keep = keep;
     POKE(self->capacity, capacity);
     return 0;
 }
@@ -186,6 +185,8 @@ batch_run_range(Batch *self, PyObject *args)
         PyObject *outcome = (self->context ? call_in_context : call)(self, slot->item, &kind);
         if (outcome == NULL)
             return NULL;
+        if (!self->keep)
+            Py_CLEAR(slot->item);
         POKE(tally->completed, PEEK(tally->completed) + (kind == RESULT));
         if (!publish(self, slot, outcome, kind))
             return NULL;
@@ -223,7 +224,7 @@ take_settled(Batch *self)
     int64_t taken = PEEK(self->taken);
     struct slot *slot = &self->slots[taken];
     POKE(self->taken, taken + 1);
-    Py_DECREF(slot->item);
+    Py_XDECREF(slot->item);
     return slot->outcome;
 }
 

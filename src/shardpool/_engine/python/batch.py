@@ -22,10 +22,18 @@ class BatchBase:
     """Iterating takes the results that are ready, in order, and stops at a future.
 
     With `star`, an item is a tuple of arguments. With `context`, each call gets a copy of it.
+    With `keep`, an item may be held until its result is taken: the C twin does so, because an
+    object is cheapest to let go of on the thread that made it.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], capacity: int, star: bool, context: Context | None, /
+        self,
+        fn: Callable[..., Any],
+        capacity: int,
+        star: bool,
+        keep: bool,
+        context: Context | None,
+        /,
     ) -> None:
         self._fn = fn
         self._star = star
