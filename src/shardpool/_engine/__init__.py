@@ -1,4 +1,4 @@
-"""The ring, the cache, the wait queue, the hit path and a map's batch: in C, and again in Python.
+"""The ring, the cache, the wait queue, the hit path and a thread pool's jobs: in C and in Python.
 
 The Python twin is the reference and documents the interface. `SHARDPOOL_ENGINE` forces one;
 otherwise the extension is used where it was built.
@@ -39,6 +39,7 @@ BatchBase = _twin.BatchBase
 BlockingLeaseBase = _twin.BlockingLeaseBase
 BlockingPoolBase = _twin.BlockingPoolBase
 ConnectionBase = _twin.ConnectionBase
+JobBase = _twin.JobBase
 LeaseBase = _twin.LeaseBase
 PoolBase = _twin.PoolBase
 Ring = _twin.Ring

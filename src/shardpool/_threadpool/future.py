@@ -1,8 +1,8 @@
 """One call, and its `concurrent.futures.Future`.
 
 A stock future spends most of its time building and entering a `threading.Condition`. This one keeps
-the stock states and fields, which `wait` and `as_completed` read, under a plain lock. Reading it,
-or waiting for it, takes no lock at all.
+the stock states and fields, which `wait` and `as_completed` read, under a plain lock. Reading it
+takes no lock, and nor does waiting: a `Waker` joins and leaves the waiters in one atomic call.
 """
 
 import logging
@@ -14,6 +14,7 @@ from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
+from .._engine import JobBase
 from .waker import Waker, deadline_in
 
 if TYPE_CHECKING:
@@ -26,11 +27,13 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 log = logging.getLogger("shardpool")
 
 
-class JobFuture(Future[Any]):
+class JobFuture(JobBase, Future[Any]):
     """The outcome of one job. That of a coroutine stays pending, so cancellable, until it ends."""
 
+    new_lock = RLock
+    _owner: "Workers"
+
     # These are set before it is queued.
-    ticket = 0  # its place in line
     family: "Family | None" = None  # if it is a subtask
     worker: "Worker | None" = None  # the only one that may run it
     key: int | None = None  # the hash of its key
@@ -38,16 +41,6 @@ class JobFuture(Future[Any]):
     is_coroutine = False
     # Tells the job's loop of a cancellation. Set before its task starts, and taken under the lock.
     on_cancel: Callable[["JobFuture"], None] | None = None
-
-    def __init__(self, workers: "Workers", call: Call | None = None) -> None:
-        self._condition = RLock()  # type: ignore[assignment]
-        self._state = PENDING
-        self._result = None
-        self._exception = None
-        self._waiters = []  # a `Waker` joins and leaves without the lock, in one atomic call
-        self._done_callbacks: list[Callable[[Future[Any]], object]] = []
-        self._workers = workers
-        self._call = call  # to take it, under the lock, is to claim the job
 
     # Waiting.
 
@@ -77,64 +70,61 @@ class JobFuture(Future[Any]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self.done():
-            self._workers.wait_for(self, deadline_in(timeout))
+            self._owner.wait_for(self, deadline_in(timeout))
         if not self.done():
             raise TimeoutError
         if self.cancelled():
             raise CancelledError
 
     def watch(self, waker: Waker) -> None:
-        self._waiters.append(waker)  # type: ignore[arg-type]
+        self._waiters.append(waker)
 
     def unwatch(self, waker: Waker) -> None:
-        self._waiters.remove(waker)  # type: ignore[arg-type]
+        self._waiters.remove(waker)
 
     # Starting. The job may be met more than once, and only the first to claim it acts.
-
-    @property
-    def unstarted(self) -> bool:
-        return self._call is not None
 
     def claim(self, state: str = PENDING) -> Call | None:
         """Take the call and move to `state`, unless it is taken or cancelled."""
         with self._condition:
-            if self._state == PENDING and (call := self._call) is not None:
-                self._call, self._state = None, state
+            if self._state == PENDING and (call := self.take_call()) is not None:
+                self._state = state
                 return call
         self.withdraw()  # in case a signal cut `cancel` short
         return None
 
     def run(self, thread: "PoolThread") -> None:
-        if (call := self.claim(RUNNING)) is None:
+        if (call := self.start_unwatched() or self.claim(RUNNING)) is None:
             return
-        if self.family is not None or self._workers.backlog is not None:
-            self._workers.dequeue(self)
+        if self.family is not None or self._owner.backlog is not None:
+            self._owner.dequeue(self)
         thread.tally.started += 1
         try:
             if (context := self.context) is None:
-                self._execute(thread, *call)
+                self._execute(thread, call)
             else:
                 self.context = None
-                context.run(self._execute, thread, *call)
+                context.run(self._execute, thread, call)
         except BaseException as escaped:
             log_escaped(escaped)
         del self, call  # an error's traceback keeps this frame
 
     run_awaited = run_one = run
 
-    def _execute(self, thread: "PoolThread", fn: Any, args: Any, kwargs: Any) -> None:
+    def _execute(self, thread: "PoolThread", call: Call) -> None:
         try:
-            result = fn(*args, **kwargs)
+            result = call[0](*call[1], **call[2])
             if type(result) is CoroutineType:
                 thread.adopt(self, result)
                 return
         except BaseException as error:
             thread.tally.failed += 1
             self.set_exception(error)
-            del self, fn, args, kwargs
+            del self, call
         else:
             thread.tally.completed += 1
-            self.set_result(result)
+            if not self.finish_unwatched(result):
+                self.set_result(result)
 
     def reopen(self) -> None:
         """Go back from running to pending: the function has turned out to be a coroutine."""
@@ -203,11 +193,10 @@ class JobFuture(Future[Any]):
     def withdraw(self, error: BaseException | None = None) -> bool:
         """If the job has not started, cancel it or fail it with `error`, and say so."""
         with self._condition:
-            call, self._call = self._call, None
-            if call is None:
+            if (_call := self.take_call()) is None:  # held, so as to be freed outside the lock
                 return False
         failing = error is not None and self.seal()
-        self._workers.dropped(self, 1, failing)
+        self._owner.dropped(self, 1, failing)
         if failing:
             self.set_exception(error)
         else:

@@ -13,7 +13,7 @@
 
 PRIVATE extern PyTypeObject ConnectionType, FlagsType, RingType, WaitQueueType, WaiterType,
     WakerType, ShardType, LeaseType, BlockingLeaseType, PoolType, BlockingPoolType, DoneType,
-    CallType, AcquiringType, BatchType, TallyType;
+    CallType, AcquiringType, JobType, BatchType, TallyType;
 
 /* connection.c */
 

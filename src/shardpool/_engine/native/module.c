@@ -42,13 +42,16 @@ load_globals(void)
            && INTERN(await, "__await__") && INTERN(checkout, "_checkout")
            && INTERN(collected, "_collected") && INTERN(enter, "_enter")
            && INTERN(give_up, "give_up") && INTERN(return_, "_return") && INTERN(settle, "settle")
+           && INTERN(new_lock, "new_lock") && INTERN(states[0], "PENDING")
+           && INTERN(states[1], "RUNNING") && INTERN(states[2], "FINISHED")
+           && INTERN(states[3], "CANCELLED") && INTERN(states[4], "CANCELLED_AND_NOTIFIED")
            && INTERN(shard, "_shard") && INTERN(wake, "wake");
 }
 
 static PyTypeObject *types[] = {
     &ConnectionType, &FlagsType, &RingType, &WaitQueueType, &WaiterType, &WakerType, &ShardType,
     &LeaseType, &BlockingLeaseType, &PoolType, &BlockingPoolType, &DoneType, &CallType,
-    &AcquiringType, &BatchType, &TallyType, NULL,
+    &AcquiringType, &JobType, &BatchType, &TallyType, NULL,
 };
 
 static int

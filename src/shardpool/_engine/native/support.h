@@ -14,7 +14,8 @@
 /* Interned once, when the module is imported. */
 PRIVATE extern struct names {
     PyObject *after_commit, *after_reset, *await, *checkout, *collected, *enter, *give_up, *return_,
-        *settle, *shard, *wake;
+        *new_lock, *settle, *shard, *wake;
+    PyObject *states[5]; /* of a future, in the order that job.c numbers them */
 } names;
 
 /* Scalar fields are atomic, and Python reads and writes them sequentially consistently. */

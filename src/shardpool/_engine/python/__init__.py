@@ -8,6 +8,7 @@ from .awaiting import AcquiringBase
 from .batch import BatchBase, Tally
 from .clock import advance_clock, now
 from .connection import ConnectionBase, SharedFlags
+from .job import JobBase
 from .lease import BlockingLeaseBase, LeaseBase
 from .pool import BlockingPoolBase, PoolBase, forget_shards
 from .ring import Ring
@@ -21,6 +22,7 @@ __all__ = [
     "BlockingLeaseBase",
     "BlockingPoolBase",
     "ConnectionBase",
+    "JobBase",
     "LeaseBase",
     "PoolBase",
     "Ring",
