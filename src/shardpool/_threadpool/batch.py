@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine import BatchBase
 from .future import JobFuture
-from .threads import PoolThread, current
+from .threads import PoolThread
 from .waker import Waker
 
 if TYPE_CHECKING:
@@ -80,17 +80,10 @@ class Batch(BatchBase):
             self._workers.dequeue(self)
 
     def settle(self, outcome: Any, raised: bool, /) -> JobFuture:
-        thread, future = current.thread, JobFuture(self._workers)
-        assert thread is not None
+        future = JobFuture(self._workers)
+        future.settle(outcome, raised)
         if not raised:
-            try:
-                thread.adopt(future, outcome)
-            except Exception as error:  # its loop cannot start
-                return self.settle(error, True)
             self._coroutines.append(future)
-        else:
-            thread.tally.failed += 1
-            future.set_exception(outcome)
         return future
 
     # Waiting for the next result.

@@ -10,13 +10,14 @@ from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from inspect import CO_COROUTINE
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from .._config import Duration, limit, seconds
 from .._copying import NeverCopied
 from .._runtime.process import PerProcess
-from .future import Call, JobFuture
+from .future import JobFuture
 from .mapping import BatchedMap, results_of_futures
 from .metrics import ThreadPoolMetrics
 from .settings import Settings
@@ -76,7 +77,9 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
             max_queue=limit("max_queue", max_queue),
             max_tasks=limit("max_tasks", max_tasks),
         )
-        self._workers = PerProcess(partial(Workers, self._settings))
+        self._workers = PerProcess(
+            partial(Workers, self._settings)
+        ).__call__  # bound, it is quicker
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Not `OnCollect`: a forked child, too, must end the workers that it started.
@@ -97,9 +100,9 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         """Its figures in this process."""
         return self._workers().metrics()
 
-    def _future(self, workers: Workers, call: Call) -> JobFuture:
-        future = JobFuture(workers, call)
-        if _is_async(call[0]):
+    def _future(self, workers: Workers, fn: object, args: object, kwargs: object) -> JobFuture:
+        future = JobFuture(workers, fn, args, kwargs)
+        if _is_async(fn):
             future.is_coroutine = True
         elif self._copy_context:
             future.context = copy_context()
@@ -117,7 +120,12 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         Cancelling a coroutine's future cancels its task, even after it has started.
         """
         workers = self._workers()
-        workers.add(future := self._future(workers, (fn, args, kwargs)), None, None)
+        is_plain = type(fn) is FunctionType and not fn.__code__.co_flags & CO_COROUTINE
+        if is_plain and not self._copy_context:
+            future = JobFuture(workers, fn, args, kwargs)  # the commonest case, in two calls fewer
+        else:
+            future = self._future(workers, fn, args, kwargs)
+        workers.add(future, None, None)
         return future
 
     @overload
@@ -142,7 +150,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         """
         deadline = deadline_in(seconds("timeout", timeout, zero=True))
         workers = self._workers()
-        workers.add(future := self._future(workers, (fn, args, kwargs)), None, deadline)
+        workers.add(future := self._future(workers, fn, args, kwargs), None, deadline)
         return future
 
     @overload
@@ -166,7 +174,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         That worker's functions start in the order given, and so do its coroutines.
         """
         workers = self._workers()
-        future = self._future(workers, (fn, args, kwargs))
+        future = self._future(workers, fn, args, kwargs)
         future.key = hash(key)
         workers.add(future, future.key % self._max_workers, None)
         return future
@@ -182,7 +190,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
     def broadcast(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Run `fn` once on each of the `max_workers` workers, and return a future for each."""
         workers = self._workers()
-        futures = [self._future(workers, (fn, args, kwargs)) for _ in range(self._max_workers)]
+        futures = [self._future(workers, fn, args, kwargs) for _ in range(self._max_workers)]
         workers.broadcast(futures)
         return list(futures)
 
@@ -245,7 +253,7 @@ _SUBMIT = ThreadPool.submit  # whoever replaces it, to wrap each job, expects to
 def _is_async(fn: object) -> bool:
     # The common kinds come first: `inspect` takes longer than the rest of a submit.
     if type(fn) is FunctionType:
-        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+        return fn.__code__.co_flags & CO_COROUTINE != 0
     if type(fn) is BuiltinFunctionType:
         return False
     if type(fn) is MethodType:

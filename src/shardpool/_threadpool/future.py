@@ -15,6 +15,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from .._engine import JobBase
+from .current import current
 from .waker import Waker, deadline_in
 
 if TYPE_CHECKING:
@@ -94,12 +95,14 @@ class JobFuture(JobBase, Future[Any]):
         return None
 
     def run(self, thread: "PoolThread") -> None:
-        if (call := self.start_unwatched() or self.claim(RUNNING)) is None:
-            return
-        if self.family is not None or self._owner.backlog is not None:
-            self._owner.dequeue(self)
-        thread.tally.started += 1
+        is_listed = self.family is not None or self._owner.backlog is not None
         try:
+            if not is_listed and self.context is None and self.run_unwatched(thread.tally):
+                return
+            if (call := self.claim(RUNNING)) is None:
+                return
+            if is_listed:
+                self._owner.dequeue(self)
             if (context := self.context) is None:
                 self._execute(thread, call)
             else:
@@ -107,24 +110,36 @@ class JobFuture(JobBase, Future[Any]):
                 context.run(self._execute, thread, call)
         except BaseException as escaped:
             log_escaped(escaped)
-        del self, call  # an error's traceback keeps this frame
+        finally:
+            self = call = None  # type: ignore[assignment]  # an error's traceback keeps this frame
 
     run_awaited = run_one = run
 
     def _execute(self, thread: "PoolThread", call: Call) -> None:
+        thread.tally.started += 1
         try:
             result = call[0](*call[1], **call[2])
-            if type(result) is CoroutineType:
-                thread.adopt(self, result)
-                return
         except BaseException as error:
-            thread.tally.failed += 1
-            self.set_exception(error)
+            self.settle(error, True)
             del self, call
         else:
-            thread.tally.completed += 1
-            if not self.finish_unwatched(result):
+            if type(result) is CoroutineType:
+                self.settle(result, False)
+            else:
+                thread.tally.completed += 1
                 self.set_result(result)
+
+    def settle(self, outcome: Any, raised: bool, /) -> None:
+        thread = current.thread
+        assert thread is not None
+        if raised:
+            thread.tally.failed += 1
+            self.set_exception(outcome)
+            return
+        try:
+            thread.adopt(self, outcome)
+        except Exception as error:  # its loop cannot start
+            self.settle(error, True)
 
     def reopen(self) -> None:
         """Go back from running to pending: the function has turned out to be a coroutine."""

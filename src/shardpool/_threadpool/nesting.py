@@ -18,8 +18,9 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .current import current
 from .future import JobFuture
-from .threads import Job, PoolThread, current
+from .threads import Job, PoolThread
 from .waker import time_left
 
 if TYPE_CHECKING:

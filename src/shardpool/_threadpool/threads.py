@@ -74,10 +74,3 @@ class Worker(PoolThread):
 
 class Spare(PoolThread):
     order: tuple[PoolThread, Job] | None = None  # for whom it runs what; under the workers' lock
-
-
-class _Current(threading.local):
-    thread: PoolThread | None = None
-
-
-current = _Current()

@@ -22,6 +22,7 @@ from . import registry
 from .backlog import Backlog
 from .batch import Batch
 from .crew import Crew
+from .current import current
 from .future import JobFuture, log, log_escaped
 from .loop_queue import LoopQueue
 from .metrics import Counts, ThreadPoolMetrics
@@ -29,7 +30,7 @@ from .nesting import Nesting
 from .round_robin import RoundRobin
 from .settings import Settings
 from .spares import Spares
-from .threads import Job, PoolThread, current
+from .threads import Job, PoolThread
 from .waker import Waker, released
 
 
@@ -53,16 +54,23 @@ class Workers:
 
     # Accepting jobs. `index` names a worker, and None means any.
 
-    @locked
     def add(self, future: JobFuture, index: int | None, deadline: float | None) -> None:
-        if self.backlog is not None:
-            self._wait_for_room(self.backlog, future, deadline)
-        if self.settings.closed or registry.exiting:
-            raise self._refusal()
-        self._enqueue(future, index)
-        # Only a signal handler's shutdown can have come between, and it may have ended the workers.
-        if self.settings.closed and future.withdraw():
-            raise self._refusal()
+        lock, settings = self._lock, self.settings
+        try:  # as `locked` does, whose call would add a fifth to a submit
+            lock.acquire()
+            if self.backlog is not None:
+                self._wait_for_room(self.backlog, future, deadline)
+            if settings.closed or registry.exiting:
+                raise self._refusal()
+            self._enqueue(future, index)
+            # Only a signal handler's shutdown can come between, and it may have ended the workers.
+            if settings.closed and future.withdraw():
+                raise self._refusal()
+        finally:
+            try:
+                lock.release()
+            except RuntimeError:
+                pass
 
     @locked
     def broadcast(self, futures: list[JobFuture]) -> None:

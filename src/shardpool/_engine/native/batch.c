@@ -7,13 +7,6 @@
 
 enum { UNSTARTED = 0, WATCHED = 1, CLAIMED = 2, RESULT = 4, FUTURE = 8 };
 
-typedef struct {
-    PyObject_HEAD
-    char before[CACHE_LINE]; /* each thread writes its own for every item */
-    _Atomic int64_t started, completed, failed, cancelled;
-    char after[CACHE_LINE];
-} Tally;
-
 struct slot {
     PyObject *item; /* NULL once it has run, unless the batch keeps its items */
     PyObject *outcome;

@@ -12,7 +12,9 @@ typedef struct {
     _Atomic int word;
     _Atomic int64_t ticket;
     PyObject *owner;     /* set once */
-    PyObject *call;      /* belongs to whoever clears UNSTARTED */
+    /* These belong to whoever clears UNSTARTED. They wait in no tuple, and without an empty dict,
+     * because each further object in a long queue brings the next collection nearer. */
+    PyObject *fn, *args, *kwargs;
     PyObject *exception; /* written under the lock, and read once it has finished */
     _Atomic(PyObject *) result, condition, waiters, callbacks; /* each set once */
 } Job;
@@ -20,25 +22,31 @@ typedef struct {
 static int
 job_init(Job *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *owner, *call = Py_None;
-    if (!PyArg_UnpackTuple(args, "JobBase", 1, 2, &owner, &call))
-        return -1;
-    if (self->owner != NULL) {
-        PyErr_SetString(PyExc_ValueError, "a job is made once");
+    Py_ssize_t given = PyTuple_GET_SIZE(args);
+    if (self->owner != NULL || (given != 1 && given != 4)) {
+        PyErr_SetString(PyExc_TypeError, "a job is made once, with a whole call or none");
         return -1;
     }
-    self->owner = Py_NewRef(owner);
-    if ((self->call = unless_none(call)) != NULL)
+    if (given == 4) {
+        PyObject *kwargs = PyTuple_GET_ITEM(args, 3);
+        if (!expect(PyTuple_GET_ITEM(args, 2), &PyTuple_Type) || !expect(kwargs, &PyDict_Type))
+            return -1;
+        self->fn = Py_NewRef(PyTuple_GET_ITEM(args, 1));
+        self->args = Py_NewRef(PyTuple_GET_ITEM(args, 2));
+        self->kwargs = PyDict_GET_SIZE(kwargs) ? Py_NewRef(kwargs) : NULL;
         POKE(self->word, PEEK(self->word) | UNSTARTED);
+    }
+    self->owner = Py_NewRef(PyTuple_GET_ITEM(args, 0));
     return 0;
 }
 
 static int
 job_traverse(Job *self, visitproc visit, void *arg)
 {
-    PyObject *held[] = {self->owner,        self->call,            self->exception,
-                        PEEK(self->result), PEEK(self->condition), PEEK(self->waiters),
-                        PEEK(self->callbacks)};
+    PyObject *held[] = {
+        self->owner, self->fn, self->args, self->kwargs, self->exception,
+        PEEK(self->result), PEEK(self->condition), PEEK(self->waiters), PEEK(self->callbacks),
+    };
     for (size_t index = 0; index < Py_ARRAY_LENGTH(held); index++)
         Py_VISIT(held[index]);
     return 0;
@@ -57,7 +65,9 @@ job_clear(Job *self)
 {
     POKE(self->word, PEEK(self->word) & ~UNSTARTED);
     Py_CLEAR(self->owner);
-    Py_CLEAR(self->call);
+    Py_CLEAR(self->fn);
+    Py_CLEAR(self->args);
+    Py_CLEAR(self->kwargs);
     Py_CLEAR(self->exception);
     clear_field(&self->result);
     clear_field(&self->condition);
@@ -150,38 +160,51 @@ get_unstarted(Job *self, void *Py_UNUSED(closure))
 /* Starting and finishing. */
 
 static PyObject *
-give_call(Job *self)
-{
-    PyObject *call = self->call;
-    self->call = NULL;
-    return call;
-}
-
-static PyObject *
 job_take_call(Job *self, PyObject *Py_UNUSED(ignored))
 {
-    if (atomic_fetch_and(&self->word, ~UNSTARTED) & UNSTARTED)
-        return give_call(self);
-    Py_RETURN_NONE;
+    if (!(atomic_fetch_and(&self->word, ~UNSTARTED) & UNSTARTED))
+        Py_RETURN_NONE;
+    PyObject *fn = self->fn, *args = self->args, *kwargs = self->kwargs;
+    self->fn = self->args = self->kwargs = NULL;
+    return Py_BuildValue("NNN", fn, args, kwargs != NULL ? kwargs : PyDict_New());
 }
 
 static PyObject *
-job_start_unwatched(Job *self, PyObject *Py_UNUSED(ignored))
-{
-    int untouched = PENDING | UNSTARTED;
-    if (atomic_compare_exchange_strong(&self->word, &untouched, RUNNING))
-        return give_call(self);
-    Py_RETURN_NONE;
-}
-
-static PyObject *
-job_finish_unwatched(Job *self, PyObject *result)
+finish(Job *self, PyObject *result, Tally *tally)
 {
     int untouched = RUNNING;
-    if (PEEK(self->word) != untouched)
-        Py_RETURN_FALSE;
+    POKE(tally->completed, PEEK(tally->completed) + 1);
     set_once(&self->result, Py_NewRef(result));
-    return PyBool_FromLong(atomic_compare_exchange_strong(&self->word, &untouched, FINISHED));
+    if (atomic_compare_exchange_strong(&self->word, &untouched, FINISHED))
+        Py_RETURN_NONE;
+    return PyObject_CallMethodOneArg((PyObject *)self, names.set_result, result);
+}
+
+static PyObject *
+job_run_unwatched(Job *self, PyObject *argument)
+{
+    if (!expect(argument, &TallyType))
+        return NULL;
+    Tally *tally = (Tally *)argument;
+    int untouched = PENDING | UNSTARTED;
+    if (!atomic_compare_exchange_strong(&self->word, &untouched, RUNNING))
+        Py_RETURN_FALSE;
+    POKE(tally->started, PEEK(tally->started) + 1);
+    PyObject *result = PyObject_Call(self->fn, self->args, self->kwargs), *settled;
+    PyObject *outcome = result != NULL ? result : take_error();
+    Py_CLEAR(self->fn);
+    Py_CLEAR(self->args);
+    Py_CLEAR(self->kwargs);
+    if (result != NULL && !PyCoro_CheckExact(result))
+        settled = finish(self, result, tally);
+    else
+        settled = PyObject_CallMethodObjArgs(
+            (PyObject *)self, names.settle, outcome, result != NULL ? Py_False : Py_True, NULL);
+    Py_DECREF(outcome);
+    if (settled == NULL)
+        return NULL;
+    Py_DECREF(settled);
+    Py_RETURN_TRUE;
 }
 
 #define ON_NEED(name, field) \
@@ -214,8 +237,7 @@ PyTypeObject JobType = {
     },
     .tp_methods = (PyMethodDef[]){
         {"take_call", METHOD(job_take_call), METH_NOARGS, NULL},
-        {"start_unwatched", METHOD(job_start_unwatched), METH_NOARGS, NULL},
-        {"finish_unwatched", METHOD(job_finish_unwatched), METH_O, NULL},
+        {"run_unwatched", METHOD(job_run_unwatched), METH_O, NULL},
         {0},
     },
 };

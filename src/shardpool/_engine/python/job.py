@@ -8,6 +8,8 @@ without it. Here every job is watched from the first.
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from .batch import Tally
+
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
@@ -16,9 +18,10 @@ class JobBase:
 
     new_lock: ClassVar[Callable[[], Any]]
 
-    def __init__(self, owner: Any, call: Call | None = None, /) -> None:
+    def __init__(self, owner: Any, /, *call: Any) -> None:
+        """`call` is a function, its `args` and its `kwargs`, or nothing for a bare future."""
         self._owner = owner
-        self._call = call
+        self._call: Call | None = call or None
         self.ticket = 0  # its place in line, set before it is queued
         self._state = "PENDING"
         self._result: Any = None
@@ -37,10 +40,13 @@ class JobBase:
         call, self._call = self._call, None
         return call
 
-    def start_unwatched(self) -> Call | None:
-        """Unless it is watched: take the call, and go from pending to running."""
-        return None
+    def settle(self, outcome: Any, raised: bool, /) -> None:
+        """Finish the running job, whose call has raised or has returned a coroutine."""
+        raise NotImplementedError
 
-    def finish_unwatched(self, result: Any, /) -> bool:
-        """Unless it is watched: go from running to finished, and say so."""
+    def run_unwatched(self, tally: Tally, /) -> bool:
+        """Unless it is watched or started: run it, count that, and return True.
+
+        It ends in `settle` if need be, or in `set_result` if it has come to be watched meanwhile.
+        """
         return False
