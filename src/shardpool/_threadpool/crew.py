@@ -3,7 +3,7 @@
 A function never waits while a worker that may run it is free or could be started. A busy worker
 takes its next function without the lock. Idle workers are woken one at a time, each waking the next
 if work is left. After a burst a worker naps, and looks again unasked, so that whoever is submitting
-pays for no wake-up.
+pays for no wake-up. To wait for a result ends the nap.
 
 Steps under the lock are ordered so that a signal between two of them costs at most a needless
 wake-up.
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from .workers import Workers
 
 _BURST = 4  # jobs in a row
-_NAP = 0.00005  # seconds
+_NAP_PER_JOB = 0.000008  # seconds: about what a wake-up for each would have cost
+_LONGEST_NAP = 0.001
 
 
 class Crew:
@@ -90,7 +91,7 @@ class Crew:
             with self._lock:
                 worker.loop_queue.open()
             streak = 0
-            while (job := self._wait_for_job(worker, streak >= _BURST)) is not None:
+            while (job := self._wait_for_job(worker, streak)) is not None:
                 streak = 0
                 while job is not None:
                     worker.stack, worker.family = (job,), job.family
@@ -104,13 +105,14 @@ class Crew:
         with self._lock:
             self.ended += 1
 
-    def _wait_for_job(self, worker: Worker, nap: bool) -> "Job | None":
+    def _wait_for_job(self, worker: Worker, streak: int) -> "Job | None":
         """Return the worker's next function, or None when it is to end."""
+        nap = min(streak * _NAP_PER_JOB, _LONGEST_NAP) if streak >= _BURST else 0
         while self._workers.is_own():
             with self._lock:
                 self._unlist(worker)
                 if worker.spare is not None:  # which holds its place
-                    nap = False
+                    nap = 0
                 elif nap:  # it is listed before it looks, in case a finalizer submits just after
                     self.napping += (worker,)
                 else:
@@ -120,8 +122,8 @@ class Crew:
                     self._unlist(worker)
                     self._pass_on()
                     return job
-            worker.waker.sleep(deadline_in(_NAP) if nap else None)
-            nap = False
+            worker.waker.sleep(deadline_in(nap) if nap else None)
+            nap = 0
         return None
 
     def _unlist(self, worker: Worker) -> None:
