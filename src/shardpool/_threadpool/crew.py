@@ -12,13 +12,13 @@ wake-up.
 import threading
 from collections import deque
 from itertools import filterfalse
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from .._runtime.loops import private_loop
 from .._runtime.lost_threads import safe_to_lose
 from .task_limit import TaskLimit
 from .threads import Job, Worker
-from .waker import deadline_in
 
 if TYPE_CHECKING:
     from .workers import Workers
@@ -43,6 +43,7 @@ class Crew:
         self._idle: dict[Worker, None] = {}  # the last to fall asleep comes last
         self._called: Worker | None = None  # woken for the queue, and yet to look at it
         self.napping: tuple[Worker, ...] = ()  # replaced whole
+        self._nap_ends = 0.0
 
     # Finding workers, under the lock. One who is woken cannot look until it is released.
 
@@ -107,24 +108,32 @@ class Crew:
 
     def _wait_for_job(self, worker: Worker, streak: int) -> "Job | None":
         """Return the worker's next function, or None when it is to end."""
-        nap = min(streak * _NAP_PER_JOB, _LONGEST_NAP) if streak >= _BURST else 0
         while self._workers.is_own():
             with self._lock:
                 self._unlist(worker)
-                if worker.spare is not None:  # which holds its place
-                    nap = 0
-                elif nap:  # it is listed before it looks, in case a finalizer submits just after
-                    self.napping += (worker,)
-                else:
-                    self._idle[worker] = None
+                nap_ends = None
+                if worker.spare is None:  # which would hold its place
+                    # It is listed before it looks, in case a finalizer submits just after.
+                    if (nap_ends := self._plan_nap(streak)) is not None:
+                        self.napping += (worker,)
+                    else:
+                        self._idle[worker] = None
                 job = self._take(worker)
                 if job is not None or (self._settings.closed and worker.spare is None):
                     self._unlist(worker)
                     self._pass_on()
                     return job
-            worker.waker.sleep(deadline_in(nap) if nap else None)
-            nap = 0
+            worker.waker.sleep(nap_ends)
+            streak = 0
         return None
+
+    def _plan_nap(self, streak: int) -> float | None:
+        """One who only helped with a burst naps too, or it would be woken at every turn."""
+        if streak >= _BURST:
+            self._nap_ends = monotonic() + min(streak * _NAP_PER_JOB, _LONGEST_NAP)
+        elif not self.napping or monotonic() >= self._nap_ends:
+            return None
+        return self._nap_ends
 
     def _unlist(self, worker: Worker) -> None:
         self._starting.discard(worker)
