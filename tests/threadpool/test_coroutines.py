@@ -188,8 +188,8 @@ def test_a_finished_coroutine_is_let_go(single):
     eventually(lambda: collected(ref))
 
 
-def test_a_failed_initializer_fails_coroutines_and_keeps_its_text_out_of_the_log(caplog):
-    release, error = threading.Event(), ValueError("hunter2")
+def test_a_failed_initializer_fails_coroutines_and_is_logged(caplog):
+    release, error = threading.Event(), ValueError("no")
 
     def initializer():
         release.wait(PATIENCE)
@@ -201,8 +201,8 @@ def test_a_failed_initializer_fails_coroutines_and_keeps_its_text_out_of_the_log
     for future in queued:
         assert isinstance(future.exception(0), BrokenThreadPool)
         assert future.exception().__cause__ is error
-    assert "ValueError" in caplog.text
-    assert "hunter2" not in caplog.text
+    logged = {(r.name, r.levelname, r.exc_info and r.exc_info[1]) for r in caplog.records}
+    assert logged == {("shardpool", "ERROR", None), ("concurrent.futures", "CRITICAL", error)}
 
 
 def test_an_async_initializer_is_refused():

@@ -120,7 +120,8 @@ def test_a_future_goes_from_pending_through_running_to_done(single):
 
 
 def test_a_future_has_every_field_of_a_stock_one(pool):
-    assert vars(pool.submit(int)).keys() >= vars(futures.Future()).keys()
+    future = pool.submit(int)
+    assert [name for name in vars(futures.Future()) if not hasattr(future, name)] == []
 
 
 @pytest.mark.parametrize("timeout", [-1, 0, 0.01])

@@ -148,3 +148,96 @@ def test_a_signal_or_a_finalizer_anywhere_in_submit_does_no_harm(intrusion, fn, 
         print(steps)
     """)
     assert int(printed) > 10
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+@pytest.mark.parametrize("cancel", [False, True], ids=["finishing", "cancelling"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "pool.submit(int).result(10)",
+        "pool.submit(asyncio.sleep, 0).result(10)",
+        "[each.result(10) for each in pool.broadcast(int)]",
+        "list(pool.map(abs, range(3), timeout=10))",
+    ],
+)
+def test_a_signal_handler_may_shut_down_anywhere_in_a_submit_or_a_wait(call, cancel, warm):
+    printed = run_script(f"""
+        import asyncio, threading
+        from concurrent.futures import CancelledError, wait
+        from shardpool._threadpool import ThreadPool
+        from tests.support.threads import at_each_step
+
+        steps = 0
+        for intruded in at_each_step(lambda: pool.shutdown(cancel_futures={cancel})):
+            steps += 1
+            with ThreadPool(2, max_queue={None if "map" in call else 4}) as pool:
+                if {warm}:
+                    wait(pool.broadcast(asyncio.sleep, 0))
+                try:
+                    with intruded:
+                        {call}
+                except (RuntimeError, CancelledError):
+                    assert pool.closed
+            for thread in threading.enumerate()[1:]:
+                thread.join()
+        print(steps)
+    """)
+    assert int(printed) > 10
+
+
+@pytest.mark.parametrize("pools", ["[ThreadPool(2)] * 2", "ThreadPool(1), ThreadPool(1)"])
+def test_a_pool_ends_although_it_is_the_default_executor_of_a_workers_loop(pools):
+    printed = run_script(f"""
+        import asyncio
+        from shardpool._threadpool import ThreadPool
+
+        async def use(executor):
+            asyncio.get_running_loop().set_default_executor(executor)
+            return await asyncio.to_thread(pow, 2, 3)
+
+        first, second = {pools}
+        with first, second:
+            print(first.submit(use, second).result(), second.submit(use, first).result())
+    """)
+    assert printed == "8 8"
+
+
+def test_a_loop_that_never_got_a_thread_is_closed_at_shutdown():
+    printed = run_script("""
+        import asyncio, os, threading
+        from shardpool._threadpool import ThreadPool
+
+        def refuse(_):
+            raise RuntimeError("can't start new thread")
+
+        before = os.listdir("/dev/fd")
+        with ThreadPool(1) as pool:
+            pool.submit(int).result()
+            threading.Thread.start = refuse
+            try:
+                pool.submit(asyncio.sleep, 0)
+            except RuntimeError as error:
+                print(error, pool.submit(lambda: asyncio.sleep(0)).exception())
+        print(os.listdir("/dev/fd") == before)
+    """)
+    assert printed.splitlines() == ["can't start new thread can't start new thread", "True"]
+
+
+def test_a_child_forked_by_a_mapped_item_runs_no_other_item():
+    printed = run_script("""
+        import os, threading
+        from shardpool._threadpool import ThreadPool
+
+        def item(n):
+            if n != 1:
+                return os.write(1, b"%d " % n)
+            if os.fork():
+                return os.wait()
+            worker = threading.current_thread()
+            threading.Thread(target=lambda: (worker.join(), os._exit(0))).start()
+
+        with ThreadPool(1) as pool:
+            pool.map(item, range(4))
+    """)
+    assert printed == "0 2 3"

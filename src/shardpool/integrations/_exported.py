@@ -4,11 +4,12 @@ import threading
 import weakref
 from itertools import accumulate, count
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from shardpool import AsyncPool, Metrics, Pool
+from shardpool import AsyncPool, Metrics, Pool, ThreadPool, ThreadPoolMetrics
 
-AnyPool = Pool[Any] | AsyncPool[Any]
+AnyPool = Pool[Any] | AsyncPool[Any] | ThreadPool
+P = TypeVar("P", bound=AnyPool)
 
 GAUGES = {
     "live": "Connections that threads own, idle or leased.",
@@ -48,6 +49,27 @@ BACKEND = "1 for the state that the backend is in, and 0 for the others."
 BUDGET = "The limit of the pool's budget, where it has one."
 CAP = "The pool's max_total, where it has one."
 
+THREAD_GAUGES = {
+    "queued": "Jobs that have not started.",
+    "running": "Functions and coroutines that have started and not ended.",
+    "workers": "Workers that have started and not ended.",
+    "idle_workers": "Workers whose thread has no function to run.",
+    "spare_threads": "Threads that run subtasks in the place of a job that waits.",
+    "max_workers": "The thread pool's max_workers.",
+}
+THREAD_COUNTERS = {
+    "submitted": "Jobs accepted.",
+    "completed": "Jobs that returned.",
+    "failed": "Jobs that raised, or were lost to a failed initializer.",
+    "cancelled": "Jobs cancelled.",
+    "rejected": "Calls refused, because the queue was full or the pool was shut down or broken.",
+}
+
+
+class ThreadReading(NamedTuple):
+    name: str
+    metrics: ThreadPoolMetrics
+
 
 class Reading(NamedTuple):
     name: str
@@ -72,19 +94,45 @@ class Reading(NamedTuple):
 
 
 class Registry:
+    """The pools that one exporter publishes."""
+
+    def __init__(self) -> None:
+        self._pools = _Named[Pool[Any] | AsyncPool[Any]]()
+        self._thread_pools = _Named[ThreadPool]()
+
+    def add(self, pool: AnyPool) -> None:
+        if isinstance(pool, ThreadPool):
+            self._thread_pools.add(pool, pool.name)
+        elif isinstance(pool, Pool | AsyncPool):
+            self._pools.add(pool, pool.config.name)
+        else:
+            kind = type(pool).__name__
+            raise TypeError(f"expected a Pool or an AsyncPool, or a ThreadPool, not {kind}")
+
+    def read(self) -> list[Reading]:
+        readings = []
+        for name, pool in self._pools.living().items():
+            budget = None if pool.config.budget is None else pool.config.budget.limit
+            readings.append(Reading(name, pool.config.max_total, budget, pool.metrics()))
+        return readings
+
+    def read_thread_pools(self) -> list[ThreadReading]:
+        pools = self._thread_pools.living()
+        return [ThreadReading(name, pool.metrics()) for name, pool in pools.items()]
+
+
+class _Named(Generic[P]):
     """Pools, held weakly, each under a name that no other has and that it keeps."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._pools: dict[str, weakref.ref[AnyPool]] = {}  # replaced whole, under the lock
+        self._pools: dict[str, weakref.ref[P]] = {}  # replaced whole, under the lock
 
-    def add(self, pool: AnyPool) -> None:
-        if not isinstance(pool, Pool | AsyncPool):
-            raise TypeError(f"expected a Pool or an AsyncPool, not {type(pool).__name__}")
+    def add(self, pool: P, wanted: str) -> None:
         # One lone surrogate, as from a file name, would make a whole export fail to encode.
-        name = wanted = pool.config.name.encode(errors="backslashreplace").decode()
+        name = wanted = wanted.encode(errors="backslashreplace").decode()
         with self._lock:
-            living = self._living()
+            living = self.living()
             if pool in living.values():
                 return
             numbers = count(2)
@@ -93,12 +141,5 @@ class Registry:
             living[name] = pool
             self._pools = {name: weakref.ref(pool) for name, pool in living.items()}
 
-    def read(self) -> list[Reading]:
-        readings = []
-        for name, pool in self._living().items():
-            budget = None if pool.config.budget is None else pool.config.budget.limit
-            readings.append(Reading(name, pool.config.max_total, budget, pool.metrics()))
-        return readings
-
-    def _living(self) -> dict[str, AnyPool]:
+    def living(self) -> dict[str, P]:
         return {name: pool for name, ref in self._pools.items() if (pool := ref()) is not None}

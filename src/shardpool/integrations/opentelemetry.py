@@ -18,7 +18,19 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import BACKEND, BUDGET, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from ._exported import (
+    BACKEND,
+    BUDGET,
+    CAP,
+    COUNTERS,
+    GAUGES,
+    THREAD_COUNTERS,
+    THREAD_GAUGES,
+    WAITS,
+    AnyPool,
+    Reading,
+    Registry,
+)
 
 __all__ = ["instrument"]
 
@@ -74,6 +86,21 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
     total("shardpool.waits", _waits, "{wait}", WAITS)
     total("shardpool.wait_time.bucket", _buckets, "{wait}", "Waits of at most `le` seconds.")
     total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
+
+    for create, figures in (
+        (meter.create_observable_up_down_counter, THREAD_GAUGES),
+        (meter.create_observable_counter, THREAD_COUNTERS),
+    ):
+        for figure, text in figures.items():
+            callback = partial(_observe_thread_pools, registry, figure)
+            create(f"shardpool.threadpool.{figure}", [callback], "", text)
+
+
+def _observe_thread_pools(
+    registry: Registry, figure: str, _: CallbackOptions
+) -> Iterator[Observation]:
+    for name, metrics in registry.read_thread_pools():
+        yield Observation(getattr(metrics, figure), {"shardpool.threadpool.name": name})
 
 
 def _observe(registry: Registry, measure: _Measure, _: CallbackOptions) -> Iterator[Observation]:

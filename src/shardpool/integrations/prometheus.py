@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, fields
+from typing import Any
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -13,16 +14,33 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from shardpool import Metrics
+from shardpool import Metrics, ThreadPoolMetrics
 from shardpool.adapters import WorkerGroup
 
-from ._exported import BACKEND, BUDGET, CAP, COUNTERS, GAUGES, WAITS, AnyPool, Reading, Registry
+from ._exported import (
+    BACKEND,
+    BUDGET,
+    CAP,
+    COUNTERS,
+    GAUGES,
+    THREAD_COUNTERS,
+    THREAD_GAUGES,
+    WAITS,
+    AnyPool,
+    Reading,
+    Registry,
+    ThreadReading,
+)
 
 __all__ = ["PoolCollector"]
+
+_AnyReading = Reading | ThreadReading
 
 
 class PoolCollector(Collector):
     """Publishes the `Metrics` of pools as `shardpool_*`, with each pool's name in the label `pool`.
+
+    Those of a `ThreadPool` appear as `shardpool_threadpool_*`.
 
     Register one with a registry, and give it all the pools. It holds them weakly. A pool whose name
     another open pool already has appears as `name#2`.
@@ -50,7 +68,7 @@ class PoolCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Read each pool once."""
-        own = self._registry.read()
+        own = self._read()
         if self._group is None:
             return _families(["pool"], [([each.name], each) for each in own])
         by_pid = {pid: _decode(answer) for pid, answer in self._group.ask_others().items()}
@@ -58,31 +76,53 @@ class PoolCollector(Collector):
         series = [([each.name, str(pid)], each) for pid in sorted(by_pid) for each in by_pid[pid]]
         return _families(["pool", "pid"], series)
 
+    def _read(self) -> list[_AnyReading]:
+        return [*self._registry.read(), *self._registry.read_thread_pools()]
+
     def _answer(self) -> bytes:
-        readings = self._registry.read()
-        return json.dumps([(*each[:-1], asdict(each.metrics)) for each in readings]).encode()
+        return json.dumps([(*each[:-1], asdict(each.metrics)) for each in self._read()]).encode()
 
 
-def _decode(answer: bytes) -> list[Reading]:
+def _decode(answer: bytes) -> list[_AnyReading]:
     """In a deploy it may come from another version, or be cut short as its worker ends."""
-    known = {field.name for field in fields(Metrics)}
     try:
-        return [
-            Reading(name, cap, budget, Metrics(**{k: v for k, v in figures.items() if k in known}))
-            for name, cap, budget, figures in json.loads(answer)
-        ]
+        return [_reading(*entry) for entry in json.loads(answer)]
     except ValueError:
         return []
 
 
-def _families(names: list[str], series: list[tuple[list[str], Reading]]) -> Iterator[Metric]:
-    for kind, figures in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+def _reading(name: str, *rest: Any) -> _AnyReading:
+    *limits, figures = rest
+    kind: Any = Metrics if limits else ThreadPoolMetrics
+    metrics = kind(
+        **{each.name: figures[each.name] for each in fields(kind) if each.name in figures}
+    )
+    if not limits:
+        return ThreadReading(name, metrics)
+    cap, budget = limits
+    return Reading(name, cap, budget, metrics)
+
+
+def _families(names: list[str], series: list[tuple[list[str], _AnyReading]]) -> Iterator[Metric]:
+    pools = [(labels, each) for labels, each in series if isinstance(each, Reading)]
+    threads = [(labels, each) for labels, each in series if isinstance(each, ThreadReading)]
+    for prefix, kind, figures, readings in (
+        ("shardpool", GaugeMetricFamily, GAUGES, pools),
+        ("shardpool", CounterMetricFamily, COUNTERS, pools),
+        ("shardpool_threadpool", GaugeMetricFamily, THREAD_GAUGES, threads),
+        ("shardpool_threadpool", CounterMetricFamily, THREAD_COUNTERS, threads),
+    ):
         for figure, text in figures.items():
-            family = kind(f"shardpool_{figure}", text, labels=names)
-            for labels, reading in series:
+            family = kind(f"{prefix}_{figure}", text, labels=names)
+            for labels, reading in readings:
                 family.add_metric(labels, getattr(reading.metrics, figure))
             yield family
+    yield from _limits_and_waits(names, pools)
 
+
+def _limits_and_waits(
+    names: list[str], series: list[tuple[list[str], Reading]]
+) -> Iterator[Metric]:
     cap = GaugeMetricFamily("shardpool_max_connections", CAP, labels=names)
     budget = GaugeMetricFamily("shardpool_budget_limit", BUDGET, labels=names)
     backend = GaugeMetricFamily("shardpool_backend", BACKEND, labels=[*names, "state"])

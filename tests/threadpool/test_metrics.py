@@ -1,0 +1,58 @@
+"""`metrics()`."""
+
+import asyncio
+from concurrent import futures
+
+import pytest
+
+from shardpool import ThreadPool, ThreadPoolMetrics
+from tests.support.threads import Blocker, eventually, run_script
+
+
+def test_reading_them_starts_nothing():
+    assert ThreadPool(3).metrics() == ThreadPoolMetrics(max_workers=3)
+
+
+def test_the_gauges_follow_functions_coroutines_and_items():
+    with ThreadPool(1) as pool:
+        with Blocker(pool.submit):
+            sleeper = pool.submit(asyncio.sleep, 60)
+            pool.submit_to(0, int)
+            pool.map(abs, range(5))
+            busy = ThreadPoolMetrics(queued=6, running=2, workers=1, max_workers=1, submitted=8)
+            eventually(lambda: pool.metrics() == busy)
+            sleeper.cancel()
+        eventually(lambda: pool.metrics().idle_workers == 1)
+    assert pool.metrics() == ThreadPoolMetrics(max_workers=1, submitted=8, completed=7, cancelled=1)
+
+
+def test_each_way_to_end_is_counted_once():
+    async def divide(n):
+        return 1 / n
+
+    with ThreadPool(1) as pool:
+        with Blocker(pool.submit):
+            cancelled = pool.submit(int)
+            assert cancelled.cancel() and cancelled.cancel()
+        for fn in (lambda n: 1 / n), divide, (lambda n: divide(n)):
+            futures.wait([pool.submit(fn, 0), pool.submit(fn, 1)])
+            pool.map(fn, [0, 1])
+    with pytest.raises(RuntimeError):
+        pool.submit(int)
+    assert pool.metrics() == ThreadPoolMetrics(
+        max_workers=1, submitted=14, completed=7, failed=6, cancelled=1, rejected=1
+    )
+
+
+def test_a_forked_child_counts_from_zero():
+    printed = run_script("""
+        import os
+        from shardpool import ThreadPool
+
+        pool = ThreadPool(1)
+        pool.submit(int).result()
+        if os.fork() == 0:
+            os._exit(pool.metrics().submitted + pool.metrics().workers)
+        print(os.wait()[1], pool.metrics().completed)
+    """)
+    assert printed == "0 1"

@@ -1,0 +1,233 @@
+"""Jobs that wait for what they have submitted."""
+
+import asyncio
+import contextvars
+import threading
+
+import pytest
+
+from shardpool import ThreadPool
+from tests.support.threads import PATIENCE, Blocker, eventually
+
+timeouts = pytest.mark.parametrize("timeout", [None, PATIENCE])
+
+
+@pytest.fixture(params=[1, 2, 5])
+def pool(request):
+    with ThreadPool(request.param, "nested") as pool:
+        yield pool
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("nested")]
+    metrics = pool.metrics()
+    assert metrics.submitted == metrics.completed + metrics.failed + metrics.cancelled
+
+
+@pytest.fixture
+def single():
+    with ThreadPool(1) as pool:
+        yield pool
+
+
+def inside(pool, fn, *args):
+    return pool.submit(fn, *args).result(PATIENCE)
+
+
+@timeouts
+def test_a_recursive_job_finishes(pool, timeout):
+    def fibonacci(n):
+        if n < 2:
+            return n
+        halves = [pool.submit(fibonacci, n - 1), pool.submit(fibonacci, n - 2)]
+        return sum(half.result(timeout) for half in halves)
+
+    assert [job.result(PATIENCE) for job in [pool.submit(fibonacci, 12) for _ in range(3)]] == [
+        144
+    ] * 3
+
+
+@timeouts
+@pytest.mark.parametrize("buffersize", [None, 2])
+def test_nested_maps_finish(pool, timeout, buffersize):
+    def leaves(depth):
+        below = [depth - 1] * 4
+        return sum(pool.map(leaves, below, timeout=timeout, buffersize=buffersize)) if depth else 1
+
+    assert list(pool.map(leaves, [4, 4], timeout=PATIENCE)) == [256, 256]
+
+
+def test_a_chain_may_be_deeper_than_the_recursion_limit(pool):
+    def depth(n):
+        return n and 1 + pool.submit(depth, n - 1).result()
+
+    assert inside(pool, depth, 2000) == 2000
+
+
+def test_a_full_queue_does_not_stop_it():
+    def leaves(depth):
+        return sum(pool.map(leaves, [depth - 1] * 3)) if depth else 1
+
+    with ThreadPool(2, max_queue=1) as pool:
+        assert inside(pool, leaves, 4) == 81
+
+
+def test_a_function_may_wait_for_a_coroutine_that_awaits_a_function(pool):
+    async def coroutine(n):
+        return 1 + await asyncio.wrap_future(pool.submit(function, n - 1))
+
+    def function(n):
+        return n and pool.submit(coroutine, n).result()
+
+    assert inside(pool, function, 8) == 8
+
+
+def test_a_subtask_may_wait_for_its_sibling(pool):
+    def parent():
+        first = pool.submit(int, "7")
+        return pool.submit(first.result).result()
+
+    assert inside(pool, parent) == 7
+
+
+def test_a_subtask_may_need_a_later_one_while_its_parent_only_waits():
+    def parent():
+        first = pool.submit(lambda: started.set() or later.wait(PATIENCE))
+        assert started.wait(PATIENCE)
+        pool.submit(later.set)
+        return first.result()
+
+    started, later = threading.Event(), threading.Event()
+    with ThreadPool(2) as pool:
+        assert inside(pool, parent)
+
+
+@pytest.mark.parametrize("by", ["result", "map"])
+def test_a_timeout_holds_although_the_subtask_blocks(single, by):
+    def parent():
+        with pytest.raises(TimeoutError):
+            if by == "result":
+                single.submit(release.wait, 2 * PATIENCE).result(0.01)
+            else:
+                next(single.map(release.wait, [2 * PATIENCE], timeout=0.01))
+
+    release = threading.Event()
+    inside(single, parent)
+    release.set()
+
+
+def test_after_a_timeout_unrelated_jobs_still_keep_to_max_workers(single):
+    def parent():
+        child = single.submit(release.wait, PATIENCE)
+        while not child.running():
+            with pytest.raises(TimeoutError):
+                child.result(0.001)
+
+    release = threading.Event()
+    inside(single, parent)
+    other = single.submit(int)
+    with pytest.raises(TimeoutError):
+        other.result(0.02)
+    release.set()
+    assert other.result(PATIENCE) == 0
+
+
+@timeouts
+def test_no_unrelated_job_runs_during_the_wait(single, timeout):
+    def parent():
+        order.append("parent")
+        single.submit(order.append, "child").result(timeout)
+        list(single.map(order.append, ["item"], timeout=timeout))
+        order.append("parent ends")
+
+    order = []
+    with Blocker(single.submit):
+        single.submit(parent)
+        single.submit(order.append, "other")
+        last = single.submit_to("key", order.append, "keyed")
+    last.result(PATIENCE)
+    assert order == ["parent", "child", "item", "parent ends", "other", "keyed"]
+
+
+@timeouts
+def test_a_subtask_has_the_context_and_the_thread_state_of_any_job(timeout):
+    def child():
+        seen = variable.get(), local.ready
+        variable.set("child's")
+        return seen
+
+    def initializer():
+        variable.set("initial")
+        local.ready = True
+
+    def parent():
+        variable.set("parent's")
+        return pool.submit(child).result(timeout), variable.get()
+
+    variable, local = contextvars.ContextVar("variable"), threading.local()
+    with ThreadPool(1, initializer=initializer) as pool:
+        assert inside(pool, parent) == (("initial", True), "parent's")
+
+
+def test_a_subtask_finds_neither_its_parents_error_nor_its_loop(single):
+    async def on_a_loop():
+        return single.submit(lambda: asyncio.run(asyncio.sleep(0, "ran"))).result()
+
+    def parent():
+        try:
+            raise KeyError
+        except KeyError:
+            error = single.submit(int, "x").exception()
+        return error.__context__, asyncio.run(on_a_loop())
+
+    assert inside(single, parent) == (None, "ran")
+
+
+def test_keyed_subtasks_keep_their_worker_and_their_order(pool):
+    def note(key, n):
+        seen[key].append((threading.current_thread(), n))
+
+    def parent():
+        calls = [pool.submit_to(key, note, key, n) for n in range(5) for key in seen]
+        for call in reversed(calls):
+            call.result()
+        return [call.result() for call in pool.broadcast(threading.current_thread)]
+
+    seen = {key: [] for key in range(4)}
+    workers = inside(pool, parent)
+    assert seen == {key: [(workers[key % len(workers)], n) for n in range(5)] for key in seen}
+
+
+def test_keyed_subtasks_may_cross_between_workers(pool):
+    def hop(n):
+        return n and 1 + pool.submit_to(n, hop, n - 1).result()
+
+    assert inside(pool, hop, 12) == 12
+
+
+def test_a_keyed_wait_that_could_end_only_out_of_order_raises(single):
+    def parent():
+        single.submit_to("key", order.append, "child").result()
+
+    order = []
+    with Blocker(single.submit):
+        job = single.submit(parent)
+        single.submit_to("key", order.append, "earlier")
+    with pytest.raises(RuntimeError, match="would never end"):
+        job.result(PATIENCE)
+    eventually(lambda: order == ["earlier", "child"])
+
+
+def test_a_recursive_job_leaves_nothing_in_the_queue(single):
+    def parent():
+        for _ in range(100):
+            single.submit(int).result()
+            list(single.map(abs, range(3)))
+        return len(single._workers().crew.queue)
+
+    assert inside(single, parent) == 0
+
+
+def test_a_spare_thread_ends_when_it_has_been_idle(single, monkeypatch):
+    monkeypatch.setattr("shardpool._threadpool.spares.LINGER", 0.001)
+    spare = inside(single, lambda: single.submit(threading.current_thread).result(PATIENCE))
+    spare.join(PATIENCE)
+    metrics = single.metrics()
+    assert (spare.is_alive(), metrics.spare_threads, metrics.completed) == (False, 0, 2)
