@@ -52,12 +52,22 @@ class _Job:
             require(right, f"a job's future gave {got!r}")
 
 
+def require_ended(executor):
+    """After a shutdown no thread is left, and each job has ended once. Returns the metrics."""
+    left = [thread.name for thread in threading.enumerate() if thread.name.startswith(NAME)]
+    require(not left, f"threads outlived the shutdown: {left}")
+    metrics = executor.metrics()
+    ended = metrics.completed + metrics.failed + metrics.cancelled
+    require(ended == metrics.submitted, f"jobs were lost, or ended twice: {metrics}")
+    return metrics
+
+
 @jittery
 def threadpool(trial, side):
     """Jobs are submitted, keyed, broadcast and cancelled, until a shutdown races with them."""
     workers = trial.random.randint(1, trial.threads)
-    max_queue = trial.random.choice((None, 4))
-    executor = ThreadPool(workers, NAME, max_queue=max_queue)
+    max_queue, max_tasks = trial.random.choice((None, 4)), trial.random.choice((None, 3))
+    executor = ThreadPool(workers, NAME, max_queue=max_queue, max_tasks=max_tasks)
     stopping = threading.Event()
 
     def settled(futures):
@@ -102,5 +112,4 @@ def threadpool(trial, side):
         executor.shutdown(cancel_futures=trial.random.random() < 0.5)
         for thread in submitters:
             thread.join()
-        left = [thread.name for thread in threading.enumerate() if thread.name.startswith(NAME)]
-        require(not left, f"threads outlived the shutdown: {left}")
+        require_ended(executor)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import weakref
-from dataclasses import fields
+from dataclasses import asdict, fields
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -15,11 +15,21 @@ from prometheus_client import CollectorRegistry, generate_latest, parser
 from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
 
-from shardpool import AsyncPool, Budget, Metrics, Pool, PoolTimeout, Reservoir, TooManyWaiters
+from shardpool import (
+    AsyncPool,
+    Budget,
+    Metrics,
+    Pool,
+    PoolTimeout,
+    Reservoir,
+    ThreadPool,
+    ThreadPoolMetrics,
+    TooManyWaiters,
+)
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
 from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
-from tests.support.threads import eventually, run_script
+from tests.support.threads import collected, eventually, run_script
 
 
 class Prometheus:
@@ -27,6 +37,11 @@ class Prometheus:
     waits, backend = "shardpool_waits_total", "shardpool_backend"
     rejected, budget = "shardpool_rejected_total", "shardpool_budget_limit"
     buckets, waited = "shardpool_wait_seconds_bucket", "shardpool_wait_seconds_sum"
+
+    def of_thread_pools(self):
+        samples = [s for f in self.families() if "threadpool" in f.name for s in f.samples]
+        figure = re.compile("shardpool_threadpool_(.*?)(_total)?$")
+        return unique(((s.labels["pool"], figure.match(s.name)[1]), s.value) for s in samples)
 
     def __init__(self):
         self.registry, collector = CollectorRegistry(), PoolCollector()
@@ -52,6 +67,14 @@ class OpenTelemetry:
     waits, backend = "shardpool.waits", "shardpool.backend"
     rejected, budget = "shardpool.rejected", "shardpool.budget.limit"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
+
+    def of_thread_pools(self):
+        return unique(
+            ((point.attributes["shardpool.threadpool.name"], name.split(".")[-1]), point.value)
+            for name, metric in self.metrics().items()
+            if name.startswith("shardpool.threadpool.")
+            for point in metric.data.data_points
+        )
 
     def __init__(self):
         self.reader = InMemoryMetricReader()
@@ -102,6 +125,21 @@ def test_both_kinds_of_pool_are_read_at_each_scrape(exporter):
     with Pool(Backend(), name="sync", max_total=7) as first:
         exporter.add(first)
         asyncio.run(main())
+
+
+def test_every_figure_of_a_thread_pool_is_published_apart_from_a_pool_of_its_name(exporter):
+    with Pool(Backend(), name="jobs") as pool, ThreadPool(3, "jobs") as workers:
+        exporter.add(pool)
+        exporter.add(workers)
+        assert list(workers.map(abs, range(4))) == [0, 1, 2, 3]
+        assert workers.submit(int, "x").exception()
+    figures = asdict(ThreadPoolMetrics(max_workers=3, submitted=5, completed=4, failed=1))
+    assert exporter.of_thread_pools() == {("jobs", name): value for name, value in figures.items()}
+    assert exporter.read(exporter.acquires) == {"jobs": 0}
+    ref = weakref.ref(workers)
+    del workers
+    eventually(lambda: collected(ref))
+    assert exporter.of_thread_pools() == {}
 
 
 def test_waits_by_limit_and_by_length(exporter):
@@ -225,6 +263,27 @@ def test_a_group_leaves_out_a_worker_that_is_stopped_or_dead(tmp_path):
         scrape()
     """)
     assert printed.splitlines() == ["[0, 1]", "[0]", "[0]"]
+
+
+def test_a_group_gives_the_thread_pools_of_every_worker(tmp_path):
+    printed = run_script(f"""
+        import os, signal
+        from shardpool import ThreadPool
+        from shardpool.integrations.prometheus import PoolCollector
+
+        collector = PoolCollector(pool := ThreadPool(1), group={str(tmp_path)!r})
+        ready, done = os.pipe()
+        if not (child := os.fork()):
+            list(pool.map(abs, range(7)))
+            os.write(done, b"x")
+            signal.alarm(30)
+            signal.pause()
+        os.read(ready, 1)
+        [family] = [f for f in collector.collect() if f.name == "shardpool_threadpool_completed"]
+        os.kill(child, signal.SIGKILL)
+        print(sorted(int(sample.value) for sample in family.samples))
+    """)
+    assert printed == "[0, 7]"
 
 
 def test_a_registry_refuses_a_second_collector():

@@ -33,7 +33,7 @@ def test_each_way_to_end_is_counted_once():
     with ThreadPool(1) as pool:
         with Blocker(pool.submit):
             cancelled = pool.submit(int)
-            assert cancelled.cancel() and cancelled.cancel()
+            assert [cancelled.cancel(), cancelled.cancel()] == [True, True]
         for fn in (lambda n: 1 / n), divide, (lambda n: divide(n)):
             futures.wait([pool.submit(fn, 0), pool.submit(fn, 1)])
             pool.map(fn, [0, 1])

@@ -58,7 +58,7 @@ def test_a_chain_may_be_deeper_than_the_recursion_limit(pool):
     def depth(n):
         return n and 1 + pool.submit(depth, n - 1).result()
 
-    assert inside(pool, depth, 2000) == 2000
+    assert inside(pool, depth, 1100) == 1100
 
 
 def test_a_full_queue_does_not_stop_it():

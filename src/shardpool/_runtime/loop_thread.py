@@ -113,6 +113,7 @@ class LoopThread:
         # puts itself in `_runner`; the others end at once.
         self._running = threading.Lock()
         self._runner: SimpleQueue[threading.Thread] = SimpleQueue()
+        self._stopped = False  # set once, by `stop`
         self._stopping = False  # the loop's thread only
         # None until a thread is sure to run it. Every writer stores the same loop.
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -126,6 +127,7 @@ class LoopThread:
 
         Call it once, when nobody will call `start()` again.
         """
+        self._stopped = True
         if self._made and not self._close_if_threadless():
             self._made[0].may_have_tasks = True
             self._made[0].call_soon_threadsafe(self._request_stop)
@@ -160,6 +162,9 @@ class LoopThread:
 
     def _start(self) -> asyncio.AbstractEventLoop:
         loop = self._make()
+        if self._stopped:  # by a signal handler, in the middle of this call
+            self._close_if_threadless()
+            raise RuntimeError("the event loop has been stopped")
         # Outside the lock: this waits for the new thread, where a finalizer may want the lock.
         threading.Thread(target=self._run, args=(loop,), name=self._name, daemon=True).start()
         self.loop = loop

@@ -44,6 +44,7 @@ class Batch(BatchBase):
         self._dealt = 0  # where the next run starts. Only a hint, so anyone writes it
         self._waker: Waker | None = None  # written by the taker
         self._coroutines: list[JobFuture] = []  # that items returned; anyone appends
+        self._cancelled = False  # set once, by the taker
 
     @property
     def unstarted(self) -> bool:
@@ -84,6 +85,8 @@ class Batch(BatchBase):
         future.settle(outcome, raised)
         if not raised:
             self._coroutines.append(future)
+            if self._cancelled:
+                future.cancel()
         return future
 
     # Waiting for the next result.
@@ -113,6 +116,7 @@ class Batch(BatchBase):
 
     def cancel(self) -> None:
         """Nobody wants the rest of the results."""
+        self._cancelled = True
         self.withdraw()
-        while self._coroutines:
-            self._coroutines.pop().cancel()
+        for future in self._coroutines.copy():
+            future.cancel()

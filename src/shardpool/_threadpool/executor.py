@@ -226,11 +226,12 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         """
         buffersize = limit("buffersize", buffersize)
         deadline = deadline_in(timeout)
+        context = copy_context() if self._copy_context else None
         overridden = getattr(self.submit, "__func__", None) is not _SUBMIT
         if _is_async(fn) or self._settings.max_queue or overridden:
-            unsent = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            submit = self.submit if context is None else partial(context.run, self.submit)
+            unsent = (submit(fn, *args) for args in zip(*iterables, strict=False))
             return results_of_futures(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
-        context = copy_context() if self._copy_context else None
         mapping = BatchedMap(self._workers(), fn, iterables, context, buffersize)
         return mapping.results(deadline, self)
 

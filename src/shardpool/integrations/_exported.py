@@ -107,7 +107,7 @@ class Registry:
             self._pools.add(pool, pool.config.name)
         else:
             kind = type(pool).__name__
-            raise TypeError(f"expected a Pool or an AsyncPool, or a ThreadPool, not {kind}")
+            raise TypeError(f"expected a ThreadPool, a Pool or an AsyncPool, not {kind}")
 
     def read(self) -> list[Reading]:
         readings = []
