@@ -96,6 +96,10 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         """Whether it has been shut down, or broken by its initializer."""
         return self._settings.closed
 
+    @property
+    def _broken(self) -> bool:  # type: ignore[override]  # CPython's tests of executors read it
+        return self._settings.broken_by is not None
+
     def metrics(self) -> ThreadPoolMetrics:
         """Its figures in this process."""
         return self._workers().metrics()
@@ -229,7 +233,9 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         context = copy_context() if self._copy_context else None
         overridden = getattr(self.submit, "__func__", None) is not _SUBMIT
         if _is_async(fn) or self._settings.max_queue or overridden:
-            submit = self.submit if context is None else partial(context.run, self.submit)
+            submit: Callable[..., Future[Any]] = self.submit
+            if context is not None:
+                submit = partial(context.run, submit)
             unsent = (submit(fn, *args) for args in zip(*iterables, strict=False))
             return results_of_futures(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
         mapping = BatchedMap(self._workers(), fn, iterables, context, buffersize)
