@@ -129,6 +129,38 @@ def test_after_a_timeout_unrelated_jobs_still_keep_to_max_workers(single):
     assert other.result(PATIENCE) == 0
 
 
+def test_polling_its_subtasks_does_not_start_them_all(single):
+    def parent():
+        for child in [single.submit(release.wait, PATIENCE) for _ in range(5)]:
+            with pytest.raises(TimeoutError):
+                child.result(0.002)
+        return single.metrics().spare_threads
+
+    release = threading.Event()
+    assert inside(single, parent) == 1
+    release.set()
+
+
+@timeouts
+def test_a_subtask_that_wants_its_parents_lock_does_not_stop_the_parents_next_wait(single, timeout):
+    def contend():
+        started.set()
+        with lock:
+            pass
+
+    def parent():
+        with lock:
+            single.submit(contend)
+            single.submit(asyncio.to_thread, started.wait, PATIENCE).result()
+            try:
+                raise KeyError
+            except KeyError:  # where it needs a spare, even with no timeout
+                return single.submit(int, "7").result(timeout)
+
+    lock, started = threading.Lock(), threading.Event()
+    assert inside(single, parent) == 7
+
+
 @timeouts
 def test_no_unrelated_job_runs_during_the_wait(single, timeout):
     def parent():

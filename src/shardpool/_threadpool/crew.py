@@ -67,7 +67,7 @@ class Crew:
 
     def call(self, worker: Worker) -> None:
         """See that it looks at its inbox."""
-        if worker in self._idle or worker.spare is not None:
+        if worker in self._idle or worker.spares:
             worker.waker.put(None)
             self._idle.pop(worker, None)
 
@@ -112,14 +112,14 @@ class Crew:
             with self._lock:
                 self._unlist(worker)
                 nap_ends = None
-                if worker.spare is None:  # which would hold its place
+                if not worker.spares:  # which would hold its place
                     # It is listed before it looks, in case a finalizer submits just after.
                     if (nap_ends := self._plan_nap(streak)) is not None:
                         self.napping += (worker,)
                     else:
                         self._idle[worker] = None
                 job = self._take(worker)
-                if job is not None or (self._settings.closed and worker.spare is None):
+                if job is not None or (self._settings.closed and not worker.spares):
                     self._unlist(worker)
                     self._pass_on()
                     return job
@@ -155,7 +155,7 @@ class Crew:
 
     def _take(self, worker: Worker) -> "Job | None":
         """Pop the oldest function that this worker may run."""
-        inbox, queue = worker.inbox, self.queue if worker.spare is None else None
+        inbox, queue = worker.inbox, None if worker.spares else self.queue
         while inbox or queue:
             try:
                 if queue and not (inbox and inbox[0].ticket < queue[0].ticket):

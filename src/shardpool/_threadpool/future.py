@@ -40,6 +40,7 @@ class JobFuture(JobBase, Future[Any]):
     key: int | None = None  # the hash of its key
     context: Context | None = None  # its own, to run in
     is_coroutine = False
+    is_listed = False  # by its family or the backlog, which must hear when it starts
     # Tells the job's loop of a cancellation. Set before its task starts, and taken under the lock.
     on_cancel: Callable[["JobFuture"], None] | None = None
 
@@ -71,7 +72,7 @@ class JobFuture(JobBase, Future[Any]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self.done():
-            self._owner.wait_for(self, deadline_in(timeout))
+            self._owner.nesting.wait_for(self, deadline_in(timeout))
         if not self.done():
             raise TimeoutError
         if self.cancelled():
@@ -95,13 +96,12 @@ class JobFuture(JobBase, Future[Any]):
         return None
 
     def run(self, thread: "PoolThread") -> None:
-        is_listed = self.family is not None or self._owner.backlog is not None
         try:
-            if not is_listed and self.context is None and self.run_unwatched(thread.tally):
+            if not self.is_listed and self.context is None and self.run_unwatched(thread.tally):
                 return
             if (call := self.claim(RUNNING)) is None:
                 return
-            if is_listed:
+            if self.is_listed:
                 self._owner.dequeue(self)
             if (context := self.context) is None:
                 self._execute(thread, call)

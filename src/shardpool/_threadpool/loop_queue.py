@@ -148,7 +148,7 @@ class LoopQueue:
         if self._adopted:
             self._start_task(*self._adopted.popleft())
         elif (future := self._pop()) and (call := future.claim()):
-            if self._workers.backlog is not None:
+            if future.is_listed:
                 self._workers.dequeue(future)
             self.tally.started += 1
             context, future.context = future.context, None

@@ -57,7 +57,7 @@ class BatchedMap:
                     self._retired += batches.popleft().size
                     continue
                 if not batch.done():
-                    self._workers.wait_for(batch, deadline)
+                    self._workers.nesting.wait_for(batch, deadline)
                     if not batch.done():
                         raise TimeoutError
                 if batch.next_is_future():

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING
 
 from .current import current
 from .future import JobFuture
-from .threads import Job, PoolThread
-from .waker import time_left
+from .threads import Job, Order, PoolThread
+from .waker import Waker, time_left
 
 if TYPE_CHECKING:
     from .workers import Workers
@@ -78,14 +78,36 @@ class Nesting:
             thread.family = Family(self)
         return thread.family
 
+    def offer(self, job: Job) -> None:
+        """Under the lock: a subtask that any thread may run has been queued."""
+        assert job.family is not None
+        if job.unstarted:
+            job.family.queued[job] = None
+            if self.waits and not self._workers.crew.has_free_worker():
+                self.ring_waiters(job.family)
+
     def ring_waiters(self, family: Family | None = None) -> None:
         """Under the lock: jobs are queued, and no worker is free to take them."""
         for thread, wait in self.waits.copy().items():
-            if family in (None, wait.job.family) and (thread.spare is None or wait.needs_thread()):
+            if family in (None, wait.job.family) and (not thread.spares or wait.needs_thread()):
                 thread.waker.ring()
 
-    def wait(self, thread: PoolThread, job: Job, deadline: float | None) -> None:
-        """Return when `job`, a subtask of what `thread` runs, is done, or at the deadline."""
+    def wait_for(self, job: Job, deadline: float | None) -> None:
+        """Return when the job is done, or at the deadline. Any thread may call it."""
+        for worker in self._workers.crew.napping:
+            worker.waker.ring()
+        thread = None if job.family is None else current.thread
+        if thread is not None and thread.family is job.family and self._workers.is_own():
+            self._wait_for_subtask(thread, job, deadline)
+            return
+        job.watch(waker := Waker())
+        try:
+            while not job.done() and waker.sleep(deadline):
+                pass
+        finally:
+            job.unwatch(waker)
+
+    def _wait_for_subtask(self, thread: PoolThread, job: Job, deadline: float | None) -> None:
         wait = _Wait(job, endless=deadline is None)
         may_run = wait.endless and _is_like_a_fresh_thread()
         job.watch(thread.waker)
@@ -114,7 +136,7 @@ class Nesting:
         if not self._workers.crew.has_free_worker():
             if may_run and wait.needs_thread():
                 return wait.job
-            if thread.spare is None and not wait.job.done():
+            if not wait.job.done():
                 self._lend_place(thread, wait)
         self.waits[thread] = wait
         if any(each.pending_keyed() for each in self.waits.values()):
@@ -123,12 +145,22 @@ class Nesting:
 
     def _lend_place(self, thread: PoolThread, wait: _Wait) -> None:
         assert wait.job.family is not None
-        queued = (job for job in wait.job.family.queued if job.unstarted)
-        if (job := wait.job if wait.needs_thread() else next(queued, None)) is not None:
+        job: Job | None = None
+        if awaited := wait.needs_thread():
+            # A spare that took some other job may be blocked on a lock that this thread holds.
+            # But one whose wait timed out stands in the way, or polling would start them all.
+            if not any(
+                order.job is wait.job or (order.awaited and not wait.endless)
+                for order in thread.spares.values()
+            ):
+                job = wait.job
+        elif not thread.spares:
+            job = next((each for each in wait.job.family.queued if each.unstarted), None)
+        if job is not None:
             try:
-                self._workers.spares.lend(thread, job)
+                self._workers.spares.lend(Order(thread, job, awaited))
             except RuntimeError:  # no thread to be had
-                if wait.endless and wait.needs_thread():
+                if wait.endless and awaited:
                     raise
 
     def _break_cycle(self, thread: PoolThread) -> None:

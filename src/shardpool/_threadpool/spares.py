@@ -1,14 +1,14 @@
 """Spare threads, each of which runs one subtask at a time in the place of a thread that waits.
 
-A thread has at most one spare, and takes no job from the shared queue until that has finished. So
-spares do not raise the number of unrelated jobs that run at once.
+A worker takes no job from the shared queue until its spares have finished. So spares do not
+raise the number of unrelated jobs that run at once.
 """
 
 import itertools
 from typing import TYPE_CHECKING
 
 from .._runtime.lost_threads import safe_to_lose
-from .threads import Job, PoolThread, Spare
+from .threads import Order, Spare
 from .waker import deadline_in
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Spares:
         self.ending: list[Spare] = []  # for a shutdown to join; replaced whole
         self._idle: dict[Spare, None] = {}  # the last to fall asleep comes last
 
-    def lend(self, lender: PoolThread, job: Job) -> None:
+    def lend(self, order: Order) -> None:
         if self._idle:
             spare, _ = self._idle.popitem()
             spare.waker.ring()
@@ -37,26 +37,27 @@ class Spares:
             spare = Spare(self._workers, name, self._live)
             spare.start()
             self.living.add(spare)
-        spare.order, spare.loop_queue = (lender, job), lender.loop_queue
-        lender.spare = spare
+        spare.order, spare.loop_queue = order, order.lender.loop_queue
+        order.lender.spares[spare] = order
 
     @safe_to_lose()
     def _live(self, spare: Spare) -> None:
         self._workers.initialize(spare)
         while (order := self._wait_for_order(spare)) is not None:
-            lender, job = order
+            lender, job, _ = order
             spare.run_subtask(job, job.run_one)
             del order, job
-            while spare.spare is not None and self._workers.is_own():
+            while spare.spares and self._workers.is_own():
                 spare.waker.sleep()
             if not self._workers.is_own():  # the job forked, and this is the child
                 return
             with self._workers.lock:
-                spare.order = lender.spare = None
+                spare.order = None
+                del lender.spares[spare]
                 self._idle[spare] = None
             lender.waker.ring()
 
-    def _wait_for_order(self, spare: Spare) -> tuple[PoolThread, Job] | None:
+    def _wait_for_order(self, spare: Spare) -> Order | None:
         deadline, rung = deadline_in(LINGER), True
         while True:
             with self._workers.lock:

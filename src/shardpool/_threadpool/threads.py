@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from .._engine import Tally
 from .._runtime.loops import new_loop_thread
@@ -34,7 +34,7 @@ class PoolThread:
         self.context = Context()  # a copy of its own, as the initializer left it
         self.stack: tuple[Job, ...] = ()  # the job that it runs, and those run inside its waits
         self.family: Family | None = None  # theirs
-        self.spare: Spare | None = None  # at work in its place; under the workers' lock
+        self.spares: dict[Spare, Order] = {}  # at work in its place; under the workers' lock
 
     def start(self) -> None:
         Context().run(self.thread.start)
@@ -72,5 +72,13 @@ class Worker(PoolThread):
         self.inbox: deque[Job] = deque()  # functions for it alone; used like the shared queue
 
 
+class Order(NamedTuple):
+    """What a spare runs, in whose place, and whether that thread was waiting for this very job."""
+
+    lender: PoolThread
+    job: Job
+    awaited: bool
+
+
 class Spare(PoolThread):
-    order: tuple[PoolThread, Job] | None = None  # for whom it runs what; under the workers' lock
+    order: Order | None = None  # under the workers' lock

@@ -31,7 +31,7 @@ from .round_robin import RoundRobin
 from .settings import Settings
 from .spares import Spares
 from .threads import Job, PoolThread
-from .waker import Waker, released
+from .waker import released
 
 
 class Workers:
@@ -101,7 +101,7 @@ class Workers:
         self.counts.submitted += len(items)
         batch.extend(items)
         if batch.family is not None:
-            self._offer_to_family(batch)
+            self.nesting.offer(batch)
         if self.settings.closed:  # as in `add`
             batch.withdraw()
             raise self._refusal()
@@ -109,15 +109,17 @@ class Workers:
     def _enqueue(self, future: JobFuture, index: int | None) -> None:
         # A thread is found first, because that can fail.
         future.ticket = self.counts.submitted
+        if self.backlog is not None:
+            future.is_listed = True
         if (family := self.nesting.callers_family()) is not None:
-            future.family = family
+            future.family, future.is_listed = family, True
         if future.is_coroutine:
             self._enqueue_coroutine(future, index)
         elif index is None:
             self.crew.staff(1)
             self.crew.queue.append(future)
             if family is not None:
-                self._offer_to_family(future)
+                self.nesting.offer(future)
         else:
             future.worker = worker = self.crew.worker(index)
             self.crew.call(worker)
@@ -137,13 +139,6 @@ class Workers:
 
     def _loop_queue(self, index: int) -> LoopQueue:
         return self.crew.worker(index).loop_queue
-
-    def _offer_to_family(self, job: Job) -> None:
-        assert job.family is not None
-        if job.unstarted:
-            job.family.queued[job] = None
-            if self.nesting.waits and not self.crew.has_free_worker():
-                self.nesting.ring_waiters(job.family)
 
     def _wait_for_room(self, backlog: Backlog, future: JobFuture, deadline: float | None) -> None:
         """One who must not block goes past the limit, or with a deadline is refused at once."""
@@ -205,21 +200,6 @@ class Workers:
     def dropped(self, job: Job, count: int, failed: bool) -> None:
         self.counts.drop(count, failed)
         self.dequeue(job)
-
-    def wait_for(self, job: Job, deadline: float | None) -> None:
-        """Return when the job is done, or at the deadline."""
-        for worker in self.crew.napping:
-            worker.waker.ring()
-        thread = None if job.family is None else current.thread
-        if thread is not None and thread.family is job.family and self.is_own():
-            self.nesting.wait(thread, job, deadline)
-            return
-        job.watch(waker := Waker())
-        try:
-            while not job.done() and waker.sleep(deadline):
-                pass
-        finally:
-            job.unwatch(waker)
 
     def initialize(self, thread: PoolThread) -> None:
         current.thread = thread
