@@ -75,17 +75,25 @@ class Crew:
         if index not in self.members:
             worker = Worker(self._workers, index, self._live, self._limit)
             worker.start()
-            # If a signal or a finalizer keeps it from being listed, its thread ends at once.
-            if self.members.setdefault(index, worker) is worker:
-                self._starting.add(worker)
+            self._enlist(worker)
         return self.members[index]
+
+    def _enlist(self, worker: Worker) -> bool:
+        """Its own thread calls this too, as a signal may stop its starter. A finalizer may have
+        started another with its index, and then it must end."""
+        if worker.index not in self.members:
+            self._starting.add(worker)
+        if self.members.setdefault(worker.index, worker) is not worker:
+            self._starting.discard(worker)
+            return False
+        return True
 
     # A worker's life. It gets no signals, so it may use a plain `with`.
 
     @safe_to_lose()
     def _live(self, worker: Worker) -> None:
         with self._lock:
-            if self.members.get(worker.index) is not worker:
+            if not self._enlist(worker):
                 return
         with private_loop(worker.loop_thread):
             self._workers.initialize(worker)

@@ -53,6 +53,8 @@ class LoopQueue:
 
     def add(self, future: JobFuture) -> None:
         loop = self._loop_thread.start()
+        if self._workers.settings.closed:  # by a signal handler, so the loop may be ending
+            return
         future.on_cancel = self._interrupt
         self.unstarted.append(future)
         if not self._look_due:
