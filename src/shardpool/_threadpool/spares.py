@@ -1,7 +1,7 @@
 """Spare threads, each of which runs one subtask at a time in the place of a thread that waits.
 
-A worker takes no job from the shared queue until its spares have finished. So spares do not
-raise the number of unrelated jobs that run at once.
+A worker takes no job from the shared queue until its spares have finished. So they let no
+further unrelated job in.
 """
 
 import itertools
