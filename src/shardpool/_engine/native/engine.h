@@ -13,7 +13,7 @@
 
 PRIVATE extern PyTypeObject ConnectionType, FlagsType, RingType, WaitQueueType, WaiterType,
     WakerType, ShardType, LeaseType, BlockingLeaseType, PoolType, BlockingPoolType, DoneType,
-    CallType, AcquiringType;
+    CallType, AcquiringType, JobType, BatchType, TallyType;
 
 /* connection.c */
 
@@ -80,6 +80,15 @@ usable(Flags *flags, Connection *connection, double moment)
            && moment - PEEK(connection->idle_since) < PEEK(flags->idle_timeout)
            && (double)PEEK(connection->uses) < PEEK(flags->max_uses);
 }
+
+/* batch.c */
+
+typedef struct {
+    PyObject_HEAD
+    char before[CACHE_LINE]; /* each thread writes its own for every item */
+    _Atomic int64_t started, completed, failed, cancelled;
+    char after[CACHE_LINE];
+} Tally;
 
 /* ring_type.c */
 

@@ -5,8 +5,10 @@ writes are sequentially consistent, both of which free-threaded CPython provides
 """
 
 from .awaiting import AcquiringBase
+from .batch import BatchBase, Tally
 from .clock import advance_clock, now
 from .connection import ConnectionBase, SharedFlags
+from .job import JobBase
 from .lease import BlockingLeaseBase, LeaseBase
 from .pool import BlockingPoolBase, PoolBase, forget_shards
 from .ring import Ring
@@ -16,14 +18,17 @@ from .waiter import ThreadWaker, WaiterBase
 
 __all__ = [
     "AcquiringBase",
+    "BatchBase",
     "BlockingLeaseBase",
     "BlockingPoolBase",
     "ConnectionBase",
+    "JobBase",
     "LeaseBase",
     "PoolBase",
     "Ring",
     "ShardBase",
     "SharedFlags",
+    "Tally",
     "ThreadWaker",
     "WaitQueue",
     "WaiterBase",
