@@ -97,6 +97,16 @@ def _column(url, statement, parameters):
         return [row[0] for row in cursor] if cursor.description else None
 
 
+class Traced:
+    """Stands in front of a connection, as a tracing library's proxy does."""
+
+    def __init__(self, conn):
+        self._conn = conn
+
+    def __getattr__(self, name):
+        return getattr(self._conn, name)
+
+
 def on_threads(count, work, meanwhile=lambda: None):
     """Run `work(0)` to `work(count - 1)` at once, each on a thread, and return their results."""
     start = threading.Barrier(count)

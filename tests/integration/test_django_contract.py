@@ -13,8 +13,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.connection import ConnectionProxy
 
 from shardpool.integrations.psycopg_pool import ConnectionPool
+from tests.integration.cases import Cases
 from tests.integration.clients import PID, django_connections
-from tests.integration.helpers import on_threads, python
+from tests.integration.helpers import Traced, on_threads, python
 from tests.integration.servers import wait_until
 from tests.support.forks import FORKS
 from tests.support.pages import ROOT
@@ -22,15 +23,8 @@ from tests.support.pages import ROOT
 THEIRS, OURS = "django.db.backends.postgresql", "shardpool.integrations.django"
 ONE = {"min_size": 1, "max_size": 1, "timeout": 5}
 TWO = ONE | {"max_size": 2}
-CASES = {}
-
-
-def gives(expected):
-    def register(case):
-        CASES[case.__name__] = case, expected
-        return case
-
-    return register
+CASES = Cases()
+gives = CASES.gives
 
 
 @pytest.fixture
@@ -331,6 +325,14 @@ def test_connecting_again_frees_the_place_and_spares_the_first_connection(connec
         assert first.execute(PID).fetchone()[0] != request(wrapper)
 
 
+def test_a_connection_behind_a_tracers_proxy_returns_to_the_pool(connect):
+    wrapper = connect(ONE)
+    session = value(wrapper, PID)
+    wrapper.connection = Traced(wrapper.connection)
+    wrapper.close()
+    assert request(wrapper) == session
+
+
 def test_django_does_not_return_what_another_has_borrowed_since(connect):
     wrapper = connect(ONE)
     wrapper.ensure_connection()
@@ -371,7 +373,9 @@ def test_a_clean_session_keeps_only_what_django_set_up(connect, clean):
         ("False", {"CONN_MAX_AGE": "60"}, "off"),
         (" none\n", {}, "off"),
         ("True", {"CONN_MAX_AGE": "0"}, 4),
-        ({"max_size": "None", "min_size": 2}, {}, None),
+        ({"max_size": "None", "min_size": 2}, {}, 2),
+        ({"max_total": "None"}, {}, None),
+        ({"min_size": 6 / 3, "max_size": 3}, {}, 3),
         ({"max_size": None, "min_size": "2"}, {}, 2),
         ({"check": "False", "reset": None, "close_returns": False, "reconnect_timeout": 9}, {}, 4),
     ],

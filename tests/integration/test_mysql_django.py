@@ -14,7 +14,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.utils import ConnectionHandler
 
 from shardpool import Budget, PoolTimeout, adapters
-from tests.integration.helpers import APPS, on_threads, python
+from tests.integration.helpers import APPS, Traced, on_threads, python
 from tests.integration.mysql import ID, column, value
 from tests.integration.proxy import Proxy
 from tests.integration.servers import HOST, wait_until
@@ -215,6 +215,35 @@ def test_get_new_connection_gives_one_outside_the_pool(connect):
     assert [request(wrapper), request(wrapper)] == [session] * 2
 
 
+def test_a_connection_behind_a_tracers_proxy_returns_to_the_pool(connect):
+    wrapper = connect()
+    session = value(wrapper)
+    wrapper.connection = Traced(wrapper.connection)
+    wrapper.close()
+    assert request(wrapper) == session
+
+
+@pytest.mark.parametrize("pool", [True, False])
+def test_a_password_is_sent_in_utf_8_as_by_mysqlclient(db, connect, pool):
+    with db.account("pä€") as login:
+        assert request(connect(pool, USER=login["user"], PASSWORD="pä€"), "select 1") == 1
+
+
+@pytest.mark.parametrize(
+    ("pool", "sizes"),
+    [
+        ({"min_size": "2", "max_size": 10}, (2, 10)),
+        ({"min_size": 2, "max_size": "None"}, (2, 2)),
+        ({"min_size": 3, "max_total": 2}, (2, 2)),
+        ({"min_size": 3, "budget": Budget(2)}, (2, None)),
+        ({"max_total": None}, (0, None)),
+    ],
+)
+def test_sizes_are_read_as_for_postgresql(connect, pool, sizes):
+    config = connect(pool).pool.config
+    assert (config.min_total, config.max_total) == sizes
+
+
 def test_close_pool_ends_the_sessions_and_a_query_starts_again(db, connect):
     wrapper = connect()
     first = request(wrapper)
@@ -250,11 +279,13 @@ def test_the_hooks_run_and_health_checks_ping(db, connect):
 @pytest.mark.parametrize(
     ("pool", "changes", "cause"),
     [
-        (True, {"CONN_MAX_AGE": 60}, "CONN_MAX_AGE must be 0"),
-        (True, {"CONN_MAX_AGE": None}, "CONN_MAX_AGE must be 0"),
+        (True, {"CONN_MAX_AGE": 60}, "CONN_MAX_AGE.* must be 0"),
+        (True, {"CONN_MAX_AGE": None}, "CONN_MAX_AGE.* must be 0"),
         ({"size": 3}, {}, "no option 'size'"),
         ({"max_total": "many"}, {}, "max_total must be a plain number"),
         ({"check": "app.check"}, {}, "check must be a function"),
+        (False, {"CONN_MAX_AGE": "long"}, "CONN_MAX_AGE must be a plain number"),
+        ({"connection_class": object}, {}, "no option 'connection_class'"),
         (5, {}, "True, False or a dict"),
     ],
 )

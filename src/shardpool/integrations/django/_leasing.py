@@ -8,16 +8,24 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from shardpool import Lease
 from shardpool.adapters import PerProcess, keep_forever
 
 _T = TypeVar("_T")
 
 _this_process = PerProcess(object)
+
+
+class _Lease(Protocol):
+    """A `Lease`, or the stand-in's `Loan`."""
+
+    @property
+    def conn(self) -> Any: ...
+    def release(self) -> object: ...
+    def take(self) -> object: ...
 
 
 class _CheckedForFork(Generic[_T]):
@@ -44,20 +52,22 @@ class _CheckedForFork(Generic[_T]):
 
 
 class LeasingWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
-    """Goes before a backend's wrapper among the bases. One thread uses it at a time."""
+    """One thread uses it at a time."""
 
     # Django reads one of these two before it uses a connection or leaves an `atomic` block.
     connection = _CheckedForFork[Any]()
     closed_in_transaction = _CheckedForFork[bool]()
 
+    _known_by: ClassVar[str]
+    """An attribute whose value is one pooled connection's alone, even behind a tracer's proxy."""
+
     _process: object = None  # The one that this wrapper was last used in.
     # The lease, and the set of the thread that took it.
-    _held: "tuple[Lease[Any], set[LeasingWrapper]] | None" = None
+    _held: "tuple[_Lease, set[LeasingWrapper]] | None" = None
 
-    def _hold(self, lease: Lease[_T]) -> _T:
-        """Keep the lease until Django closes its connection, and return that."""
+    def _hold(self, lease: _Lease) -> None:
+        """Keep the lease until Django closes its connection."""
         self._held = lease, _this_thread.state.add(self)
-        return lease.conn
 
     def connect(self) -> None:
         if replaced := self._pop_lease():  # It was never closed, and Django is about to forget it.
@@ -65,16 +75,23 @@ class LeasingWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
         super().connect()
 
     def _close(self) -> None:
-        lease = self._pop_lease()
-        if lease and lease.conn is self.connection:
+        if (connection := self.connection) is None:
+            return
+        lease, mark = self._pop_lease(), self._known_by
+        if lease and getattr(connection, mark, None) is getattr(lease.conn, mark):
             self.connection = None
             lease.release()
             return
         if lease:  # The user has assigned another.
             lease.take()
-        super()._close()
+        with self.wrap_database_errors:
+            self._close_unheld()
 
-    def _pop_lease(self) -> Lease[Any] | None:
+    def _close_unheld(self) -> None:
+        """Close a connection that `connect` did not borrow."""
+        self.connection.close()
+
+    def _pop_lease(self) -> _Lease | None:
         self._notice_fork()
         if self._held is None:
             return None

@@ -1,18 +1,17 @@
-"""Turns a database's settings into pool options. Those written for psycopg_pool keep working."""
+"""Reads a database's settings, for any driver. Those written for psycopg_pool keep working."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from shardpool.adapters import all_from_text, from_text, unwrap
-from shardpool.integrations.psycopg_pool._options import FOR_POOL, RENAMED
+from shardpool.integrations._pool_options import FOR_POOL, RENAMED
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
-_DEFAULTS = {"max_lifetime": 1800, "num_workers": None}  # Those of `shardpool.Pool`.
 
-_NUMBERS = *FOR_POOL, "ping_after", "min_size", "max_size", "reconnect_timeout", *RENAMED
-_HOOKS = "reset", "reconnect_failed", "clean_session", "connection_class"
+_NUMBERS = *FOR_POOL, "ping_after", "min_size", "max_size", *RENAMED
+_HOOKS = "reset", "clean_session"
 _SET_BY_DJANGO = "Django sets it itself"
 _UNSUPPORTED = {
     "conninfo": "give the connection's parameters in the database's own settings",
@@ -37,26 +36,35 @@ def max_age(alias: str, settings: dict[str, Any]) -> Any:
         raise ImproperlyConfigured(f"DATABASES[{alias!r}]: {error}") from None
 
 
-def pool_options(alias: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments of the pool. A bad one is a `ValueError`."""
+def pool_options(
+    alias: str,
+    settings: dict[str, Any],
+    *,
+    more_numbers: Collection[str] = (),
+    more_hooks: Collection[str] = (),
+) -> dict[str, Any]:
+    """Return the options, always with `max_total`, `check` and `ping_after`, or raise `ValueError`.
+
+    `more_numbers` and `more_hooks` name those that only the caller's `ENGINE` has.
+    """
     if max_age(alias, settings) != 0:
         raise ImproperlyConfigured(
             f"Pooling doesn't support persistent connections. DATABASES[{alias!r}]['CONN_MAX_AGE'] "
             "must be 0, or threads would keep their connections between requests."
         )
-    given = _given(settings)
-    hooks = {name: hook for name in _HOOKS if (hook := _from_word(given.pop(name, None)))}
-    check = _from_word(given.pop("check", settings["CONN_HEALTH_CHECKS"]))
-    always_ping = check and not callable(check)
-    options: dict[str, Any] = {
+    hook_names = *_HOOKS, *more_hooks
+    given = _given(settings, (*_NUMBERS, *more_numbers, *hook_names, "check"))
+    hooks = {name: hook for name in hook_names if (hook := _from_word(given.pop(name, None)))}
+    check = _from_word(given.pop("check", bool(_from_word(settings["CONN_HEALTH_CHECKS"]))))
+    options = {
         "name": f"django-{alias}",
-        "check": check if callable(check) else None,
+        "check": None if isinstance(check, int) else check,
+        "ping_after": 0 if check and not callable(check) else 1.0,
     }
-    options["ping_after"] = 0 if always_ping else 1.0
-    return _DEFAULTS | options | hooks | _numbers(given)
+    return options | hooks | _numbers(given)
 
 
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
+def _given(settings: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
     """Return a copy of the options that have an effect, and refuse those that cannot."""
     pool = _from_word(settings["OPTIONS"].get("pool", True))
     if pool is not True and not isinstance(pool, Mapping):
@@ -65,7 +73,6 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     for name, reason in _UNSUPPORTED.items():
         if _from_word(given.pop(name, None)):
             raise ValueError(f"{name} is not supported: {reason}")
-    known = *_NUMBERS, *_HOOKS, "check"
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"there is no option {unknown[0]!r}. The options are {', '.join(known)}")
     return given
@@ -74,11 +81,10 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 def _numbers(given: dict[str, Any]) -> dict[str, Any]:
     """A thread has one connection as a rule, so `max_size` can only be the cap for the process."""
     numbers = all_from_text(given)
-    if (min_size := numbers.get("min_size")) is None:
-        numbers["min_size"] = _DEFAULT_TOTAL
-    cap = numbers.pop("max_size", None)  # The text "None" means no limit.
-    if given.get("max_size") is None and not numbers.get("budget"):
-        cap = min_size or _DEFAULT_TOTAL
+    if (min_size := numbers.pop("min_size", None)) is not None:
+        numbers["min_size"] = int(min_size) if isinstance(min_size, float) else min_size
+    if (cap := numbers.pop("max_size", None)) is None and not numbers.get("budget"):
+        cap = numbers.get("min_size") or _DEFAULT_TOTAL
     return {"max_total": cap} | numbers
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import shardpool
 from shardpool import AsyncPool
 from shardpool.adapters import callback, flag
+from shardpool.integrations._pool_options import within_limits
 from shardpool.integrations.psycopg_pool import _options
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout
@@ -214,7 +215,7 @@ class BasePool(Lender, Generic[C]):
 
     def _resize(self, min_size: int, max_size: int | None) -> Steps[None]:
         min_size, max_size = _options.sizes(min_size, max_size)
-        min_size = _options.within_budget(min_size, self._pool.config.budget)
+        min_size = within_limits(min_size, max_size, self._pool.config.budget)
         self._pool.resize(min_total=min_size, max_total=max_size)
         self._min_size = min_size
         if self._opened:

@@ -12,9 +12,7 @@ from shardpool.integrations.psycopg_pool._steps import Steps
 if TYPE_CHECKING:
     from shardpool.integrations.psycopg_pool._lender import Lender
 
-this_process = PerProcess(object)
-"""Gives an object that stands for this process, and another in each forked child."""
-
+_this_process = PerProcess(object)  # Another object in each forked child.
 _ATTRIBUTE = "_shardpool_loan"
 
 
@@ -30,7 +28,7 @@ class Loan:
         self.conn = conn = lease.conn
         self.lender = lender
         self.returned = False  # Set by whoever ends the loan with `release`.
-        self._process = this_process()
+        self._process = _this_process()
         self._open = [lease]  # Whoever pops it ends it. The list's own lock guards that step.
         # Subclasses of `Connection` expect their pool in `_pool`, where the manager has its record.
         self._managers_mark, conn._pool = conn._pool, lender
@@ -45,7 +43,7 @@ class Loan:
     @property
     def active(self) -> bool:
         """Whether the borrower may still use the connection."""
-        return self._process is this_process() and bool(self._open)
+        return self._process is _this_process() and bool(self._open)
 
     def report(self, error: BaseException) -> None:
         """Show the pool an error that the borrower met. This does not end the loan."""
@@ -66,7 +64,7 @@ class Loan:
         self.lender._stats().add(counter)
         return lease.discard()
 
-    def give_away(self) -> None:
+    def take(self) -> None:
         """Free the place, and leave the connection to whoever may still be using it."""
         if lease := self._end():
             lease.take()
@@ -86,7 +84,7 @@ class Loan:
             yield self.discard("returns_bad")
 
     def _end(self) -> Lease[Any] | AsyncLease[Any] | None:
-        if self._process is not this_process():
+        if self._process is not _this_process():
             return None
         try:
             lease = self._open.pop()

@@ -4,16 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardpool import Budget
-from shardpool.adapters import TUNING, all_from_text, callback, from_text, time_limit
+from shardpool.adapters import all_from_text, callback, from_text, time_limit
+from shardpool.integrations._pool_options import FOR_POOL, RENAMED, within_limits
 
-RENAMED = {
-    "timeout": "acquire_timeout",
-    "max_idle": "idle_timeout",
-    "max_waiting": "max_waiters",
-    "num_workers": "max_connecting",
-}
-FOR_POOL = "max_total", "acquire_timeout", *TUNING
 FOR_MANAGER = "ping_after", "clean_session"
 
 _USUAL_REAP, _SHORTEST_REAP = 30.0, 0.05
@@ -76,10 +69,6 @@ def sizes(min_size: Any, max_size: Any) -> tuple[int, int]:
     return min_size, _count("max_size", min_size if max_size is None else max_size, min_size or 1)
 
 
-def within_budget(min_size: int, budget: Any) -> int:
-    return min(min_size, budget.limit) if isinstance(budget, Budget) else min_size
-
-
 def _first_sizes(min_size: Any, max_size: Any, ours: dict[str, Any]) -> tuple[int, int | None]:
     """A budget takes the place of a `max_size` that is not given."""
     min_size = _count("min_size", min_size, 0)
@@ -88,7 +77,7 @@ def _first_sizes(min_size: Any, max_size: Any, ours: dict[str, Any]) -> tuple[in
         cap = None if ours.get("max_total") is None else _count("max_total", ours["max_total"], 1)
     else:
         _, cap = sizes(max(kept, min_size) if max_size is None else kept, max_size)
-    return within_budget(min(kept, cap or kept), ours.get("budget")), cap
+    return within_limits(kept, cap, ours.get("budget")), cap
 
 
 def _count(option: str, value: Any, least: int) -> int:

@@ -1,74 +1,49 @@
-"""Django's MySQL backend on PyMySQL, with a pool.
-
-A connection always leads to the database that the settings name now, which the test runner changes.
-"""
+"""Django's MySQL backend on PyMySQL, with a pool."""
 
 from functools import partial
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
-from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
+from django.db.backends.base.base import BaseDatabaseWrapper
 from pymysql import OperationalError
 from pymysql.constants import CR
 
 from shardpool import Lease, Pool, PoolClosed, PoolError
-from shardpool.adapters import acquire, from_text
-from shardpool.integrations.django._leasing import LeasingWrapper
+from shardpool.adapters import acquire
+from shardpool.integrations.django._options import pool_options
+from shardpool.integrations.django._pooling import PoolingWrapper
 from shardpool.integrations.django.mysql import _backend
-from shardpool.integrations.django.mysql._options import pool_options, wants_pool
+from shardpool.integrations.django.mysql._options import split
 from shardpool.managers.pymysql import PyMySQL
 
 __all__ = ["DatabaseWrapper"]
 
-# By alias, NAME, HOST, PORT and USER. Any thread adds or removes an entry, in a single step that
-# the dict's own lock guards.
-_pools: dict[tuple[Any, ...], Pool[Any]] = {}
 
-
-class DatabaseWrapper(LeasingWrapper, _backend.DatabaseWrapper):  # type: ignore[misc]
+class DatabaseWrapper(PoolingWrapper[Pool[Any]], _backend.DatabaseWrapper):  # type: ignore[misc]
     """One thread's handle on one database, as Django makes them. One thread uses it at a time."""
 
+    _known_by = "baseline"
     _borrows_from: Pool[Any] | None = None  # Set only while `connect` runs.
 
-    @property
-    def pool(self) -> Pool[Any] | None:
-        """The same `Pool` for all of a database's wrappers, until `close_pool()`."""
-        if self.alias == NO_DB_ALIAS or not wants_pool(self.settings_dict):
-            return None
-        settings = self.settings_dict
-        key = self.alias, settings["NAME"], settings["HOST"], settings["PORT"], settings["USER"]
-        return _pools.get(key) or _pools.setdefault(key, self._make_pool())
-
-    def close_pool(self) -> None:
-        """Close the idle connections now, and the others as they return. A query opens another."""
-        for key in _pools.copy():
-            if key[0] == self.alias and (pool := _pools.pop(key, None)):
-                pool.close()
-
-    def _make_pool(self) -> Pool[Any]:
-        params: dict[str, Any] = self.get_connection_params() | {
+    def _pool_for(self, params: dict[str, Any]) -> Pool[Any]:
+        params = params | {
             "autocommit": self.settings_dict["AUTOCOMMIT"],
             # Asked for at each dial, for the subclasses that fetch short-lived passwords.
             "password": lambda: self.get_connection_params().get("password", ""),
         }
-        try:
-            for_manager, for_pool = pool_options(self.alias, self.settings_dict)
-            configure = partial(_configure, self.isolation_level)
-            return Pool(PyMySQL(configure=configure, **for_manager, **params), **for_pool)
-        except (TypeError, ValueError) as error:
-            raise ImproperlyConfigured(f"DATABASES[{self.alias!r}]: {error}") from error
+        for_manager, for_pool = split(pool_options(self.alias, self.settings_dict))
+        configure = partial(_configure, self.isolation_level)
+        return Pool(PyMySQL(configure=configure, **for_manager, **params), **for_pool)
 
     def get_connection_params(self) -> dict[str, Any]:
         params: dict[str, Any] = super().get_connection_params()
         params.pop("pool", None)
+        if isinstance(password := params.get("password"), str):
+            params["password"] = password.encode()  # As mysqlclient does. PyMySQL uses Latin-1.
         return params
 
     def connect(self) -> None:
         self._borrows_from = self.pool
         try:
-            # Django adds this setting to a time.
-            settings = self.settings_dict
-            settings["CONN_MAX_AGE"] = from_text("CONN_MAX_AGE", settings["CONN_MAX_AGE"])
             super().connect()
         finally:
             self._borrows_from = None
@@ -78,7 +53,8 @@ class DatabaseWrapper(LeasingWrapper, _backend.DatabaseWrapper):  # type: ignore
         pool, self._borrows_from = self._borrows_from, None
         if pool is None:
             return super().get_new_connection(conn_params)
-        return self._hold(self._acquire(pool))
+        self._hold(lease := self._acquire(pool))
+        return lease.conn
 
     def _acquire(self, pool: Pool[Any]) -> Lease[Any]:
         try:
