@@ -319,6 +319,39 @@ def test_a_deadlock_that_was_caught_forbids_reporting_success_until_a_rollback(d
     lease.release()
 
 
+@pytest.mark.parametrize("password", ["pä€", lambda: "pä€"], ids=["text", "function"])
+def test_a_password_keyword_is_sent_in_utf_8_like_that_of_a_url(db, make, password):
+    with db.account("pä€") as login:
+        assert ask(make(user=login["user"], password=password), "select 1") == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda conn: conn.begin(),
+        lambda conn: conn.close(),
+        lambda conn: conn.autocommit(False),
+        lambda conn: conn.set_character_set("latin1"),
+        lambda conn: setattr(conn, "cursorclass", DictCursor),
+        lambda conn: conn.query("select 1", unbuffered=True),
+        lambda conn: run(conn, "select nothing"),
+    ],
+    ids=["begin", "close", "autocommit", "characters", "cursorclass", "unread", "error"],
+)
+def test_a_return_skips_its_hooks_only_while_they_have_nothing_to_do(db, use):
+    manager = PyMySQL(db.url(), autocommit=True)
+    conn = manager.connect()
+    is_clean = manager.fast_path(conn).is_clean
+    value(conn)
+    before = is_clean(conn)
+    with suppress(pymysql.OperationalError):
+        use(conn)
+    assert (before, is_clean(conn)) == (True, False)
+    if conn._result and conn._result.unbuffered_active:
+        conn._result._finish_unbuffered_query()
+    manager.disconnect(conn)
+
+
 def test_a_block_that_lost_its_connection_does_not_reconnect_or_end_cleanly(db, make):
     pool = make()
     with pytest.raises(pymysql.OperationalError, match="closed"), pool.acquire() as conn:

@@ -8,6 +8,7 @@ from pymysql.cursors import Cursor
 
 from shardpool.managers._pymysql_connection import (
     Connection,
+    at_rest,
     commit,
     maybe_in_transaction,
     require_at_rest,
@@ -46,6 +47,17 @@ class Sessions(SessionRules):
         _run_hook(self._reset, conn)
 
 
+def is_clean(conn: Connection) -> bool:
+    """Say whether a return has nothing to commit, report, roll back or restore."""
+    baseline: _Baseline = conn.baseline
+    return (
+        at_rest(conn)
+        and conn.caught is None
+        and not maybe_in_transaction(conn)
+        and baseline.configured.hold_for(conn)
+    )
+
+
 def _run_hook(hook: Hook, conn: Connection) -> None:
     if hook is not None:
         hook(conn)
@@ -61,6 +73,13 @@ class _Settings:
         self.autocommit = conn.get_autocommit()
         self.cursorclass = conn.cursorclass
         self.characters = conn.charset, conn.collation
+
+    def hold_for(self, conn: Connection) -> bool:
+        return bool(
+            conn.cursorclass is self.cursorclass
+            and conn.get_autocommit() == self.autocommit
+            and (conn.charset, conn.collation) == self.characters
+        )
 
     def restore(self, conn: Connection) -> None:
         conn.cursorclass = self.cursorclass

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import pymysql
 
-from shardpool import Manager, Meta, adapters
+from shardpool import FastPath, Manager, Meta, adapters
 from shardpool.adapters import Duration, callback, ping_threshold
 from shardpool.managers._conninfo import require_text
 from shardpool.managers._mysql_url import connect_keywords
 from shardpool.managers._pymysql_connection import Connection, at_rest, commit
-from shardpool.managers._pymysql_session import Sessions
+from shardpool.managers._pymysql_session import Sessions, is_clean
 
 __all__ = ["PyMySQL"]
 
@@ -64,7 +64,9 @@ class PyMySQL(Manager[_Connection]):
         url = require_text("url", self._url()) if callable(self._url) else self._url
         keywords = connect_keywords(url, self._connect_kwargs)
         if callable(password := keywords.get("password")):
-            keywords["password"] = password()
+            keywords["password"] = password = password()
+        if isinstance(password, str):  # PyMySQL would try Latin-1, and fail with it in the error.
+            keywords["password"] = password.encode()
         conn = Connection(**keywords)
         try:
             self._sessions.set_up(conn)
@@ -87,6 +89,10 @@ class PyMySQL(Manager[_Connection]):
 
     def retryable(self, error: Exception) -> bool:
         return adapters.retryable(error)
+
+    def fast_path(self, conn: Any) -> FastPath:
+        """Never skips `recycle`: after a late `close()`, the descriptor may be another socket's."""
+        return FastPath(-1, 0, None if self._sessions.always_resets else is_clean)
 
     def outdated(self, conn: _Connection, error: Exception) -> adapters.Outdated:
         return self._sessions.outdated(conn, error)
