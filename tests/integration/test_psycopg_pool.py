@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from shardpool import Budget
+from shardpool._manager import has_fast_path
 from shardpool.adapters import TUNING
 from shardpool.integrations.psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 from tests.integration.helpers import on_threads, python
@@ -188,6 +189,35 @@ def test_a_connection_closed_after_its_return_is_not_lent(db, kind):
         return conn.closed, await request(pool, "select 1")
 
     assert Side("ours", kind, db).run(case) == (True, 1)
+
+
+@both_kinds
+def test_a_connection_that_check_has_returned_is_not_lent_twice(db, kind):
+    async def case(side):
+        to_close = [True]
+
+        async def check(conn):
+            if to_close and to_close.pop():
+                await done(conn.close())
+
+        pool = await side.opened(close_returns=True, check=side.callback(check))
+        async with entered(pool.connection()):
+            return await raised(pool.getconn, 0)
+
+    assert Side("ours", kind, db).run(case) is PoolTimeout
+
+
+@both_kinds
+def test_a_clean_return_skips_the_hooks_but_a_checkout_does_not(db, kind):
+    async def case(side):
+        pool = await side.opened()
+        async with entered(pool.connection()) as conn:
+            pass
+        assert has_fast_path(pool._manager)
+        fast_path = pool._manager.fast_path(conn)
+        return fast_path.ping_after, fast_path.is_clean(conn)
+
+    assert Side("ours", kind, db).run(case) == (0, True)
 
 
 def test_an_error_in_a_block_shows_the_pool_a_failover(db):

@@ -9,6 +9,7 @@ import pytest
 from psycopg_pool import PoolClosed, PoolTimeout, TooManyRequests
 
 from shardpool.integrations import psycopg_pool as stand_in
+from tests.integration.cases import Cases
 from tests.integration.helpers import Database
 from tests.integration.psycopg_pools import done
 from tests.integration.servers import free_port, wait_until
@@ -24,15 +25,8 @@ from tests.integration.stand_in import (
     value,
 )
 
-CASES = {}
-
-
-def gives(expected):
-    def register(case):
-        CASES[case.__name__] = case, expected
-        return case
-
-    return register
+CASES = Cases()
+gives = CASES.gives
 
 
 @pytest.fixture(scope="module")
@@ -244,6 +238,18 @@ async def close_can_return_the_connection(side):
 
     returning = type("Returning", (side.connection_class,), {"close": side.callback(close)})
     return [await use(close_returns=True), await use(connection_class=returning)]
+
+
+@gives(ValueError)
+async def a_block_whose_connection_was_returned_does_not_end_cleanly(side):
+    pool = await side.opened()
+
+    async def block():
+        async with entered(pool.connection()) as conn:
+            await done(conn.execute("insert into items values (1)"))
+            await done(pool.putconn(conn))
+
+    return await raised(block)
 
 
 @gives(["getconn", "putconn"])

@@ -103,7 +103,7 @@ class Lender(ABC):
         return retryable(error) and (retry_for is None or failing_for < retry_for)
 
     def _fault_in(self, loan: Loan) -> Steps[Exception | None]:
-        """Give what `check` raises, having closed the connection."""
+        """Run `check`. If the connection fails it, end the loan and give the reason."""
         assert self._check is not None
         try:
             yield self._check(loan.conn)
@@ -112,7 +112,8 @@ class Lender(ABC):
             if not isinstance(error, Exception):
                 raise
             return error
-        return None
+        # With `close_returns`, it may be another borrower's by now.
+        return None if loan.active else psycopg.OperationalError("`check` closed the connection")
 
     def _putconn(self, conn: Any) -> Steps[None]:
         if (loan := Loan.of(conn)) and loan.lender is self:
@@ -126,6 +127,11 @@ class Lender(ABC):
     ) -> Steps[None]:
         """End a `connection()` block. Subclasses rely on its going through `putconn`."""
         try:
+            if error is None and loan and loan.returned:
+                raise ValueError(
+                    f"can't commit: the connection was returned to pool {self.name!r} inside its "
+                    "`connection()` block, which returns it by itself"
+                )
             if error is None and (loan is None or loan.active):
                 yield self._manager.commit(conn)
         except Exception as failure:

@@ -13,7 +13,7 @@ from weakref import WeakMethod
 
 from psycopg import OperationalError
 
-from shardpool import Meta
+from shardpool import FastPath, Meta
 from shardpool.adapters import PerProcess
 from shardpool.integrations.psycopg_pool._stats import Stats
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
@@ -97,6 +97,9 @@ class Connections(_Rules, Psycopg[Any]):
     def recycle(self, conn: Any, meta: Meta) -> None:
         super().recycle(conn, self._inspect(conn, meta))
 
+    def fast_path(self, conn: Any) -> FastPath:
+        return super().fast_path(conn)._replace(ping_after=0)  # Every checkout needs `_inspect`.
+
     def disconnect(self, conn: Any) -> None:
         self.disown(conn)
         conn.close()
@@ -109,6 +112,9 @@ class AsyncConnections(_Rules, AsyncPsycopg[Any]):
 
     async def recycle(self, conn: Any, meta: Meta) -> None:
         await super().recycle(conn, self._inspect(conn, meta))
+
+    def fast_path(self, conn: Any) -> FastPath:
+        return super().fast_path(conn)._replace(ping_after=0)
 
     async def disconnect(self, conn: Any) -> None:
         self.disown(conn)
