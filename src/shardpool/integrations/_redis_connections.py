@@ -8,9 +8,11 @@ import socket
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import redis
+from redis.asyncio import SSLConnection
 
 from shardpool import AsyncManager, Manager, Meta, adapters
 from shardpool.adapters import PerProcess
@@ -110,6 +112,8 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
 
     async def connect(self) -> Any:
         started, conn = time.monotonic(), self._make()
+        if isinstance(conn, SSLConnection) and "_connect" not in vars(conn):
+            vars(conn)["_connect"] = partial(_connect_and_note, weakref.ref(conn))
         try:
             await conn.connect()
         except GeneratorExit:  # Its loop has gone.
@@ -147,7 +151,7 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
 
     async def hang_up(self, conn: Any) -> None:
         """Wait neither for the server, nor for the connection's loop, which may have stopped."""
-        transport = _transport(conn)
+        transport = _transport(conn) or getattr(conn, "_latest_transport", None)
         with shutdown_of(self.socket_of(conn)) as shutdown:
             await conn.disconnect(nowait=True)
             shutdown(socket.SHUT_WR)
@@ -159,6 +163,13 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
         if (transport := _transport(conn)) is None or transport.is_closing():
             return None
         return adapters.socket_of(transport.get_extra_info("socket"))
+
+
+async def _connect_and_note(reference: weakref.ref[Any]) -> None:
+    """When cancelled, redis-py begins TLS's goodbye and forgets the transport. We must abort it."""
+    conn: Any = reference()
+    await type(conn)._connect(conn)
+    conn._latest_transport = _transport(conn)
 
 
 def _transport(conn: Any) -> Any:
