@@ -2,6 +2,7 @@
 
 import asyncio
 import types
+from contextlib import closing
 
 from tests.integration.helpers import on_threads
 
@@ -64,3 +65,18 @@ async def cancel_at(number, coroutine, *, late):
     if not task.cancelled():
         task.result()
     return waits >= number
+
+
+def end_loop_during(work, started, *, abruptly, new_loop=asyncio.new_event_loop):
+    """End a loop once `started()`: as `asyncio.run` does, or by `close()`. Gives the task."""
+
+    async def begin():
+        task = asyncio.create_task(work)
+        await until(started)
+        return task
+
+    if abruptly:
+        with closing(new_loop()) as loop:
+            return loop.run_until_complete(begin())
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(begin())

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import socket
 import sys
 import time
 from contextlib import nullcontext, suppress
@@ -14,7 +15,8 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import AsyncLease, AsyncPool, PoolClosed, PoolTimeout, TooManyWaiters
 from shardpool.adapters import Duration, acquire, drain, from_text
-from shardpool.integrations._on_loops import close_soon, drop
+from shardpool.integrations._loop_watch import LoopWatch
+from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
 from shardpool.integrations._redis_connections import AsyncConnections, is_reusable
 from shardpool.integrations._redis_metrics import IDLE, record_wait
 from shardpool.integrations._redis_pool import BasePool, Loan, read_cap, refuse_notifications
@@ -59,6 +61,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         self._lock = nullcontext()
         if hasattr(self._event_dispatcher, "_async_lock"):
             self._event_dispatcher._async_lock = nullcontext()
+        self._loops = LoopWatch(self._reclaim)
         self._start(AsyncConnections(self, self._ping_after))
 
     @property
@@ -69,7 +72,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
     async def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Any:
         started, earlier_error = time.monotonic(), sys.exception()
         lease = await self._acquire()
-        connection = self._lend(Loan(lease, earlier_error, asyncio.get_running_loop()))
+        connection = self._lend(Loan(lease, earlier_error, self._loops.running_loop()))
         if self._overrides_ensure:
             try:
                 await self.ensure_connection(connection)
@@ -117,6 +120,16 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
                 await loan.lease.release()
             else:
                 await loan.lease.discard()
+
+    def _reclaim(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Free the places that a closed loop has left in use, and end their sessions."""
+        loans = self._loans()
+        for connection, loan in loans.copy().items():
+            if loan.loop is loop and loans.pop(connection, None) is not None:
+                self._manager.disown(connection)
+                with shutdown_of(self._manager.socket_of(connection)) as shutdown:
+                    shutdown(socket.SHUT_RDWR)
+                drop(loan.lease)
 
     def reset(self) -> None:
         """Start afresh, with `max_connections` as it is now. Those in use stay with their users."""

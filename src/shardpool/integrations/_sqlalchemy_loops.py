@@ -5,7 +5,7 @@ goes the other way, and starts a greenlet for each hook.
 """
 
 import asyncio
-import threading
+import socket
 import weakref
 from collections.abc import Coroutine
 from contextlib import closing, suppress
@@ -18,8 +18,10 @@ from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 from shardpool import AsyncLease, AsyncManager, AsyncPool, Meta, adapters
 from shardpool.adapters import PerProcess
 from shardpool.integrations import _sqlalchemy_drivers as drivers
-from shardpool.integrations._on_loops import close_soon, drop
+from shardpool.integrations._loop_watch import LoopWatch
+from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
 from shardpool.integrations._sqlalchemy_check import check
+from shardpool.integrations._sqlalchemy_loop_lock import AnyLoopLock
 from shardpool.integrations._sqlalchemy_record import Record
 from shardpool.integrations._sqlalchemy_records import Records, close_record, retryable
 
@@ -28,8 +30,6 @@ T = TypeVar("T")
 _CLOSE_TIMEOUT = 2.0
 """Seconds for a close, in which asyncpg waits for the server."""
 
-_LOCK_POLL = 0.002
-
 
 class LoopRecords(Records):
     """`most_idle` is for each loop. Were it shared, one loop could leave the others none."""
@@ -37,13 +37,44 @@ class LoopRecords(Records):
     pool: AsyncPool[ConnectionPoolEntry]
 
     def _set_up(self, options: dict[str, Any]) -> None:
-        movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
-        self._first_dial = _AnyLoopLock()
-        self._manager = (_MovingManager if movable else _Manager)(self)
+        self._movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
+        self._first_dial = AnyLoopLock(self._sleep)
+        # A borrower adds its entry, and whoever pops that ends the lease. The dict's own lock
+        # guards those single steps.
+        self._loans = PerProcess(dict[Record, _Loan])
+        self._loops = LoopWatch(self._reclaim)
+        self._manager = (_MovingManager if self._movable else _Manager)(self)
         self.pool = AsyncPool(self._manager, **options)
 
-    def _sleep(self, seconds: float) -> None:
+    @staticmethod
+    def _sleep(seconds: float) -> None:
         _wait(asyncio.sleep(seconds))
+
+    def lend(self, *, queue: bool) -> Record:
+        record = super().lend(queue=queue)
+        self._loans()[record] = _Loan(self._loops.running_loop())
+        return record
+
+    def take_back(self, record: Record) -> None:
+        lender = cast(LoopRecords | None, record.lender)
+        if lender is not None and (loan := lender._loans().pop(record, None)) is not None:
+            loan.end()
+            super().take_back(record)
+
+    def _reclaim(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Free the places that a closed loop has left in use, and end their sessions.
+
+        A psycopg connection whose task has finished is spared, as it works on the next loop.
+        """
+        loans = self._loans()
+        for record, loan in loans.copy().items():
+            stranded = loan.loop is loop and not (self._movable and loan.finished)
+            if stranded and loans.pop(record, None) is not None:
+                lease, record.lease, record.lender = record.lease, None, None
+                record.reusable = False  # Its borrower still has it.
+                with shutdown_of(drivers.socket_of(record.dbapi_connection)) as shutdown:
+                    shutdown(socket.SHUT_RDWR)
+                drop(cast(AsyncLease[ConnectionPoolEntry], lease))
 
     def _acquire(self, queue: bool) -> AsyncLease[ConnectionPoolEntry]:
         return _wait(self.pool.acquire() if queue else adapters.acquire(self.pool, 0))
@@ -79,18 +110,26 @@ class LoopRecords(Records):
         check(self._owner, record, meta, self._ping_after, drivers.check_connection)
 
 
-class _AnyLoopLock:
-    """Replaces the lock under which SQLAlchemy sets up a first connection: that serves one loop."""
+class _Loan:
+    """Who checked a record out. The task is held weakly, or its connection is never collected."""
 
-    def __init__(self) -> None:
-        self._lock = PerProcess(threading.Lock)
+    __slots__ = ("loop", "finished", "_task")
 
-    def __enter__(self) -> None:
-        while not self._lock().acquire(blocking=False):
-            _wait(asyncio.sleep(_LOCK_POLL))
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.finished = False  # whether the task has ended uncancelled; written on `loop`
+        task = asyncio.current_task()
+        self._task = task and weakref.ref(task)
+        if task is not None:
+            task.add_done_callback(self._note_end)
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._lock().release()
+    def _note_end(self, task: asyncio.Task[Any]) -> None:
+        self.finished = not (task.cancelled() or task.cancelling())
+
+    def end(self) -> None:
+        """A task is safe to touch only from its loop. Elsewhere, the callback stays."""
+        if self._task and self.loop is asyncio._get_running_loop() and (task := self._task()):
+            task.remove_done_callback(self._note_end)
 
 
 class _Manager(AsyncManager[ConnectionPoolEntry]):
