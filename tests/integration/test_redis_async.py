@@ -16,6 +16,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Budget, adapters
 from shardpool.integrations.redis import AsyncConnectionPool, ConnectionPool
+from tests.integration.helpers import python
 from tests.integration.loops import cancel_at, until
 
 both = pytest.mark.parametrize("kind", [BlockingConnectionPool, AsyncConnectionPool])
@@ -285,3 +286,59 @@ def test_settings_are_read_and_refused_as_by_the_sync_pool(redis_server):
     for name, value in refused.items():
         with pytest.raises(ValueError, match=name):
             AsyncConnectionPool(**{name: value})
+
+
+FIGURES = """
+import asyncio, sys, redis.asyncio
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from redis.observability import MetricGroup, OTelConfig, get_observability_instance
+from shardpool.integrations.redis import AsyncConnectionPool
+
+reader = InMemoryMetricReader()
+metrics.set_meter_provider(MeterProvider([reader]))
+get_observability_instance().init(OTelConfig(metric_groups=list(MetricGroup)))
+
+def show():
+    figures = {}
+    for scope in reader.get_metrics_data().resource_metrics[0].scope_metrics:
+        for metric in scope.metrics:
+            for point in metric.data.data_points:
+                if metric.name.startswith("db.client.connection."):
+                    name = point.attributes.get("db.client.connection.state", metric.name)
+                    value = getattr(point, "count", None) or point.value
+                    figures[name] = figures.get(name, 0) + value
+    print(sorted(figures.items()))
+
+async def main():
+    kind = AsyncConnectionPool if sys.argv[2] == "ours" else redis.asyncio.BlockingConnectionPool
+    pool = kind.from_url(sys.argv[1], max_connections=3, timeout=1)
+    held = [await pool.get_connection() for _ in range(3)]
+    pool.timeout = 0.01
+    try:
+        await pool.get_connection()
+    except redis.ConnectionError:
+        pass
+    await pool.release(held.pop())
+    show()
+    for connection in held:
+        await pool.release(connection)
+    await pool.aclose()
+    show()
+
+asyncio.run(main())
+"""
+
+
+def test_the_opentelemetry_figures_are_those_of_redis_pys_pool(redis_server):
+    pytest.importorskip("redis.observability", reason="the oldest redis-py has no such figures")
+
+    def run(whose):
+        return python("-c", FIGURES, redis_server.url(), whose, env={}).stdout.splitlines()
+
+    (theirs, _), (ours, once_closed) = run("theirs"), run("ours")
+    assert ours == theirs
+    assert "timeouts', 1), " in ours
+    assert ours.endswith("('idle', 1), ('used', 2)]")
+    assert once_closed.endswith("('idle', 0), ('used', 0)]")  # redis-py counts closed ones as idle.
