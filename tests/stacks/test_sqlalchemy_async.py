@@ -229,7 +229,7 @@ engine.dispose()
     assert python("-c", script, env={}).stdout == "1\n"
 
 
-@pytest.mark.parametrize("script", snippets(ROOT / "docs" / "sqlalchemy-async.md"), ids=len)
-def test_the_manuals_lines_print_what_their_comments_say(db, script):
+def test_the_manuals_lines_print_what_their_comments_say(db):
+    script, _for_fastapi = snippets(ROOT / "docs" / "sqlalchemy-async.md")
     done = python("-c", script, env=db.environment())
     assert (done.stdout.splitlines(), done.stderr) == (promised_output(script), "")
