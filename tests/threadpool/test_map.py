@@ -204,3 +204,13 @@ def test_a_subclass_that_wraps_submit_sees_each_item():
 
     with Doubling(2) as pool:
         assert list(pool.map(abs, range(3))) == [0, 2, 4]
+
+
+def test_an_item_never_passes_a_job_that_was_submitted_before_it_was_read():
+    gate = threading.Event()
+    with ThreadPool(1) as pool:
+        pool.submit(gate.wait, PATIENCE)
+        futures = (pool.submit(abs, -n) for n in range(5))
+        results = pool.map(lambda future: future.result(0), futures)
+        gate.set()
+        assert list(results) == list(range(5))

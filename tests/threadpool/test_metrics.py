@@ -56,3 +56,14 @@ def test_a_forked_child_counts_from_zero():
         print(os.wait()[1], pool.metrics().completed)
     """)
     assert printed == "0 1"
+
+
+def test_a_subclass_may_keep_a_name_and_a_closed_flag_of_its_own():
+    class Named(ThreadPool):
+        def __init__(self):
+            self.name, self.closed = "mine", "no"
+            super().__init__(1)
+
+    with Named() as pool:
+        assert pool.submit(abs, -1).result(PATIENCE) == 1
+    assert (pool.name, pool.closed) == ("mine", "no")

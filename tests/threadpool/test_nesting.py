@@ -263,3 +263,49 @@ def test_a_spare_thread_ends_when_it_has_been_idle(single, monkeypatch):
     spare.join(PATIENCE)
     metrics = single.metrics()
     assert (spare.is_alive(), metrics.spare_threads, metrics.completed) == (False, 0, 2)
+
+
+def test_subtasks_that_each_wait_do_not_get_a_thread_each():
+    def child(_):
+        pool.submit(asyncio.sleep, 0.005).result()
+        return threading.current_thread()
+
+    with ThreadPool(2) as pool:
+        threads = inside(pool, lambda: set(pool.map(child, range(60))))
+    assert len(threads) <= 4
+
+
+def test_a_spare_serves_the_coroutine_of_a_subtask_whose_siblings_are_queued(single):
+    async def relay(future):
+        return await asyncio.wrap_future(future) + await asyncio.wrap_future(single.submit(abs, -1))
+
+    def child(n):
+        return single.submit(relay, single.submit(abs, n)).result(PATIENCE)
+
+    assert inside(single, lambda: list(single.map(child, range(20)))) == list(range(1, 21))
+
+
+def test_a_nested_map_serves_the_coroutines_that_its_items_return(single):
+    async def relay(n):
+        return await asyncio.wrap_future(single.submit(abs, n))
+
+    def parent():
+        return list(single.map(lambda n: relay(n), [-1], timeout=PATIENCE / 2))
+
+    assert inside(single, parent) == [1]
+
+
+def test_one_item_of_a_map_never_runs_the_subtask_of_another_inside_its_wait(single):
+    events = []
+
+    def item(n):
+        if n == 0:
+            single.submit_to("a", events.append, "unrelated")
+        else:
+            single.submit_to("b", events.append, "first").result()
+            single.submit_to("b", events.append, "second").result()
+            events.append("waited")
+
+    list(single.map(item, range(2), timeout=PATIENCE))
+    single.shutdown()
+    assert events == ["first", "second", "waited", "unrelated"]

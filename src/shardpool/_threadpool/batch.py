@@ -11,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .._engine import BatchBase
+from .family import Family
 from .future import JobFuture
 from .threads import PoolThread
 from .waker import Waker
@@ -26,6 +27,8 @@ _PROOF = 8  # quick items in a row that earn one more in each run
 class Batch(BatchBase):
     worker = None  # any may run it
     is_coroutine = False
+    family: Family | None = None  # if its items are subtasks
+    depth = 0  # theirs
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Batch(BatchBase):
     ) -> None:
         super().__init__(fn, capacity, star, keep, context)
         self._workers = workers
-        self.family = workers.nesting.callers_family()
+        workers.nesting.link_to_caller(self)
         self.ticket = 0  # under the workers' lock
         self.runners = 0  # its places in the queue, and the workers who took one; likewise
         self._dealt = 0  # where the next run starts. Only a hint, so anyone writes it
@@ -82,6 +85,7 @@ class Batch(BatchBase):
 
     def settle(self, outcome: Any, raised: bool, /) -> JobFuture:
         future = JobFuture(self._workers)
+        future.family, future.depth = self.family, self.depth
         future.settle(outcome, raised)
         if not raised:
             self._coroutines.append(future)

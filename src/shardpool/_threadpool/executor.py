@@ -12,7 +12,7 @@ from contextvars import copy_context
 from functools import partial
 from inspect import CO_COROUTINE
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from .._config import Duration, limit, seconds
 from .._copying import NeverCopied
@@ -28,6 +28,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _numbers = itertools.count()
+
+if TYPE_CHECKING:
+    _overridable = property
+else:
+
+    class _overridable:
+        """A property that gives way to an attribute, since subclasses use these names too."""
+
+        def __init__(self, read):
+            self._read, self.__doc__ = read, read.__doc__
+
+        def __get__(self, pool, owner=None):
+            return self if pool is None else self._read(pool)
 
 
 # The base class is there for `isinstance`, which `loop.set_default_executor` insists on. None of
@@ -86,12 +99,12 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         if hasattr(self, "_workers") and not is_finalizing():
             self._workers().dismiss()
 
-    @property
+    @_overridable
     def name(self) -> str:
         """What the names of its threads start with, and what the exporters call it."""
         return self._settings.name
 
-    @property
+    @_overridable
     def closed(self) -> bool:
         """Whether it has been shut down, or broken by its initializer."""
         return self._settings.closed

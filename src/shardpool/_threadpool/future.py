@@ -19,7 +19,7 @@ from .current import current
 from .waker import Waker, deadline_in
 
 if TYPE_CHECKING:
-    from .nesting import Family
+    from .family import Family
     from .threads import PoolThread, Worker
     from .workers import Workers
 
@@ -36,6 +36,7 @@ class JobFuture(JobBase, Future[Any]):
 
     # These are set before it is queued.
     family: "Family | None" = None  # if it is a subtask
+    depth = 0  # in that family
     worker: "Worker | None" = None  # the only one that may run it
     key: int | None = None  # the hash of its key
     context: Context | None = None  # its own, to run in

@@ -12,7 +12,7 @@ from .batch import Batch
 from .waker import time_left
 from .workers import Workers
 
-_SMALLEST_BATCH = 32
+_FIRST_BATCH = 32
 _LARGEST_BATCH = 16_384
 # Reading these runs no user code and cannot block, so many items are read before any is queued.
 _IN_MEMORY = {
@@ -41,6 +41,7 @@ class BatchedMap:
         self._unread = zip(*iterables, strict=False) if self._star else iter(iterables[0])
         self._batches: deque[Batch] = deque()
         self._read = 0
+        self._submitted = 0  # the pool's count of jobs, just after the last were added
         self._retired = 0  # the items of the batches that have left `_batches`
         self._read_until(buffersize or inf)
 
@@ -74,15 +75,17 @@ class BatchedMap:
             if not (items := list(islice(self._unread, wanted))):
                 self._unread = iter(())
                 return
-            self._workers.add_items(self._batch_for(len(items)), items)
+            self._submitted = self._workers.add_items(self._batch_for(len(items)), items)
             self._read += len(items)
 
     def _batch_for(self, items: int) -> Batch:
-        if self._batches and (last := self._batches[-1]).size + items <= last.capacity:
+        last = self._batches[-1] if self._batches else None
+        # An item that joined it would pass any job submitted since, and might then wait for that.
+        is_newest = self._workers.counts.submitted == self._submitted
+        if last is not None and is_newest and last.size + items <= last.capacity:
             return last
-        # Items that join a batch pass the jobs queued behind it, so `buffersize` bounds its size.
-        largest = min(self._buffersize or _LARGEST_BATCH, _LARGEST_BATCH)
-        capacity = max(items, min(max(self._read, _SMALLEST_BATCH), largest))
+        grown = _FIRST_BATCH if last is None else 2 * last.size
+        capacity = max(items, min(grown, self._buffersize or _LARGEST_BATCH, _LARGEST_BATCH))
         batch = Batch(self._workers, self._fn, capacity, self._star, self._in_memory, self._context)
         self._batches.append(batch)
         return batch

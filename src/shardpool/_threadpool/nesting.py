@@ -3,7 +3,7 @@
 While a worker is free, such a wait is like any other. Otherwise:
 
 - With no timeout, the thread runs the very subtask that it waits for, if that has not started.
-- In any other case it lends its place to a spare thread, which runs jobs of the same family.
+- In any other case it lends its place to a spare thread, which runs deeper jobs of its family.
 
 A keyed subtask must wait for its worker. If that worker is itself waiting for it, through any chain
 of waits, the worker runs it inside its wait. If it may not, the wait raises instead of hanging.
@@ -12,13 +12,12 @@ of waits, the worker runs it inside its wait. If it may not, the wait raises ins
 import asyncio
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
-from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .current import current
+from .family import Family, of_running_coroutine
 from .future import JobFuture
 from .threads import Job, Order, PoolThread
 from .waker import Waker, time_left
@@ -27,20 +26,6 @@ if TYPE_CHECKING:
     from .workers import Workers
 
 _DEEPEST = 250  # frames beneath a subtask, or a quarter of the recursion limit if that is less
-
-_coroutines_family: ContextVar["Family | None"] = ContextVar("shardpool_family", default=None)
-
-
-class Family:
-    """The subtasks of one job that came from outside, with theirs, and so on."""
-
-    def __init__(self, nesting: "Nesting") -> None:
-        self.nesting = nesting
-        self.queued: OrderedDict[Job, None] = OrderedDict()  # for any worker; under the lock
-
-    def extend_to(self, context: Context) -> None:
-        """Take in what is submitted by the coroutine that will run in `context`."""
-        context.run(_coroutines_family.set, self)
 
 
 @dataclass(slots=True)
@@ -67,22 +52,24 @@ class Nesting:
         self._lock = lock
         self.waits: dict[PoolThread, _Wait] = {}  # of the threads that sleep; under the lock
 
-    def callers_family(self) -> Family | None:
-        """The family of what the caller submits, if the caller is one of this pool's jobs."""
+    def link_to_caller(self, job: Job) -> bool:
+        """If the caller is one of this pool's jobs, make `job` its subtask, and say so."""
         if (thread := current.thread) is None:
-            family = _coroutines_family.get()
-            return family if family is not None and family.nesting is self else None
-        if thread.workers is not self._workers:
-            return None
-        if thread.family is None:
-            thread.family = Family(self)
-        return thread.family
+            parent = of_running_coroutine(self._workers)
+        else:
+            parent = (
+                (thread.own_family(), thread.depth) if thread.workers is self._workers else None
+            )
+        if parent is None:
+            return False
+        job.family, job.depth = parent[0], parent[1] + 1
+        return True
 
     def offer(self, job: Job) -> None:
         """Under the lock: a subtask that any thread may run has been queued."""
         assert job.family is not None
         if job.unstarted:
-            job.family.queued[job] = None
+            job.family.add(job)
             if self.waits and not self._workers.crew.has_free_worker():
                 self.ring_waiters(job.family)
 
@@ -155,7 +142,8 @@ class Nesting:
             ):
                 job = wait.job
         elif not thread.spares:
-            job = next((each for each in wait.job.family.queued if each.unstarted), None)
+            # Not a sibling: if each of those waited in turn, each would get a thread.
+            job = wait.job.family.next_deeper_than(thread.depth)
         if job is not None:
             try:
                 self._workers.spares.lend(Order(thread, job, awaited))

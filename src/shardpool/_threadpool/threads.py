@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from .._engine import Tally
 from .._runtime.loops import new_loop_thread
+from .family import Family
 from .future import JobFuture
 from .loop_queue import LoopQueue
 from .task_limit import TaskLimit
@@ -15,7 +16,6 @@ from .waker import Waker
 
 if TYPE_CHECKING:
     from .batch import Batch
-    from .nesting import Family
     from .workers import Workers
 
 Job: TypeAlias = "JobFuture | Batch"
@@ -34,25 +34,37 @@ class PoolThread:
         self.context = Context()  # a copy of its own, as the initializer left it
         self.stack: tuple[Job, ...] = ()  # the job that it runs, and those run inside its waits
         self.family: Family | None = None  # theirs
+        self._founded = 0  # `tally.started` when it made that family, plus the subtasks run since
         self.spares: dict[Spare, Order] = {}  # at work in its place; under the workers' lock
 
     def start(self) -> None:
         Context().run(self.thread.start)
 
+    @property
+    def depth(self) -> int:
+        return self.stack[-1].depth if self.stack else 0
+
+    def own_family(self) -> Family:
+        """That of the running function. Each item of a map from outside founds its own."""
+        if self.family is None or (not self.depth and self._founded != self.tally.started):
+            self.family, self._founded = Family(self.workers), self.tally.started
+        return self.family
+
     def run_subtask(self, job: Job, run: Callable[["PoolThread"], None]) -> None:
         """It neither sees nor changes the context variables of a job that waits for it."""
-        outer = self.stack, self.family
+        outer, since = (self.stack, self.family), self.tally.started - self._founded
         try:
             self.stack, self.family = (*self.stack, job), job.family
             self.context.copy().run(run, self)
         finally:
             self.stack, self.family = outer
+            self._founded = self.tally.started - since
 
     def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any]) -> None:
         """Finish `future` with the coroutine that its function returned."""
         context = copy_context()
         if self.family is not None:
-            self.family.extend_to(context)
+            self.own_family().extend_to(context, self.depth)
         self.loop_queue.adopt(future, coro, context)
 
 

@@ -88,7 +88,8 @@ class Workers:
             raise self._refusal()
 
     @locked
-    def add_items(self, batch: Batch, items: list[Any]) -> None:
+    def add_items(self, batch: Batch, items: list[Any]) -> int:
+        """Return the count of jobs submitted so far."""
         if self.settings.closed or registry.exiting or not self._mark[0]:
             raise self._refusal()
         if (wanted := self.settings.size - batch.runners) > 0:
@@ -105,20 +106,21 @@ class Workers:
         if self.settings.closed:  # as in `add`
             batch.withdraw()
             raise self._refusal()
+        return self.counts.submitted
 
     def _enqueue(self, future: JobFuture, index: int | None) -> None:
         # A thread is found first, because that can fail.
         future.ticket = self.counts.submitted
         if self.backlog is not None:
             future.is_listed = True
-        if (family := self.nesting.callers_family()) is not None:
-            future.family, future.is_listed = family, True
+        if is_subtask := self.nesting.link_to_caller(future):
+            future.is_listed = True
         if future.is_coroutine:
             self._enqueue_coroutine(future, index)
         elif index is None:
             self.crew.staff(1)
             self.crew.queue.append(future)
-            if family is not None:
+            if is_subtask:
                 self.nesting.offer(future)
         else:
             future.worker = worker = self.crew.worker(index)
@@ -131,7 +133,7 @@ class Workers:
     def _enqueue_coroutine(self, future: JobFuture, index: int | None) -> None:
         future.context = copy_context()
         if future.family is not None:
-            future.family.extend_to(future.context)
+            future.family.extend_to(future.context, future.depth)
         if index is None:
             self._round_robin.next(self._loop_queue).add(future)
         else:
@@ -173,7 +175,7 @@ class Workers:
         if self.backlog is not None:
             self.backlog.discard(job)
         if job.family is not None and not job.unstarted:
-            job.family.queued.pop(job, None)
+            job.family.discard(job)
             line = self.crew.queue if job.worker is None else job.worker.inbox
             try:
                 while not line[-1].unstarted:  # or a recursive job would fill the queue with these
@@ -193,7 +195,7 @@ class Workers:
         if not batch.runners:
             self._batches.discard(batch)
         if batch.family is not None:
-            batch.family.queued.pop(batch, None)
+            batch.family.discard(batch)
         return True
 
     @locked
