@@ -6,7 +6,7 @@ from concurrent import futures
 import pytest
 
 from shardpool import ThreadPool, ThreadPoolMetrics
-from tests.support.threads import Blocker, eventually, run_script
+from tests.support.threads import PATIENCE, Blocker, eventually, run_script
 
 
 def test_reading_them_starts_nothing():

@@ -309,3 +309,49 @@ def test_one_item_of_a_map_never_runs_the_subtask_of_another_inside_its_wait(sin
     list(single.map(item, range(2), timeout=PATIENCE))
     single.shutdown()
     assert events == ["first", "second", "waited", "unrelated"]
+
+
+def test_a_keyed_job_waits_its_turn_while_a_spare_holds_the_workers_place(single):
+    def child():
+        started.set()
+        release.wait(PATIENCE)
+
+    def parent():
+        subtask = single.submit(child)
+        while not started.is_set():
+            with pytest.raises(TimeoutError):
+                subtask.result(0.01)
+
+    started, release, order = threading.Event(), threading.Event(), []
+    with Blocker(single.submit):
+        first = single.submit(parent)
+        single.submit(order.append, "other")
+        last = single.submit_to("key", order.append, "keyed")
+    first.result(PATIENCE)
+    eventually(lambda: not single._workers().crew.members[0].stack)
+    release.set()
+    last.result(PATIENCE)
+    assert order == ["other", "keyed"]
+
+
+def test_a_spare_gets_its_keyed_subtask_after_its_lender_has_moved_on(single):
+    def child():
+        started.set()
+        release.wait(PATIENCE)
+        return single.submit_to("key", abs, -1).result(PATIENCE)
+
+    def parent():
+        subtask = single.submit(child)
+        while not started.is_set():
+            with pytest.raises(TimeoutError):
+                subtask.result(0.01)
+        return subtask
+
+    started, release = threading.Event(), threading.Event()
+    with Blocker(single.submit):
+        first = single.submit(parent)
+        single.submit(int)
+        single.submit_to("key", int)
+    subtask = first.result(PATIENCE)
+    release.set()
+    assert subtask.result(PATIENCE) == 1

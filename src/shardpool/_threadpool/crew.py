@@ -163,11 +163,15 @@ class Crew:
 
     def _take(self, worker: Worker) -> "Job | None":
         """Pop the oldest function that this worker may run."""
-        inbox, queue = worker.inbox, None if worker.spares else self.queue
+        inbox, queue = worker.inbox, self.queue
         while inbox or queue:
             try:
                 if queue and not (inbox and inbox[0].ticket < queue[0].ticket):
-                    return queue.popleft()
+                    if not worker.spares:
+                        return queue.popleft()
+                    # A spare holds its place, so the inbox waits too, unless a spare may need it.
+                    if not any(job.family for job in inbox.copy()):
+                        return None
                 return inbox.popleft()
             except IndexError:  # someone else was quicker
                 pass
