@@ -39,8 +39,9 @@ class Crew:
         self.queue: deque[Job] = deque()
         self.members: dict[int, Worker] = {}  # only grows
         self.ended = 0  # of those
+        self.can_grow = True  # until `staff` has found that every worker is started
         self._starting: set[Worker] = set()  # yet to look for their first function
-        self._idle: dict[Worker, None] = {}  # the last to fall asleep comes last
+        self.idle: dict[Worker, None] = {}  # the last to fall asleep comes last
         self._called: Worker | None = None  # woken for the queue, and yet to look at it
         self.napping: tuple[Worker, ...] = ()  # replaced whole
         self._nap_ends = 0.0
@@ -49,27 +50,30 @@ class Crew:
 
     def count_free(self) -> int:
         coming = len(self._starting) + len(self.napping) + (self._called is not None)
-        return len(self._idle) + coming
+        return len(self.idle) + coming
 
     def has_free_worker(self) -> bool:
-        return bool(self._idle or self._called or self.napping or self._starting)
+        return bool(self.idle or self._called or self.napping or self._starting)
 
     def staff(self, more: int) -> None:
         """See that a worker is on its way to the queue, and start one if there are too few."""
-        if self._idle and self._called is None and not self.napping:
-            worker = next(reversed(self._idle))
+        if self.idle and self._called is None and not self.napping:
+            worker = next(reversed(self.idle))
             worker.waker.put(None)
             self._called = worker
-            self._idle.pop(worker, None)
-        size = self._settings.size
-        if len(self.members) < size and len(self.queue) + more > self.count_free():
-            self.worker(next(filterfalse(self.members.__contains__, range(size))))
+            self.idle.pop(worker, None)
+        if self.can_grow and len(self.queue) + more > self.count_free():
+            unstarted = filterfalse(self.members.__contains__, range(self._settings.size))
+            if (index := next(unstarted, None)) is None:
+                self.can_grow = False
+            else:
+                self.worker(index)
 
     def call(self, worker: Worker) -> None:
         """See that it looks at its inbox."""
-        if worker in self._idle or worker.spares:
+        if worker in self.idle or worker.spares:
             worker.waker.put(None)
-            self._idle.pop(worker, None)
+            self.idle.pop(worker, None)
 
     def worker(self, index: int) -> Worker:
         if index not in self.members:
@@ -125,7 +129,7 @@ class Crew:
                     if (nap_ends := self._plan_nap(streak)) is not None:
                         self.napping += (worker,)
                     else:
-                        self._idle[worker] = None
+                        self.idle[worker] = None
                 job = self._take(worker)
                 if job is not None or (self._settings.closed and not worker.spares):
                     self._unlist(worker)
@@ -145,7 +149,7 @@ class Crew:
 
     def _unlist(self, worker: Worker) -> None:
         self._starting.discard(worker)
-        self._idle.pop(worker, None)
+        self.idle.pop(worker, None)
         if self._called is worker:
             self._called = None
         if worker in self.napping:

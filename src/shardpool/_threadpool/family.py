@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .workers import Workers
 
 # The family and the depth of the job whose coroutine is running.
-_coroutine: ContextVar["tuple[Family, int] | None"] = ContextVar("shardpool_family", default=None)
+of_coroutine: ContextVar["tuple[Family, int] | None"] = ContextVar("shardpool_family", default=None)
 
 
 class Family:
@@ -36,9 +36,9 @@ class Family:
 
     def extend_to(self, context: Context, depth: int) -> None:
         """Take in what is submitted by the coroutine, of that depth, that will run in `context`."""
-        context.run(_coroutine.set, (self, depth))
+        context.run(of_coroutine.set, (self, depth))
 
 
 def of_running_coroutine(workers: "Workers") -> tuple[Family, int] | None:
-    found = _coroutine.get()
+    found = of_coroutine.get()
     return found if found is not None and found[0]._workers is workers else None

@@ -23,6 +23,7 @@ from .backlog import Backlog
 from .batch import Batch
 from .crew import Crew
 from .current import current
+from .family import of_coroutine
 from .future import JobFuture, log, log_escaped
 from .loop_queue import LoopQueue
 from .metrics import Counts, ThreadPoolMetrics
@@ -110,25 +111,26 @@ class Workers:
 
     def _enqueue(self, future: JobFuture, index: int | None) -> None:
         # A thread is found first, because that can fail.
-        future.ticket = self.counts.submitted
-        if self.backlog is not None:
-            future.is_listed = True
-        if is_subtask := self.nesting.link_to_caller(future):
+        counts, crew, backlog = self.counts, self.crew, self.backlog
+        future.ticket = counts.submitted
+        is_subtask = (current.thread or of_coroutine.get()) and self.nesting.link_to_caller(future)
+        if is_subtask or backlog is not None:
             future.is_listed = True
         if future.is_coroutine:
             self._enqueue_coroutine(future, index)
         elif index is None:
-            self.crew.staff(1)
-            self.crew.queue.append(future)
+            if crew.idle or crew.can_grow:  # else there is nobody to find
+                crew.staff(1)
+            crew.queue.append(future)
             if is_subtask:
                 self.nesting.offer(future)
         else:
-            future.worker = worker = self.crew.worker(index)
-            self.crew.call(worker)
+            future.worker = worker = crew.worker(index)
+            crew.call(worker)
             worker.inbox.append(future)
-        self.counts.submitted += 1
-        if self.backlog is not None:
-            self.backlog.add(future)
+        counts.submitted += 1
+        if backlog is not None:
+            backlog.add(future)
 
     def _enqueue_coroutine(self, future: JobFuture, index: int | None) -> None:
         future.context = copy_context()

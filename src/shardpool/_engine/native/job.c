@@ -15,6 +15,7 @@ typedef struct {
     /* These belong to whoever clears UNSTARTED. They wait in no tuple, and without an empty dict,
      * because each further object in a long queue brings the next collection nearer. */
     PyObject *fn, *args, *kwargs;
+    bool lone; /* `args` is the one argument itself, whose tuple has stayed with the submitter */
     PyObject *exception; /* written under the lock, and read once it has finished */
     _Atomic(PyObject *) result, condition, waiters, callbacks; /* each set once */
 } Job;
@@ -32,7 +33,9 @@ job_init(Job *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
         if (!expect(PyTuple_GET_ITEM(args, 2), &PyTuple_Type) || !expect(kwargs, &PyDict_Type))
             return -1;
         self->fn = Py_NewRef(PyTuple_GET_ITEM(args, 1));
-        self->args = Py_NewRef(PyTuple_GET_ITEM(args, 2));
+        PyObject *positional = PyTuple_GET_ITEM(args, 2);
+        self->lone = PyTuple_GET_SIZE(positional) == 1 && !PyDict_GET_SIZE(kwargs);
+        self->args = Py_NewRef(self->lone ? PyTuple_GET_ITEM(positional, 0) : positional);
         self->kwargs = PyDict_GET_SIZE(kwargs) ? Py_NewRef(kwargs) : NULL;
         POKE(self->word, PEEK(self->word) | UNSTARTED);
     }
@@ -166,7 +169,7 @@ job_take_call(Job *self, PyObject *Py_UNUSED(ignored))
         Py_RETURN_NONE;
     PyObject *fn = self->fn, *args = self->args, *kwargs = self->kwargs;
     self->fn = self->args = self->kwargs = NULL;
-    return Py_BuildValue("NNN", fn, args, kwargs != NULL ? kwargs : PyDict_New());
+    return Py_BuildValue(self->lone ? "N(N)N" : "NNN", fn, args, kwargs ? kwargs : PyDict_New());
 }
 
 static PyObject *
@@ -190,8 +193,9 @@ job_run_unwatched(Job *self, PyObject *argument)
     if (!atomic_compare_exchange_strong(&self->word, &untouched, RUNNING))
         Py_RETURN_FALSE;
     POKE(tally->started, PEEK(tally->started) + 1);
-    PyObject *result = PyObject_Call(self->fn, self->args, self->kwargs), *settled;
-    PyObject *outcome = result != NULL ? result : take_error();
+    PyObject *result = self->lone ? PyObject_CallOneArg(self->fn, self->args)
+                                  : PyObject_Call(self->fn, self->args, self->kwargs);
+    PyObject *outcome = result != NULL ? result : take_error(), *settled;
     Py_CLEAR(self->fn);
     Py_CLEAR(self->args);
     Py_CLEAR(self->kwargs);
