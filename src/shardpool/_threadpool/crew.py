@@ -31,6 +31,11 @@ _LONGEST_NAP = 0.001
 class Crew:
     """The workers' lock guards every write, except pops from a queue, which anyone may make."""
 
+    __slots__ = (
+        "_workers", "_settings", "_lock", "_limit", "queue", "members", "ended", "can_grow",
+        "_starting", "idle", "_called", "napping", "_nap_ends",
+    )  # fmt: skip
+
     def __init__(self, workers: "Workers", lock: threading.RLock) -> None:
         self._workers = workers
         self._settings = settings = workers.settings

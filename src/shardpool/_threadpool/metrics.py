@@ -41,6 +41,8 @@ class ThreadPoolMetrics:
 class Counts:
     """What no living thread has on its own `Tally`. Guarded by the workers' lock."""
 
+    __slots__ = ("submitted", "rejected", "_tally")
+
     def __init__(self) -> None:
         self.submitted = 0
         self.rejected = 0

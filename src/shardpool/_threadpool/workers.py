@@ -36,6 +36,11 @@ from .waker import released
 
 
 class Workers:
+    __slots__ = (
+        "settings", "_mark", "lock", "_lock", "crew", "spares", "nesting", "backlog",
+        "_round_robin", "_batches", "counts", "__weakref__",
+    )  # fmt: skip
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._mark = this_process()
