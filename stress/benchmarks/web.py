@@ -19,7 +19,10 @@ from .measure import Side, one_by_one
 APPS = Path(__file__).parent / "apps"
 SIZE = 4
 LOADS = {"below the cap": 2, "above the cap": 32}  # clients, and so the server's threads
-GUNICORN = "gunicorn --threads {clients} --keep-alive 600 --no-control-socket --bind {address}"
+GUNICORN = (
+    "gunicorn --threads {clients} --keep-alive 600 --no-control-socket --bind {address} "
+    "--graceful-timeout 2"  # on 3.13t, a worker whose psycopg_pool is open is slow to exit
+)
 UVICORN = "uvicorn --no-access-log --timeout-keep-alive 600 --host {{host}} --port {{port}}"
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
