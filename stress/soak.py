@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 MIN_ROUNDS = 4
-STEADY_SHARE = 10  # times the others' turn, for the sake of the count of checkouts
+STEADY_SHARE = 100  # times the others' turn, for the sake of the count of checkouts
 HELPERS_LINGER = 2.3
 
 
@@ -60,7 +60,7 @@ def growth(samples):
 def rotate(cases, seconds, run, say):
     """Run rounds of `cases`, each with the next seed, and give what grew. Stops at a failure."""
     began, samples, checkouts = time.monotonic(), [], 0
-    turn = round(min(1, max(0.01, seconds / 1000)), 2)
+    turn = round(min(1, max(0.01, seconds / 4000)), 2)
     say(
         f"{'round':>5} {'seconds':>8} {'checkouts':>14}"
         + "".join(f"{n:>13}" for n in Usage._fields)

@@ -13,6 +13,8 @@ from shardpool.integrations.django._options import max_age, wants_pool
 
 
 class _Closeable(Protocol):
+    @property
+    def closed(self) -> bool: ...
     def close(self) -> object: ...
 
 
@@ -33,14 +35,19 @@ _pools: dict[_Key, Any] = {}
 class PoolingWrapper(LeasingWrapper, Generic[_P]):
     """Goes before a backend's wrapper among the bases."""
 
+    # What it last found in `_pools`. On 3.13t each look there takes the dict's lock.
+    _latest: tuple[_Key, _P] | None = None
+
     @property
     def pool(self) -> _P | None:
         """The same object for all of a database's wrappers, until `close_pool()`."""
         if self.alias == NO_DB_ALIAS or not wants_pool(self.settings_dict):
             return None
-        key = self._pool_key()
-        pool: _P = _pools.get(key) or _pools.setdefault(key, self._new_pool())
-        return pool
+        key, latest = self._pool_key(), self._latest
+        if latest is None or latest[0] != key or latest[1].closed:
+            pool = _pools.get(key) or _pools.setdefault(key, self._new_pool())
+            latest = self._latest = key, pool
+        return latest[1]
 
     def close_pool(self) -> None:
         """Close the idle connections now, and the others as they return. A query opens another."""
@@ -52,8 +59,9 @@ class PoolingWrapper(LeasingWrapper, Generic[_P]):
                 pool.close()
 
     def connect(self) -> None:
-        # Django adds this setting to a time.
-        self.settings_dict["CONN_MAX_AGE"] = max_age(self.alias, self.settings_dict)
+        settings = self.settings_dict  # All threads share it, so it is written only if need be.
+        if (seconds := max_age(self.alias, settings)) is not settings.get("CONN_MAX_AGE"):
+            settings["CONN_MAX_AGE"] = seconds  # Django adds this to a time.
         super().connect()
 
     def _new_pool(self) -> _P:

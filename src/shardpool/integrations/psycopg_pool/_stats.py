@@ -1,7 +1,7 @@
 """A pool's figures in one process, under psycopg_pool's names."""
 
 from collections import Counter
-from threading import Lock, get_ident
+from threading import Lock, get_ident, local
 
 from shardpool import Metrics
 
@@ -12,11 +12,13 @@ class Stats:
     def __init__(self) -> None:
         # By thread id. Only that thread writes its entry, and one that gets the same id carries on.
         self._by_thread: dict[int, dict[str, float]] = {}
+        self._own = local()  # A thread's entry. On 3.13t, to look it up would take the dict's lock.
         self._lock = Lock()
         self._popped = Counter[str]()  # Read and replaced under `_lock`.
 
     def add(self, counter: str, amount: float = 1) -> None:
-        counts = self._by_thread.get(get_ident()) or self._by_thread.setdefault(get_ident(), {})
+        if (counts := getattr(self._own, "counts", None)) is None:
+            counts = self._own.counts = self._by_thread.setdefault(get_ident(), {})
         counts[counter] = counts.get(counter, 0) + amount
 
     def read(self, now: Metrics, *, pop: bool) -> dict[str, int]:
