@@ -43,6 +43,7 @@ def _short(rate):
 RATE = Measure("a second (longer is better)", "ns", lambda ns: 1e9 / ns, _short)
 TIME = Measure("time for each (shorter is better)", "ns", float, report.duration)
 WAIT = Measure("p99.9 wait (shorter is better)", "p99.9", float, report.duration)
+LATENCY = Measure("p99 latency (shorter is better)", "p99", float, report.duration)
 
 
 class Panel(NamedTuple):
@@ -50,19 +51,21 @@ class Panel(NamedTuple):
     title: str
     measure: Measure
     threads: int | None = None  # None: the most that the row was run with
-    omit: tuple[str, ...] = ()
 
 
 def _rate(of):
     return RATE._replace(caption=f"{of} {RATE.caption}")
 
 
+def _web(row, name):
+    title = f"{name}, {{threads}} clients"
+    return [Panel(row, title, _rate("requests")), Panel(row, title, LATENCY)]
+
+
 CHARTS = {
-    "headline": [
-        Panel(
-            "scaling", "One pool, {threads} threads", _rate("checkouts"), omit=("a private lock",)
-        )
-    ],
+    "flask": _web("flask", "Flask"),
+    "django": _web("django", "Django"),
+    "fastapi": _web("fastapi", "FastAPI"),
     "checkout": [
         Panel("hit", "The pool alone", TIME),
         Panel("psycopg", "A psycopg connection", TIME),
@@ -87,7 +90,7 @@ CHARTS = {
 def _sides(panel, run):
     sides = run["rows"][panel.row]["sides"]
     threads = panel.threads or max(side["threads"] for side in sides)
-    return [side for side in sides if side["threads"] == threads and side["name"] not in panel.omit]
+    return [side for side in sides if side["threads"] == threads]
 
 
 def _draw_panel(axes, panel, run, order):
@@ -158,9 +161,9 @@ def main():
         arguments.out.mkdir(parents=True, exist_ok=True)
         matplotlib.rcParams.update(STYLE)
         for name, panels in CHARTS.items():
-            if measured := [p for p in panels if all(p.row in run["rows"] for run in runs)]:
+            if whole := [run for run in runs if all(p.row in run["rows"] for p in panels)]:
                 path = arguments.out / f"{name}.{arguments.format}"
-                draw(measured, runs).savefig(path, metadata={"Date": None})
+                draw(panels, whole).savefig(path, metadata={"Date": None})
 
 
 if __name__ == "__main__":
