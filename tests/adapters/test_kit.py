@@ -61,7 +61,7 @@ def test_a_drain_closes_idle_connections_now_and_leased_ones_on_return(rig):
     a, b = rig.start(2)
     lease = a.acquire()
     b.use(2)
-    a.do(adapters.drain, rig.pool)
+    b.do(adapters.drain, rig.pool)  # Only its own loop closes an async connection at once.
     assert rig.backend.open == [lease.conn]
     a.release(lease)
     assert not rig.backend.open
