@@ -17,7 +17,7 @@ from .._runtime.loops import claim_for_timers
 from .._runtime.process import OnCollect
 from .._runtime.quiesce import quiesce
 from .._runtime.shield import shielded
-from .._runtime.threads import unless_short
+from .._runtime.threads import require_real_threads, unless_short
 from .._runtime.ticker import Ticker
 from .._state import lock
 from .._state.shard import AnyLease, Shard
@@ -136,12 +136,9 @@ class ThreadRunner(BaseRunner):
 
         Not in the main thread, nor inside a pool's lock, where the answer could be lost.
         """
-        thread = get_ident()
-        if (
-            self.mobility.hooked
-            or thread == threading.main_thread().ident
-            or thread in lock.locking
-        ):
+        require_real_threads()
+        thread, main = get_ident(), threading.main_thread().ident
+        if self.mobility.hooked or thread == main or thread in lock.locking:
             return None
         return cast("ThreadShard | None", self.state.adopt_shard(thread))
 
