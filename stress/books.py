@@ -123,7 +123,11 @@ class Books:
             self._fail(f"{conn} went to {user} in a process that did not open it")
         if conn.ended:
             self._fail(f"{conn} went to {user} after it was {conn.unfit}")
-        if self._pinned and not conn.detached and conn.home != self._place():
+        away = self._pinned and not conn.detached and conn.home != self._place()
+        # The one exception: another loop may free the idle connection of a loop that has stopped.
+        if away and not (
+            user in ("detach", "disconnect") and getattr(conn.home, "winding_down", 0)
+        ):
             self._fail(f"{conn} went to {user} away from its own thread or loop")
 
     def leave(self, conn):

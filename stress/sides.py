@@ -90,10 +90,20 @@ class Async:
     manager = _AsyncManager
     place = asyncio.get_running_loop
     run = shardpool.run  # on the thread's companion loop
-    run_alone = asyncio.run  # on a loop that ends with the coroutine
     sleep = asyncio.sleep
     wait = asyncio.to_thread
     gather = asyncio.gather
+
+    def run_alone(coroutine):
+        """On a loop that ends with the coroutine. It stops and starts again as it winds down."""
+
+        async def main():
+            try:
+                return await coroutine
+            finally:
+                asyncio.get_running_loop().winding_down = True
+
+        return asyncio.run(main())
 
     def block(lease):
         return lease

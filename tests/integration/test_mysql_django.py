@@ -233,7 +233,7 @@ def test_a_password_is_sent_in_utf_8_as_by_mysqlclient(db, connect, pool):
     ("pool", "sizes"),
     [
         ({"min_size": "2", "max_size": 10}, (2, 10)),
-        ({"min_size": 2, "max_size": "None"}, (2, 2)),
+        ({"min_size": 2, "max_size": None}, (2, 2)),
         ({"min_size": 3, "max_total": 2}, (2, 2)),
         ({"min_size": 3, "budget": Budget(2)}, (2, None)),
         ({"max_total": None}, (0, None)),

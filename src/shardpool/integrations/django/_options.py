@@ -83,7 +83,9 @@ def _numbers(given: dict[str, Any]) -> dict[str, Any]:
     numbers = all_from_text(given)
     if (min_size := numbers.pop("min_size", None)) is not None:
         numbers["min_size"] = int(min_size) if isinstance(min_size, float) else min_size
-    if (cap := numbers.pop("max_size", None)) is None and not numbers.get("budget"):
+    cap = numbers.pop("max_size", None)
+    # As in psycopg_pool, None itself means `min_size`. The text "None" is no limit, as elsewhere.
+    if given.get("max_size") is None and not numbers.get("budget"):
         cap = numbers.get("min_size") or _DEFAULT_TOTAL
     return {"max_total": cap} | numbers
 
