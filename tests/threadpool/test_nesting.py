@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+from collections import deque
 
 import pytest
 
@@ -355,3 +356,18 @@ def test_a_spare_gets_its_keyed_subtask_after_its_lender_has_moved_on(single):
     subtask = first.result(PATIENCE)
     release.set()
     assert subtask.result(PATIENCE) == 1
+
+
+def test_a_keyed_wait_survives_an_inbox_that_changes_while_it_is_copied(single):
+    class Contended(deque):
+        def copy(self):
+            if races:
+                raise races.pop()
+            return deque(self)
+
+    def parent():
+        single._workers().crew.members[0].inbox = Contended()
+        return single.submit_to("key", int, "7").result()
+
+    races = [RuntimeError("deque mutated during iteration")]
+    assert (single.submit(parent).result(PATIENCE), races) == (7, [])

@@ -179,7 +179,7 @@ class Crew:
                     if not worker.spares:
                         return queue.popleft()
                     # A spare holds its place, so the inbox waits too, unless a spare may need it.
-                    if not any(job.family for job in inbox.copy()):
+                    if not any(job.family for job in worker.in_inbox()):
                         return None
                 return inbox.popleft()
             except IndexError:  # someone else was quicker

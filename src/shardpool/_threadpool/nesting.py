@@ -198,7 +198,7 @@ def _first_in_line(job: JobFuture) -> JobFuture | None:
     if job.worker.family is not job.family:
         return None
     passed: set[int | None] = set()
-    for each in job.worker.inbox.copy():
+    for each in job.worker.in_inbox():
         if isinstance(each, JobFuture) and each.unstarted:
             if each.family is job.family:
                 in_order = not passed or (each.key is not None and not passed & {each.key, None})

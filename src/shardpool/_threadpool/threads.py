@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
@@ -82,6 +83,12 @@ class Worker(PoolThread):
         self.loop_thread = new_loop_thread(f"{name}-loop")
         self.loop_queue = LoopQueue(workers, self.loop_thread, limit)
         self.inbox: deque[Job] = deque()  # functions for it alone; used like the shared queue
+
+    def in_inbox(self) -> deque[Job]:
+        """A copy of the inbox. On 3.13t, copying a deque fails if another thread changes it."""
+        while True:
+            with suppress(RuntimeError):
+                return self.inbox.copy()
 
 
 class Order(NamedTuple):
