@@ -144,8 +144,8 @@ class Backend:
             return self._answer_dial() if conn is None else None
 
     def _answer_dial(self):
-        if self.outage is not None:
-            return self.outage if isinstance(self.outage, Gate) else self.outage("refused")
+        if (outage := self.outage) is not None:  # read once: a test may end it at any moment
+            return outage if isinstance(outage, Gate) else outage("refused")
         if self.admits is not None and len(self.open) + self.running["connect"] > self.admits:
             return Down("sorry, too many clients already")
         return None
