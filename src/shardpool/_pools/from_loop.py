@@ -20,6 +20,23 @@ from .blocking import ThreadRunner, drive
 T = TypeVar("T")
 
 
+def begin(runner: ThreadRunner, kind: str, call: Callable[..., T], *args: object) -> Future[T]:
+    """Start a call on a helper thread, in the caller's context. It cannot be cancelled."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    context = copy_context()
+
+    def make_call() -> None:
+        try:
+            future.set_result(context.run(call, *args))
+        except BaseException as error:
+            recover_from_tls(error)
+            future.set_exception(error)
+
+    on_helper(runner.job_name(kind), make_call)
+    return future
+
+
 class FromLoop(Runner):
     """Runs a flow of a `Pool` in a task. Each step is a wait, or the future of a helper's call."""
 
@@ -28,23 +45,7 @@ class FromLoop(Runner):
         self.state, self.mobility = runner.state, runner.mobility
         self.hooks = copy.copy(runner.hooks)
         if (recycle := runner.hooks.recycle) is not None:
-            self.hooks.recycle = partial(self.begin, "check", recycle)
-
-    def begin(self, kind: str, call: Callable[..., T], *args: object) -> Future[T]:
-        """Start a call on a helper thread, in the caller's context. It cannot be cancelled."""
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        context = copy_context()
-
-        def make_call() -> None:
-            try:
-                future.set_result(context.run(call, *args))
-            except BaseException as error:
-                recover_from_tls(error)
-                future.set_exception(error)
-
-        on_helper(self._runner.job_name(kind), make_call)
-        return future
+            self.hooks.recycle = partial(begin, runner, "check", recycle)
 
     async def run(self, flow: Flow[T]) -> T:
         """A signal is the loop's concern, as in an `AsyncPool`, so no step waits for the shield."""
@@ -69,7 +70,7 @@ class FromLoop(Runner):
         return LoopWaker(asyncio.get_running_loop())
 
     def step(self, flow: Flow[None]) -> Future[None]:
-        return self.begin("check", drive, flow)
+        return begin(self._runner, "check", drive, flow)
 
     def within(self, deadline: float, step: Future[None]) -> Future[None]:
         """A blocking check keeps to `meta.time_left` by itself."""

@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import Any, Generic, Self, TypeVar
 
 from .._pools.async_pool import AsyncLease, AsyncPool
-from .._pools.from_loop import FromLoop
+from .._pools.from_loop import begin
 from .._pools.pool import Lease, Pool
 
 C = TypeVar("C")
@@ -54,9 +54,7 @@ class TaskLease(Generic[C]):
         if isinstance(lease, AsyncLease):
             await commit(conn)
         else:
-            self._commits.append(
-                call := FromLoop(lease._shard.runner).begin("commit", commit, conn)
-            )
+            self._commits.append(call := begin(lease._shard.runner, "commit", commit, conn))
             await asyncio.wrap_future(call)
 
     async def end(self, error: BaseException | None) -> None:
@@ -69,7 +67,7 @@ class TaskLease(Generic[C]):
             futures.wait(self._commits)  # a cancellation does not stop one
             lease.__exit__(kind, error, None)
 
-        call = FromLoop(lease._shard.runner).begin("return", leave)
+        call = begin(lease._shard.runner, "return", leave)
         if isinstance(error, Exception | None):  # an interruption goes on at once
             await asyncio.wrap_future(call)
         return None
