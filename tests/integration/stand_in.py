@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from contextlib import asynccontextmanager
 
 import psycopg
 import psycopg_pool
 import pytest
 
 from shardpool.integrations import psycopg_pool as stand_in
+from tests.faults.scripts import block
 from tests.integration.psycopg_pools import done
 
 MODULES = {"theirs": psycopg_pool, "ours": stand_in}
@@ -21,22 +21,12 @@ async def raised(function, *arguments, **keywords):
         return type(error)
 
 
-@asynccontextmanager
-async def entered(manager):
-    if hasattr(manager, "__aenter__"):
-        async with manager as value:
-            yield value
-    else:
-        with manager as value:
-            yield value
-
-
 async def value(conn, statement):
     return (await done((await done(conn.execute(statement))).fetchone()))[0]
 
 
 async def request(pool, statement="select pg_backend_pid()"):
-    async with entered(pool.connection()) as conn:
+    async with block(pool.connection()) as conn:
         return await value(conn, statement)
 
 

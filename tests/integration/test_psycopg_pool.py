@@ -13,13 +13,13 @@ from shardpool import Budget
 from shardpool._manager import has_fast_path
 from shardpool.adapters import TUNING
 from shardpool.integrations.psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+from tests.faults.scripts import block
 from tests.integration.helpers import on_threads, python
 from tests.integration.psycopg_pools import done
 from tests.integration.servers import free_port, wait_until
 from tests.integration.stand_in import (
     Side,
     both_kinds,
-    entered,
     gauge,
     raised,
     request,
@@ -157,7 +157,7 @@ def test_two_pools_share_a_budget(db, kind):
         budget = Budget(2)
         first, second = await side.opened(budget=budget, min_size=4), side.make(budget=budget)
         await done(second.open())
-        async with entered(first.connection()), entered(second.connection()):
+        async with block(first.connection()), block(second.connection()):
             return first.min_size, first.max_size, await raised(first.getconn, 0.05)
 
     assert Side("ours", kind, db).run(case) == (2, None, PoolTimeout)
@@ -167,7 +167,7 @@ def test_two_pools_share_a_budget(db, kind):
 def test_frequent_checks_do_not_keep_the_surplus_open(db, kind):
     async def case(side):
         pool = await side.opened(max_size=2, max_idle=0.2)
-        async with entered(pool.connection()), entered(pool.connection()):
+        async with block(pool.connection()), block(pool.connection()):
             pass
         async with asyncio.timeout(10):
             while pool.get_stats()["pool_size"] > 1:
@@ -201,7 +201,7 @@ def test_a_connection_that_check_has_returned_is_not_lent_twice(db, kind):
                 await done(conn.close())
 
         pool = await side.opened(close_returns=True, check=side.callback(check))
-        async with entered(pool.connection()):
+        async with block(pool.connection()):
             return await raised(pool.getconn, 0)
 
     assert Side("ours", kind, db).run(case) is PoolTimeout
@@ -211,7 +211,7 @@ def test_a_connection_that_check_has_returned_is_not_lent_twice(db, kind):
 def test_a_clean_return_skips_the_hooks_but_a_checkout_does_not(db, kind):
     async def case(side):
         pool = await side.opened()
-        async with entered(pool.connection()) as conn:
+        async with block(pool.connection()) as conn:
             pass
         assert has_fast_path(pool._manager)
         fast_path = pool._manager.fast_path(conn)

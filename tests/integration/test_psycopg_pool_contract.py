@@ -9,6 +9,7 @@ import pytest
 from psycopg_pool import PoolClosed, PoolTimeout, TooManyRequests
 
 from shardpool.integrations import psycopg_pool as stand_in
+from tests.faults.scripts import block
 from tests.integration.cases import Cases
 from tests.integration.helpers import Database
 from tests.integration.psycopg_pools import done
@@ -17,7 +18,6 @@ from tests.integration.stand_in import (
     Side,
     both_kinds,
     both_modules,
-    entered,
     gauge,
     raised,
     request,
@@ -65,7 +65,7 @@ async def a_pool_is_opened_once_and_closed_once(side):
     pool = side.make()
     before = [await raised(call) for call in (pool.getconn, pool.wait)]
     await done(pool.close())
-    async with entered(pool):
+    async with block(pool):
         await done(pool.open())
         conn, closed = await done(pool.getconn()), pool.closed
     await done(pool.putconn(conn))
@@ -107,7 +107,7 @@ async def a_block_commits_or_rolls_back_and_keeps_its_connection(side):
     pool, sessions = await side.opened(), set()
 
     async def insert(n):
-        async with entered(pool.connection()) as conn:
+        async with block(pool.connection()) as conn:
             sessions.add(
                 await value(conn, f"insert into items values ({n}) returning pg_backend_pid()")
             )
@@ -125,7 +125,7 @@ async def a_failed_commit_reaches_the_caller(side):
         insert into t values (1), (1)"""
 
     async def insert():
-        async with entered(pool.connection()) as conn:
+        async with block(pool.connection()) as conn:
             await done(conn.execute(statement))
 
     return await raised(insert), await request(pool, "select 1")
@@ -136,11 +136,11 @@ async def putconn_rolls_back_and_works_once_from_anywhere(side):
     pool, other = await side.opened(), await side.opened()
     conn = await done(pool.getconn())
     await done(conn.execute("insert into items values (1)"))
-    async with entered(await done(side.connection_class.connect(side.db.url()))) as foreign:
+    async with block(await done(side.connection_class.connect(side.db.url()))) as foreign:
         refusals = [await raised(pool.putconn, foreign), await raised(other.putconn, conn)]
     await side.elsewhere(raised(pool.putconn, conn))
     refusals.append(await raised(pool.putconn, conn))
-    async with entered(pool.connection()) as again:
+    async with block(pool.connection()) as again:
         pass
     return side.db.items(), refusals, again is conn
 
@@ -148,7 +148,7 @@ async def putconn_rolls_back_and_works_once_from_anywhere(side):
 @gives((PoolTimeout, PoolTimeout, TooManyRequests, PoolClosed, 4))
 async def waiters_time_out_overflow_and_are_closed_out(side):
     pool = await side.opened()
-    async with entered(pool.connection()):
+    async with block(pool.connection()):
         given = await raised(pool.getconn, 0.02)
         pool.timeout = 0.02
         assigned = await raised(pool.getconn)
@@ -166,7 +166,7 @@ async def the_callbacks_run_in_order(side):
 
     def note(name):
         async def callback(conn):
-            async with entered(conn):  # It must not close the connection.
+            async with block(conn):  # It must not close the connection.
                 await done(conn.execute("select 1"))
             calls.append(name)
 
@@ -214,7 +214,7 @@ async def each_dial_reads_the_settings_afresh(side):
 @gives((True, 1))
 async def a_connection_closed_by_its_borrower_is_replaced(side):
     pool = await side.opened()
-    async with entered(pool.connection()) as conn:
+    async with block(pool.connection()) as conn:
         first = conn.info.backend_pid
         await done(conn.close())
     return await request(pool) != first, pool.get_stats()["returns_bad"]
@@ -244,12 +244,12 @@ async def close_can_return_the_connection(side):
 async def a_block_whose_connection_was_returned_does_not_end_cleanly(side):
     pool = await side.opened()
 
-    async def block():
-        async with entered(pool.connection()) as conn:
+    async def return_early():
+        async with block(pool.connection()) as conn:
             await done(conn.execute("insert into items values (1)"))
             await done(pool.putconn(conn))
 
-    return await raised(block)
+    return await raised(return_early)
 
 
 @gives(["getconn", "putconn"])
@@ -274,14 +274,14 @@ async def resize_grows_and_shrinks(side):
     for conn in held:
         await done(pool.putconn(conn))
     await gauge(pool, "pool_size", 1)
-    async with entered(pool.connection()):
+    async with block(pool.connection()):
         return *sizes, await raised(pool.getconn, 0.02)
 
 
 @gives(1)
 async def idle_connections_close_down_to_min_size(side):
     pool = await side.opened(max_size=2, max_idle=0.1)
-    async with entered(pool.connection()), entered(pool.connection()):
+    async with block(pool.connection()), block(pool.connection()):
         pass
     await gauge(pool, "pool_size", 1)
     return pool.get_stats()["pool_available"]
@@ -291,7 +291,7 @@ async def idle_connections_close_down_to_min_size(side):
 async def drain_replaces_idle_and_lent_connections(side):
     pool = await side.opened(min_size=2)
     before = side.db.sessions()
-    async with entered(pool.connection()) as conn:
+    async with block(pool.connection()) as conn:
         await done(pool.drain())
         await value(conn, "select 1")
     await gauge(pool, "pool_available", 2)
@@ -310,7 +310,7 @@ async def check_replaces_dead_connections(side):
 
 @gives((False, 0, psycopg.errors.AdminShutdown))
 async def check_connection_pings(side):
-    async with entered((await side.opened()).connection()) as conn:
+    async with block((await side.opened()).connection()) as conn:
         await done(side.pool_class.check_connection(conn))
         state = conn.autocommit, conn.info.transaction_status
         side.db.terminate_sessions()
@@ -324,7 +324,7 @@ COUNTS = {"requests_num": 2, "requests_queued": 1, "connections_num": 1}
 @gives((GAUGES | COUNTS, [True] * 3, GAUGES))
 async def the_statistics_count_and_start_again(side):
     pool = await side.opened()
-    async with entered(pool.connection()) as conn:
+    async with block(pool.connection()) as conn:
         waiter = side.elsewhere(request(pool))
         await gauge(pool, "requests_waiting", 1)
         await value(conn, "select pg_sleep(0.02)")
