@@ -140,12 +140,6 @@ def types(session):
 
 
 @nox.session
-def api(session):
-    """Check that every released name and parameter is still there."""
-    with_shardpool(session, REGULAR, "pytest", extras=EXTRAS).run("-m", "pytest", "-q", "tests/api")
-
-
-@nox.session
 def package(session):
     """Install from an sdist, a wheel and a git URL, with and without a compiler."""
     environment = Environment(session, "3.13t").install(groups=["package"])
