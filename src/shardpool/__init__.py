@@ -13,6 +13,7 @@ from ._pools.async_pool import AsyncLease, AsyncPool
 from ._pools.keyed import AsyncKeyedPool, KeyedPool
 from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
+from ._runtime.cancellation import cancelled
 from ._runtime.loops import set_max_loops
 from ._runtime.run import run
 from ._threadpool import ThreadPool, ThreadPoolMetrics
@@ -45,6 +46,7 @@ __all__ = [
     "PoolTimeout",
     "PoolClosed",
     "TooManyWaiters",
+    "cancelled",
     "engine",
     "run",
     "set_max_loops",

@@ -65,6 +65,8 @@ class Metrics:
     """Connections that the pool gave up, by `take()` or a leak."""
     leaked: int = 0
     """Leases collected without a release."""
+    pins: int = 0
+    """Leases that an adapter kept between statements, as for a change to the session."""
     connect_failures: int = 0
     """Dials that raised."""
     refused_as_full: int = 0

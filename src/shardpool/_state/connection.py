@@ -55,6 +55,8 @@ class Connection(ConnectionBase):
         "retired_as",
         "closed_as",
         "socket",
+        "pins",
+        "_last_pin",
         "__weakref__",
     )
 
@@ -72,12 +74,24 @@ class Connection(ConnectionBase):
         self.retired_as: str | None = None  # the counter in `Metrics` that says why
         self.closed_as: str | None = None  # the reason that its `Event` will give
         self.socket: Identity | None = None  # under a budget that processes share
+        self.pins = 0  # the leases of it that were pinned
+        self._last_pin = -1, ""  # which of its `uses` that was, and why
         self.check_in(born)
 
     @property
     def is_idle(self) -> bool:
         """In a shard or in the reservoir."""
         return self.state in (ConnectionState.IDLE, ConnectionState.PARKED)
+
+    @property
+    def pin_reason(self) -> str | None:
+        """Why its latest lease was pinned, if it was."""
+        uses, reason = self._last_pin
+        return reason if uses == self.uses else None
+
+    def note_pin(self, reason: str) -> None:
+        self.pins += 1
+        self._last_pin = self.uses, reason
 
     def set_fast_path(self, fast_path: FastPath | None) -> None:
         self.descriptor, self.ping_after, self.is_clean = fast_path or (-1, 0.0, None)

@@ -84,6 +84,7 @@ class Parts:
             flags, queue, self._limiter, dialer, idle, self._refiller, registry
         )
         self.refusals = Refusals(config, dialer, registry, share)
+        self.last_pin_reason: str | None = None  # written by any holder, without the lock
         self._early_turns = count(-(2**62))
         self._closers: list[Completion] = []  # callers of `close(wait=...)`
         self._size_noted = bool(config.max_total or config.budget) or config.max_size is None

@@ -303,6 +303,7 @@ class PoolState(Callers):
 
         def read() -> Metrics:
             shards, backend = self.registry.shards(), self.dialer.health.state
-            return self._stats.metrics(shards, self.queue, self._idle.parked, backend)
+            connections = self.registry.snapshot()
+            return self._stats.metrics(shards, connections, self.queue, self._idle.parked, backend)
 
         return self.lock.run(read) or read()

@@ -39,9 +39,13 @@ class Registry:
         homes = {connection.home for connection in self.connections()}
         return filter(None, map(self.shard, sorted(homes)))
 
+    def snapshot(self) -> list[Connection]:
+        """The same, for a caller who may not have the lock."""
+        return [*filter(None, (each() for each in self._connections.copy().values()))]
+
     def everything(self) -> list[object]:
         """For a caller who cannot take the lock: a forked child, or the interpreter's exit."""
-        return [*self.shards(), *(each() for each in self._connections.copy().values())]
+        return [*self.shards(), *self.snapshot()]
 
     def add_shard(self, shard: Shard) -> None:
         owned_by_loop = shard.loop is not None and not shard.ended
@@ -68,4 +72,5 @@ class Registry:
         del self._connections[connection.permit]
         self.closing -= closed
         self._stats.count("closed" if closed else "taken")
+        self._stats.count("pins", connection.pins)
         connection.end()

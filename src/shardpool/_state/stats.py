@@ -40,11 +40,17 @@ class Stats:
         )
 
     def metrics(
-        self, shards: list[Shard], queue: "WaitQueue[Waiter]", parked: int, backend: BackendState
+        self,
+        shards: list[Shard],
+        connections: list[Connection],
+        queue: "WaitQueue[Waiter]",
+        parked: int,
+        backend: BackendState,
     ) -> Metrics:
         counts: dict[str, Any] = self._counts.copy()
         counts["waits"] += queue.joined
         counts[f"waits_at_{self._joins_meet}"] += queue.joined - self._joined
+        counts["pins"] += sum(each.pins for each in connections)
         for shard in shards:
             counts["live"] += shard.size - shard.reserved
             counts["idle"] += shard.idle_count

@@ -4,7 +4,7 @@ from .._manager import Outdated
 from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully, socket_of
-from ._borrowing import acquire, drain, report_error, require_commit
+from ._borrowing import acquire, drain, pin, report_error, require_commit
 from ._dialing import CONNECT_TIMEOUT, libpq_timeout, retryable
 from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
@@ -41,6 +41,7 @@ __all__ = [
     "recover_from_tls",
     "acquire",
     "drain",
+    "pin",
     "require_commit",
     "TaskLease",
     "PerProcess",

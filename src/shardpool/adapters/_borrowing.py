@@ -44,6 +44,17 @@ def drain(pool: Pool[Any] | AsyncPool[Any]) -> Coroutine[Any, Any, None] | None:
     return None
 
 
+def pin(lease: Lease[Any] | AsyncLease[Any], reason: str) -> None:
+    """Record why a lease is kept though nothing runs on it, for `holders()` and `Metrics.pins`.
+
+    `reason` is a short fixed phrase, such as "a session setting", and never SQL or a value. A lease
+    counts once, with its first reason. One that has ended is left alone.
+    """
+    if (connection := lease._connection) is not None and connection.pin_reason is None:
+        connection.note_pin(reason)
+        lease._shard.runner.state.last_pin_reason = reason
+
+
 def report_error(lease: Lease[Any] | AsyncLease[Any], error: BaseException) -> None:
     """Show the pool an error that the holder met, in case the manager finds it `outdated`."""
     runner = lease._shard.runner
