@@ -13,7 +13,7 @@ Outdated = Literal["connection", "all"] | None
 
 PLAIN_HOOKS = (
     "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
-    "socket_of", "fast_path",
+    "socket_of", "fast_path", "renew",
 )  # fmt: skip
 
 _FULL = re.compile(
@@ -112,6 +112,14 @@ class _Hooks(ABC, Generic[C]):
         """
         return None
 
+    def renew(self, conn: C) -> C:
+        """As a lease ends, make `conn` useless to its borrower, and give a new object in its place.
+
+        The other hooks and the next borrower get that one. It is called on whichever thread ends
+        the lease, so it must neither block nor do I/O.
+        """
+        return conn
+
     def disown(self, conn: C) -> None:
         """Undo what marks `conn` as pooled, now that `take()` or a leak has given it away."""
 
@@ -145,6 +153,12 @@ class Manager(_Hooks[C]):
 
     def reset(self, conn: C) -> None:
         """Clean a returned connection for its next user, or raise to have it closed."""
+
+    def cancel(self, conn: C) -> None:
+        """Ask the server to stop the query that is running on `conn`, if one is.
+
+        It alone is called while another thread uses the connection, whose lease may just be over.
+        """
 
     def attach(self, parked: Any) -> C:
         """Turn the result of `detach` back into a connection, in its new shard.
@@ -180,6 +194,9 @@ class AsyncManager(_Hooks[C]):
     async def reset(self, conn: C) -> None:
         """Clean a returned connection for its next user, or raise to have it closed."""
 
+    async def cancel(self, conn: C) -> None:
+        """Ask the server to stop the query that is running on `conn`, if one is."""
+
     async def attach(self, parked: Any) -> C:
         """Turn the result of `detach` into a connection on the running loop.
 
@@ -204,7 +221,7 @@ def check_kind(manager: object, wanted: type[Any]) -> None:
     if not isinstance(manager, wanted):
         use = "a Manager: use Pool" if blocking else "an AsyncManager: use AsyncPool"
         raise TypeError(f"{name} is {use}")
-    awaited = ("connect", "recycle", "commit", "reset", "attach", "disconnect")
+    awaited = ("connect", "recycle", "commit", "reset", "cancel", "attach", "disconnect")
     for hook in (*PLAIN_HOOKS, *(awaited if blocking else ())):
         if inspect.iscoroutinefunction(getattr(manager, hook)):
             raise TypeError(f"{name}.{hook} must be a plain function: it is never awaited")

@@ -3,10 +3,11 @@
 import asyncio
 import gc
 from concurrent.futures import wait
+from contextlib import nullcontext
 
 import pytest
 
-from shardpool import Manager, Pool, PoolError
+from shardpool import AsyncManager, AsyncPool, Manager, Pool, PoolError
 from shardpool._engine import advance_clock
 from tests.support.backend import CHECKS, Fault
 from tests.support.rig import CAPPABLE
@@ -105,7 +106,8 @@ def test_an_open_operation_poisons_and_is_not_committed(rig, hooks):
     finished, _unfinished = lease.begin_op(), lease.begin_op()
     finished.complete_op()
     finished.complete_op()
-    a.exit(lease)
+    with pytest.raises(PoolError, match="not committed") if hooks else nullcontext():
+        a.exit(lease)
     assert conn.calls == ["disconnect"]
     rig.expect(poisoned=1)
 
@@ -233,3 +235,61 @@ def test_a_lease_serves_one_block(rig):
     rig.expect(live=1, idle=0)
     a.exit(lease)
     assert rig.backend.calls["commit"] == 1
+
+
+class Renewing:
+    """Each borrower gets a list that holds the session, and that `renew` empties."""
+
+    fails = False
+
+    def renew(self, conn):
+        if self.fails:
+            raise Fault
+        return [conn.pop()]
+
+    def survives(self, conn, error):
+        return True
+
+
+class BlockingRenewing(Renewing, Manager):
+    def connect(self):
+        return [object()]
+
+
+class AsyncRenewing(Renewing, AsyncManager):
+    async def connect(self):
+        return [object()]
+
+
+@pytest.mark.parametrize("end", ["exit", "error", "release", "elsewhere", "discard"])
+def test_however_a_lease_ends_its_object_is_renewed(end):
+    with Pool(BlockingRenewing(), max_total=1) as pool:
+        lease = pool.acquire()
+        kept, session = lease.conn, lease.conn[0]
+        {
+            "exit": lambda: lease.__exit__(None, None, None),
+            "error": lambda: lease.__exit__(Fault, Fault(), None),
+            "elsewhere": lambda: on_new_thread(lease.release),
+        }.get(end, getattr(lease, end, None))()
+        assert kept == []
+        with pool.acquire() as conn:
+            assert (conn == [session]) == (end != "discard")
+
+
+def test_what_is_taken_is_not_renewed():
+    with Pool(BlockingRenewing()) as pool:
+        assert pool.acquire().take()
+
+
+def test_a_connection_that_cannot_be_renewed_is_closed_and_the_block_raises():
+    async def main():
+        async with AsyncPool(manager := AsyncRenewing()) as pool:
+            async with pool.acquire() as first:
+                pass
+            manager.fails = True
+            with pytest.raises(Fault):
+                async with pool.acquire() as second:
+                    assert second
+            return first, pool.metrics().poisoned
+
+    assert asyncio.run(main()) == ([], 1)

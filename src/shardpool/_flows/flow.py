@@ -39,6 +39,7 @@ class Hooks:
     def __init__(self, manager: Manager[Any] | AsyncManager[Any]) -> None:
         self.manager: Any = manager
         self.recycle = override(manager, "recycle")
+        self.renew = override(manager, "renew")
         self.commit = override(manager, "commit")
         self.reset = override(manager, "reset")
         self.fast_path = manager.fast_path if has_fast_path(manager) else None

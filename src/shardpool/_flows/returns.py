@@ -17,14 +17,13 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
             recover_from_tls(error)
             learn_from(runner, lease, error)
         if commit and hooks.commit is not None:
-            if lease._ops:
-                log.warning("pool %r: not committed, as an operation is open", runner.config.name)
-            else:
-                try:
-                    yield hooks.commit(conn)
-                except Exception as failure:
-                    yield from give_back(runner, lease, False, failure)
-                    raise
+            try:
+                if lease._ops:
+                    raise PoolError("not committed: an operation from begin_op() is still open")
+                yield hooks.commit(conn)
+            except Exception as failure:
+                yield from give_back(runner, lease, False, failure)
+                raise
         if error is not None and not isinstance(error, Exception):
             state.discard(lease, True, None)  # let an interruption go on at once
         elif lease._ops or (error is not None and not ask(runner, "survives", conn, error)):

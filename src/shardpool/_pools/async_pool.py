@@ -38,7 +38,10 @@ class AsyncLease(BaseLease[C, LoopShard]):
     async def discard(self) -> None:
         """End the lease and close the connection."""
         if self._claim():
+            failure = self._renew()
             await drive(returns.discard(self._shard.runner, self))
+            if failure is not None:
+                raise failure
 
     async def __aenter__(self) -> C:
         return self._enter()

@@ -1,7 +1,7 @@
 """What `Lease` and `AsyncLease` share."""
 
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from .._engine import LeaseBase
 from .._errors import PoolError
@@ -63,6 +63,22 @@ class BaseLease(LeaseBase[C, S]):
         """
         _ = self.conn  # raises if the lease has ended
         return Operation(self)
+
+    def _renew(self) -> BaseException | None:
+        """Take the connection from its borrower. Gives what that raised, which poisons it."""
+        runner, connection = self._shard.runner, self._connection
+        if runner.hooks.renew is not None and not runner.state.lock.defunct():
+            try:
+                connection.conn = runner.hooks.renew(connection.conn)
+            except BaseException as failure:
+                self._count_op(1)
+                return failure
+        return None
+
+    def _leave(self, commit: bool, error: object) -> Any:
+        if (failure := self._renew()) is not None:
+            return self._after_commit(failure)
+        return self._return(commit, error)
 
     def _collected(self) -> None:
         runner = self._shard.runner

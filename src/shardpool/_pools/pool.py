@@ -42,11 +42,18 @@ class Lease(BlockingLeaseBase[C, ThreadShard], BaseLease[C, ThreadShard]):
         shard = self._shard
         if self._must_wait(self._discard):
             return
+        failure = self._renew()
         if shard.runner.bound and shard.owner != get_ident():
             shard.runner.state.discard(self, False, None)
         else:
             shard.runner.run(returns.discard(shard.runner, self))
         recover_from_tls(sys.exception())
+        if failure is not None:
+            raise failure
+
+    def _leave(self, commit: bool, error: object) -> None:
+        if not self._must_wait(self._leave, commit, error):
+            super()._leave(commit, error)
 
     def _return(self, commit: bool, error: object) -> None:
         shard = self._shard

@@ -60,6 +60,7 @@ class PoolShard(Shard):
             meta_type=Meta,
             waiter_type=Waiter,
             recycle=_own_copy(hooks.recycle),
+            renew=_own_copy(hooks.renew),
             commit=_own_copy(hooks.commit),
             reset=_own_copy(hooks.reset),
             locking=lock.locking,

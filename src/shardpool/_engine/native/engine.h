@@ -121,8 +121,8 @@ typedef struct {
     WaitQueue *queue;
     PyTypeObject *lease_type, *meta_type, *waiter_type;
     PyObject *idle, *locking, *timeout, *mark;
-    PyObject *recycle, *commit, *reset; /* NULL if not overridden */
-    PyObject *loop, *get_running_loop;  /* NULL unless it is an AsyncPool's */
+    PyObject *recycle, *renew, *commit, *reset; /* NULL if not overridden */
+    PyObject *loop, *get_running_loop; /* NULL unless it is an AsyncPool's */
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
     int64_t pid;
     bool moves_freely, direct, joins, coarse;

@@ -85,10 +85,10 @@ make_meta(Lease *lease, PyObject *time_left, double moment)
 }
 
 static PyObject *
-slow_return(Lease *lease, bool commit, PyObject *error)
+slow_return(Lease *lease, PyObject *method, bool commit, PyObject *error)
 {
     return PyObject_CallMethodObjArgs(
-        (PyObject *)lease, names.return_, commit ? Py_True : Py_False, error, NULL);
+        (PyObject *)lease, method, commit ? Py_True : Py_False, error, NULL);
 }
 
 /* Steals `trouble`, which may be NULL. */
@@ -113,13 +113,33 @@ needs_no_hook(Connection *connection, PyObject *conn)
     return clean;
 }
 
+/* Give the connection a fresh object in place of `conn`. It is borrowed, or NULL on an error. */
+static inline PyObject *
+renew(Lease *lease, PyObject *conn)
+{
+    static PyMemberDef member = {"conn", T_OBJECT_EX, offsetof(Connection, conn), 0, NULL};
+    Connection *connection = PEEK(lease->connection);
+    if (lease->shard->renew == NULL || connection == NULL)
+        return conn;
+    PyObject *fresh = PyObject_CallOneArg(lease->shard->renew, conn);
+    if (fresh == NULL) {
+        atomic_fetch_add(&lease->_ops, 1); /* so that it is closed */
+        return NULL;
+    }
+    PyMember_SetOne((char *)connection, &member, fresh); /* safe beside a reader of the member */
+    Py_DECREF(fresh);
+    return fresh;
+}
+
 static inline PyObject *
 return_clean(Lease *lease, bool commit)
 {
     Shard *shard = lease->shard;
     PyObject *conn = PEEK(lease->conn), *trouble;
     if (PEEK(lease->_ops) || !at_home(shard))
-        return slow_return(lease, commit, Py_None);
+        return slow_return(lease, names.leave, commit, Py_None);
+    if ((conn = renew(lease, conn)) == NULL)
+        return resume_return(lease, names.after_commit, take_error());
     int clean = shard->commit || shard->reset ? needs_no_hook(PEEK(lease->connection), conn) : 1;
     if (clean < 0) /* as if the first hook had raised, so that no lost commit goes unseen */
         return resume_return(lease, commit ? names.after_commit : names.after_reset, take_error());
@@ -129,7 +149,7 @@ return_clean(Lease *lease, bool commit)
     Connection *connection = PEEK(lease->connection);
     double moment = shard->coarse ? coarse_now(&shard->clock) : now();
     if (connection == NULL || !usable(flags_of(shard), connection, moment))
-        return slow_return(lease, false, Py_None);
+        return slow_return(lease, names.return_, false, Py_None);
     trouble = !clean && shard->reset ? call_hook(shard, shard->reset, conn, NULL) : NULL;
     int stowed = trouble == NULL ? stow(lease, moment) : 0;
     if (stowed == 0)
@@ -142,7 +162,9 @@ lease_end(Lease *self, PyObject *error)
 {
     if (!claim(self))
         Py_RETURN_NONE;
-    return error == Py_None ? return_clean(self, true) : slow_return(self, false, error);
+    if (error != Py_None)
+        return slow_return(self, names.leave, false, error);
+    return return_clean(self, true);
 }
 
 static PyObject *

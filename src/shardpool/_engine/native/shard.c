@@ -54,17 +54,18 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     static char *keywords[] = {
         "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct", "joins",
         "coarse", "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type",
-        "recycle", "commit", "reset", "locking", "mark", NULL,
+        "recycle", "renew", "commit", "reset", "locking", "mark", NULL,
     };
     long long id, owner, max_size, min_idle;
     int moves_freely, direct, joins, coarse;
     PyObject *loop, *flags, *ring, *queue, *timeout, *lease_type, *meta_type, *waiter_type;
-    PyObject *recycle, *commit, *reset, *locking, *mark;
+    PyObject *recycle, *renew, *commit, *reset, *locking, *mark;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOO!O", keywords, &id, &owner, &loop, &FlagsType,
+            args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOOO!O", keywords, &id, &owner, &loop, &FlagsType,
             &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &joins, &coarse,
             &max_size, &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type, &meta_type,
-            &PyType_Type, &waiter_type, &recycle, &commit, &reset, &PyDict_Type, &locking, &mark)
+            &PyType_Type, &waiter_type, &recycle, &renew, &commit, &reset, &PyDict_Type, &locking,
+            &mark)
         || (ring != Py_None && !expect(ring, &RingType)) || !expect_subtype(lease_type, &LeaseType)
         || !expect_subtype(meta_type, &PyTuple_Type) || !expect_subtype(waiter_type, &WaiterType))
         return -1;
@@ -88,6 +89,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     self->pid = PROCESS_ID();
     self->timeout = Py_NewRef(timeout);
     self->recycle = adopt_hook(recycle);
+    self->renew = adopt_hook(renew);
     self->commit = adopt_hook(commit);
     self->reset = adopt_hook(reset);
     queue_shard_init(&self->in_queue, max_size);
@@ -109,7 +111,8 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
         void *fixed[] = {PEEK(self->flags), self->ring,      self->queue,       self->idle,      \
                          self->lease_type,  self->meta_type, self->waiter_type, self->locking,   \
                          self->timeout,     self->mark,      self->recycle,     self->commit,    \
-                         self->reset,       self->loop,      self->get_running_loop};             \
+                         self->reset,       self->renew,     self->loop,                          \
+                         self->get_running_loop};                                                \
         for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
             ACTION((PyObject *)fixed[i]);                                                        \
         for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \

@@ -73,7 +73,7 @@ at_home(Shard *shard)
         return shard->loop == running_loop(shard->get_running_loop);
     if (PEEK(shard->owner) != (int64_t)PyThread_get_thread_ident())
         return false;
-    return (shard->commit == NULL && shard->reset == NULL) || !inside_lock(shard);
+    return !(shard->renew || shard->commit || shard->reset) || !inside_lock(shard);
 }
 
 /* Run a hook as far as it goes without awaiting. Returns its trouble, or NULL if it had none. */

@@ -99,10 +99,16 @@ class LeaseBase(Generic[C, S]):
         except (IndexError, AttributeError):
             return None
         if error is not None:
-            return self._return(False, error)
+            return self._leave(False, error)
         shard, connection = self._shard, self._connection
         if self._ops or not shard.at_home():
-            return self._return(commit, None)
+            return self._leave(commit, None)
+        if shard.renew is not None:
+            try:
+                connection.conn = shard.renew(connection.conn)
+            except BaseException as failure:
+                self._ops += 1  # so that it is closed
+                return self._after_commit(failure)
         hook = shard.commit if commit else None
         if hook is not None and (trouble := shard.call(hook, connection.conn)) is not None:
             return self._after_commit(trouble)
@@ -130,8 +136,12 @@ class LeaseBase(Generic[C, S]):
 
     # The slow paths. Those of an async lease are coroutines, but for the last.
 
-    def _return(self, commit: bool, error: object) -> Any:
+    def _leave(self, commit: bool, error: object) -> Any:
         """Do the whole return. `error` is what left the block."""
+        raise NotImplementedError
+
+    def _return(self, commit: bool, error: object) -> Any:
+        """Do all of the return that follows `renew`."""
         raise NotImplementedError
 
     def _after_commit(self, trouble: Any) -> Any:

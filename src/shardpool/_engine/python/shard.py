@@ -40,9 +40,9 @@ class ShardBase(Generic[R]):
 
     __slots__ = (
         "id", "loop", "flags", "ring", "queue", "moves_freely", "parks", "direct", "max_size",
-        "min_idle", "timeout", "lease_type", "meta_type", "recycle", "commit", "reset", "locking",
-        "mark", "owner", "ended", "has_owner_jobs", "idle", "waiters", "waiting", "acquires",
-        "unparked", "_cache", "_places", "_claims",
+        "min_idle", "timeout", "lease_type", "meta_type", "recycle", "renew", "commit", "reset",
+        "locking", "mark", "owner", "ended", "has_owner_jobs", "idle", "waiters", "waiting",
+        "acquires", "unparked", "_cache", "_places", "_claims",
     )  # fmt: skip
 
     # Set by a subclass. It takes the queue's lock safely, which Python code cannot do by itself.
@@ -68,6 +68,7 @@ class ShardBase(Generic[R]):
         meta_type: type[Any],
         waiter_type: "type[WaiterBase[Any]]",
         recycle: Callable[..., object] | None,
+        renew: Callable[..., object] | None,
         commit: Callable[..., object] | None,
         reset: Callable[..., object] | None,
         locking: Container[int],
@@ -89,6 +90,7 @@ class ShardBase(Generic[R]):
         self.lease_type = lease_type
         self.meta_type = meta_type
         self.recycle = recycle
+        self.renew = renew
         self.commit = commit
         self.reset = reset
         self.locking = locking  # the threads that are inside a pool's lock
