@@ -4,7 +4,7 @@ import pytest
 
 from tests.integration.helpers import Database
 from tests.integration.proxy import Proxy
-from tests.integration.servers import MariaDB, Postgres, Redis
+from tests.integration.servers import MariaDB, MySQL, Postgres, Redis
 
 _numbers = itertools.count()
 
@@ -27,12 +27,24 @@ def mariadb():
         yield server
 
 
+@pytest.fixture(scope="session")
+def mysql8():
+    with MySQL() as server:
+        yield server
+
+
+@pytest.fixture(params=["mariadb", "mysql8"])
+def mysql_server(request):
+    """Each of the two servers in turn."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
-def mysql_db(mariadb):
-    """A new database of MariaDB's, with an empty table `items (n int)`."""
+def mysql_db(mysql_server):
+    """A new database on each of the two servers, with an empty table `items (n int)`."""
     from tests.integration.mysql import MySQLDatabase  # Not every user of this file has PyMySQL.
 
-    with MySQLDatabase(mariadb, f"db{next(_numbers)}") as database:
+    with MySQLDatabase(mysql_server, f"db{next(_numbers)}") as database:
         yield database
 
 

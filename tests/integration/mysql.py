@@ -1,4 +1,4 @@
-"""What MariaDB says about a database, and the statements that the MySQL tests share."""
+"""What MySQL or MariaDB says about a database, and the statements that the MySQL tests share."""
 
 from contextlib import contextmanager, suppress
 
@@ -10,7 +10,7 @@ ID = "select connection_id()"
 
 
 class MySQLDatabase:
-    """One database of a `MariaDB`."""
+    """One database of a `MySQL` or a `MariaDB`."""
 
     def __init__(self, server, name):
         self.server, self.name = server, name
@@ -58,7 +58,8 @@ class MySQLDatabase:
     def account(self, password="secret", limits=""):
         """Gives the login of a user who has this database and no other privilege."""
         user = f"{self.name}_user"
-        self.admin(f"grant all on {self.name}.* to {user} identified by '{password}' {limits}")
+        self.admin(f"create user {user} identified by '{password}' {limits}")
+        self.admin(f"grant all on {self.name}.* to {user}")
         try:
             yield self.login() | {"user": user, "password": password}
         finally:

@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL, PgBouncer, MariaDB and Redis servers on loopback.
+"""Throw-away PostgreSQL, PgBouncer, MySQL, MariaDB and Redis servers on loopback.
 
     with Postgres() as server:
         psycopg.connect(server.url())
@@ -7,6 +7,7 @@ Programs come from the machine, or else from conda-forge or Debian. A server kee
 temporary directory, which goes when the block ends. Needs only the standard library.
 """
 
+import fcntl
 import os
 import shutil
 import signal
@@ -52,17 +53,24 @@ def run(*command, **options):
 
 def find(program, package, *, also_in=(), cache=CACHE):
     """Return the path of `program`, installing conda-forge's `package` if the machine lacks it."""
-    prefix = cache / package
-    places = os.pathsep.join(map(str, [*os.get_exec_path(), *also_in, prefix / "bin"]))
-    if found := shutil.which(program, path=places):
-        return Path(found)
-    if not shutil.which("micromamba"):
-        raise RuntimeError(
-            f"{program} is not installed. Install your system's {package} package, or put "
-            "micromamba on PATH and it will be fetched from conda-forge."
-        )
-    channel = "--override-channels", "-c", "conda-forge"
-    run("micromamba", "create", "-y", "-p", prefix, *channel, package)
+    found = shutil.which(program, path=os.pathsep.join(map(str, [*os.get_exec_path(), *also_in])))
+    return Path(found) if found else fetch(program, package, cache)
+
+
+def fetch(program, package, cache=CACHE):
+    """Return the path of `program` in conda-forge's `package`, which is installed only once."""
+    prefix = cache / package.replace("=", "-")
+    cache.mkdir(parents=True, exist_ok=True)
+    with open(f"{prefix}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be halfway through.
+        if not (prefix / "bin" / program).exists():
+            if not shutil.which("micromamba"):
+                raise RuntimeError(
+                    f"{program} is not installed. Put micromamba on PATH, and {package} will be "
+                    "fetched from conda-forge."
+                )
+            channel = "--override-channels", "-c", "conda-forge"
+            run("micromamba", "create", "-y", "-p", prefix, *channel, package)
     return prefix / "bin" / program
 
 
@@ -127,7 +135,7 @@ class Server:
             self._process = subprocess.Popen(
                 self._command(), cwd=self.directory, stdout=output, stderr=output, **self._account
             )
-        wait_until(lambda: self._process.poll() is not None or self._ready(), "the server")
+        wait_until(lambda: self._process.poll() is not None or self._ready(), "the server", 60)
         if self._process.returncode is not None:
             raise RuntimeError(f"the server did not start:\n{log.read_text()}")
 
@@ -242,14 +250,14 @@ class PgBouncer(Server):
         return listening(self.port)
 
 
-class MariaDB(Server):
-    """MariaDB with one superuser. It asks for a password, may offer TLS, and has a Unix socket."""
+class MySQL(Server):
+    """MySQL 8.4 with one superuser. It asks for a password, offers TLS, and has a Unix socket."""
 
     user = "shardpool"
     password = "correct-horse"
 
-    def __init__(self, *, tls=True):
-        self._tls = tls
+    def __init__(self, **settings):
+        self._extra = {name.replace("_", "-"): value for name, value in settings.items()}
 
     def url(self, database="", *, port=None, **parameters):
         """Return a URL for this server, or for a proxy in front of it at `port`."""
@@ -259,20 +267,30 @@ class MariaDB(Server):
     def _prepare(self):
         self._make_certificate()
         self.unix_socket = self.directory / "socket"
-        self._program, self._account["env"] = find_daemon("mariadbd", "mariadb-server-core")
-        self._base = self._program.resolve().parents[1]
-        # mariadb-install-db would do this, but it needs the client's package too.
-        tables = next(self._base.glob("share/m*/m*_system_tables.sql")).read_text()
         (self.directory / "data").mkdir()
-        script = f"create database mysql;\nuse mysql;\n{tables}"
-        run(*self._command(), "--bootstrap", input=script, **self._account)
+        self._install()
         (self.directory / "init").write_text(
-            f"grant all on *.* to {self.user} identified by '{self.password}' with grant option;\n"
+            f"create user if not exists {self.user} identified by '{self.password}';\n"
+            f"grant all on *.* to {self.user} with grant option;\n"
         )
+
+    def _install(self):
+        self._program = fetch("mysqld", "mysql-server=8.4")  # The machine's may be MariaDB's.
+        run(*self._command(), "--initialize-insecure")
+
+    def _own_settings(self):
+        return {
+            "mysqlx": 0,
+            "skip-log-bin": 1,
+            "innodb-redo-log-capacity": "8M",
+            # For the default method, PyMySQL needs TLS or the cryptography package.
+            "mysql-native-password": "on",
+            "authentication-policy": "mysql_native_password",
+        }
 
     def _command(self):
         settings = {
-            "basedir": self._base,
+            "basedir": self._program.resolve().parents[1],
             "datadir": self.directory / "data",
             "tmpdir": self.directory,
             "bind-address": HOST,
@@ -281,11 +299,13 @@ class MariaDB(Server):
             "skip-name-resolve": "on",
             "character-set-server": "utf8mb4",
             "innodb-buffer-pool-size": "16M",
-            "innodb-log-file-size": "4M",
             "innodb-flush-log-at-trx-commit": 0,
+            "innodb-doublewrite": "off",
+            "ssl-cert": self.certificate,
+            "ssl-key": self._key,
+            **self._own_settings(),
+            **self._extra,
         }
-        tls = {"ssl-cert": self.certificate, "ssl-key": self._key}
-        settings |= tls if self._tls else {"ssl": 0}
         if (self.directory / "init").exists():
             settings["init-file"] = self.directory / "init"
         if os.geteuid() == 0:
@@ -298,6 +318,20 @@ class MariaDB(Server):
         with suppress(OSError), socket.create_connection((HOST, self.port), timeout=5) as sock:
             return bool(sock.recv(1))
         return False
+
+
+class MariaDB(MySQL):
+    """MariaDB, set up in the same way. With `ssl=0` it offers no TLS."""
+
+    def _install(self):
+        self._program, self._account["env"] = find_daemon("mariadbd", "mariadb-server-core")
+        # mariadb-install-db would do this, but it needs the client's package too.
+        tables = next(self._program.resolve().parents[1].glob("share/m*/m*_system_tables.sql"))
+        script = f"create database mysql;\nuse mysql;\n{tables.read_text()}"
+        run(*self._command(), "--bootstrap", input=script, **self._account)
+
+    def _own_settings(self):
+        return {"innodb-log-file-size": "4M"}
 
 
 class Redis(Server):

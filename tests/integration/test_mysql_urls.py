@@ -71,7 +71,7 @@ def test_tls_is_used_as_the_url_asks(mariadb):
 
 def test_a_url_that_requires_tls_never_falls_back_to_plain_text():
     """PyMySQL did before 1.2, which is why the extra asks for that."""
-    with MariaDB(tls=False) as server:
+    with MariaDB(ssl=0) as server:
         assert not ask(server.url(sslmode="PREFERRED"), CIPHER)
         for parameters in {"sslmode": "REQUIRED"}, {"ssl_ca": server.certificate}:
             with pytest.raises(pymysql.OperationalError, match="SSL is required"):
