@@ -1,4 +1,4 @@
-"""A manager for asyncpg.
+"""The pool's hooks for asyncpg.
 
 A connection is handed out alive, idle and outside any transaction, and only on the loop that opened
 it. While nothing is amiss, a checkout and a return send nothing.
@@ -14,15 +14,11 @@ import asyncpg
 
 from shardpool import AsyncManager, Meta, adapters
 from shardpool.adapters import Duration, callback, flag, ping_threshold, ping_timeout, watch
-from shardpool.managers._asyncpg_session import (
-    at_rest,
-    discard_session,
-    has_work_ready,
-    tracking_codecs,
-)
+from shardpool.adapters.sql.postgresql import PostgreSQL
 from shardpool.managers._conninfo import dialing
 
-__all__ = ["Asyncpg"]
+from .connection import lend, revoke, track, tracker_of
+from .tracker import InterfaceError
 
 _CLOSE_TIMEOUT = 2.0
 
@@ -30,7 +26,7 @@ _Hook = Callable[[asyncpg.Connection], object] | None
 
 
 class Asyncpg(AsyncManager[asyncpg.Connection]):
-    """Pools `asyncpg.Connection`s. Statements commit themselves; an open transaction rolls back.
+    """Pools `asyncpg.Connection`s. Outside a transaction, each statement commits itself.
 
     Each function may be plain or `async`, and what it does is committed.
 
@@ -39,7 +35,8 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         configure: Called with each new connection.
         reset: Called at each return, after the rollback. If it raises, the connection is closed.
         check: Called before a connection is lent again. If it raises, the caller gets another.
-        clean_session: At each return, discard the session's state and run `configure` again.
+        clean_session: Whether a return discards the session's state and runs `configure` again.
+            By default it does if the borrower may have changed that state.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connect_kwargs: Passed to `asyncpg.connect`. `timeout` is 10 s unless it is set.
     """
@@ -53,7 +50,7 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         configure: _Hook = None,
         reset: _Hook = None,
         check: _Hook = None,
-        clean_session: bool = False,
+        clean_session: bool | None = None,
         ping_after: Duration | None = 1.0,
         **connect_kwargs: Any,
     ) -> None:
@@ -61,14 +58,13 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         self._configure = callback("configure", configure, awaited=True)
         self._reset = callback("reset", reset, awaited=True)
         self._check = callback("check", check, awaited=True)
-        self._clean_session = flag("clean_session", clean_session)
+        self._always_clean = clean_session is not None and flag("clean_session", clean_session)
+        self._clean_if_changed = clean_session is None
         self._ping_after = ping_threshold(ping_after)
         self._outdated = adapters.OutdatedErrors()
+        self._catalog = adapters.PerProcess(PostgreSQL)
         self._connect_kwargs = connect_kwargs
         connect_kwargs.setdefault("timeout", adapters.CONNECT_TIMEOUT)
-        if clean_session:
-            connection_class = connect_kwargs.get("connection_class", asyncpg.Connection)
-            connect_kwargs["connection_class"] = tracking_codecs(connection_class)
 
     async def connect(self) -> asyncpg.Connection:
         dsn = self._dsn() if callable(self._dsn) else self._dsn
@@ -76,21 +72,24 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
             dsn = await dsn
         keywords = self._connect_kwargs
         with dialing("dsn", "" if dsn is None else dsn, keywords, _parse, ValueError) as dsn:
-            conn = await asyncpg.connect(dsn or None, **keywords)
+            raw = await asyncpg.connect(dsn or None, **keywords)
         try:
-            await _run_hook("configure", self._configure, conn)
+            conn = track(raw, self._catalog())
+            await self._set_up(conn)
+            await conn.tracker.load_catalog()
         except BaseException:
-            conn.terminate()
+            raw.terminate()
             raise
         self._outdated.opened(conn)
         return conn
 
     async def recycle(self, conn: asyncpg.Connection, meta: Meta) -> None:
-        _require_at_rest(conn)  # A task that the last borrower left may have started since.
+        _require_at_rest(conn)
         # asyncpg reads whenever the loop turns, but the loop may not have turned since a close.
         readable = watch(conn._transport.get_extra_info("socket").fileno())
         if readable(0) or meta.idle_for >= self._ping_after:
-            await _ping(conn, ping_timeout(meta.time_left))
+            await _ping(conn.tracker.raw, ping_timeout(meta.time_left))
+        await conn.tracker.load_catalog()
         if self._check:
             await _run_hook("check", self._check, conn)
 
@@ -101,27 +100,36 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
         return self._outdated(conn, error)
 
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
-        return at_rest(conn)
+        return bool(conn.tracker.at_rest)
 
     def socket_of(self, conn: asyncpg.Connection) -> int | None:
         return adapters.socket_of(conn._transport.get_extra_info("socket"))
 
-    def can_commit(self, conn: asyncpg.Connection) -> bool:
-        """Nothing here commits, so the work is saved only if it is saved already."""
-        return not (conn.is_closed() or conn.is_in_transaction())
+    def begin(self, conn: asyncpg.Connection) -> None:
+        conn.tracker.begins = True
+
+    def renew(self, conn: asyncpg.Connection) -> asyncpg.Connection:
+        return lend(revoke(conn))
+
+    def disown(self, conn: asyncpg.Connection) -> None:
+        conn.tracker.raw._proxy = None  # Without this cycle, dropping `conn` closes it at once.
+
+    async def commit(self, conn: asyncpg.Connection) -> None:
+        await conn.tracker.commit()
 
     async def reset(self, conn: asyncpg.Connection) -> None:
-        # A query in a task that the borrower has just created shows only once the loop has turned.
-        if has_work_ready(conn._loop):
-            await asyncio.sleep(0)
         _require_at_rest(conn)
-        if conn.is_in_transaction() or conn._top_xact:
-            await _end_transaction(conn, "rollback")
-        if self._clean_session:
-            await discard_session(conn)
-            await _run_hook("configure", self._configure, conn)
+        await (tracker := conn.tracker).roll_back()
+        if self._always_clean or (self._clean_if_changed and tracker.changed):
+            await tracker.clean()
+            await self._set_up(conn)
+        tracker.session.clear()
         if self._reset:
             await _run_hook("reset", self._reset, conn)
+
+    async def cancel(self, conn: asyncpg.Connection) -> None:
+        if tracker := tracker_of(conn):
+            await tracker.cancel()
 
     async def disconnect(self, conn: asyncpg.Connection) -> None:
         try:
@@ -133,6 +141,11 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
             # Older asyncpg leaves the socket open if a close is cut short while it stops a query.
             if not conn._transport.is_closing():
                 conn._transport.abort()
+
+    async def _set_up(self, conn: asyncpg.Connection) -> None:
+        """`configure` gets an object of its own, so that what it prepares outlasts a lease."""
+        await _run_hook("configure", self._configure, lend(conn.tracker))
+        conn.tracker.raw._proxy = conn  # Listeners are called with the borrower's.
 
 
 def _parse(dsn: str) -> dict[str, str]:
@@ -153,26 +166,22 @@ def _parse(dsn: str) -> dict[str, str]:
 
 
 def _require_at_rest(conn: asyncpg.Connection) -> None:
-    if not at_rest(conn):
-        raise asyncpg.InterfaceError(
+    if not conn.tracker.at_rest:
+        raise InterfaceError(
             "the connection is closed, or an operation is still running on it: "
             "await every query before the lease ends"
         )
 
 
 async def _run_hook(option: str, hook: _Hook, conn: asyncpg.Connection) -> None:
-    if hook is None:
-        return
-    if inspect.isawaitable(result := hook(conn)):
+    """Commit what the hook does, and take the session as it leaves it for a clean one."""
+    if hook is not None and inspect.isawaitable(result := hook(conn)):
         await result
     _require_at_rest(conn)
-    if conn.is_in_transaction() and await _end_transaction(conn, "commit") != "COMMIT":
-        raise asyncpg.InterfaceError(f"{option} left the connection in a failed transaction")
-
-
-async def _end_transaction(conn: asyncpg.Connection, verb: str) -> object:
     conn._top_xact = None  # Or the next `transaction()` would take itself for a nested one.
-    return await conn.execute(verb)
+    if conn.is_in_transaction() and await conn.execute("commit") != "COMMIT":
+        raise InterfaceError(f"{option} left the connection in a failed transaction")
+    conn.tracker.mark_clean()
 
 
 async def _ping(conn: asyncpg.Connection, seconds: float) -> None:
