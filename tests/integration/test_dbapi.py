@@ -1,21 +1,27 @@
 """`DBAPI` on a driver other than sqlite3."""
 
+from contextlib import suppress
+
 import pg8000.dbapi
 import psycopg
+import pymysql
 import pytest
 
 from shardpool import Pool, PoolError
-from shardpool.adapters import require_commit
 from shardpool.managers.dbapi import DBAPI
 from tests.integration.helpers import on_threads, wait_for_input
+from tests.integration.mysql import column
+
+DRIVERS = [psycopg, pg8000.dbapi]
+
+
+def connect(driver, db):
+    return driver.connect(**{"dbname" if driver is psycopg else "database": db.name}, **db.login())
 
 
 @pytest.fixture
 def pool(db):
-    def connect():
-        return pg8000.dbapi.connect(database=db.name, **db.login())
-
-    pool = Pool(DBAPI(connect), max_total=4)
+    pool = Pool(DBAPI(lambda: connect(pg8000.dbapi, db)), max_total=4)
     yield pool
     assert pool.close(wait=10)
 
@@ -23,12 +29,11 @@ def pool(db):
 def insert(pool, n):
     with pool.acquire() as conn:
         conn.cursor().execute("insert into items values (%s)", [n])
-    return conn
 
 
 def test_32_threads_commit_on_4_connections(db, pool):
-    used = on_threads(32, lambda index: {insert(pool, index * 5 + n) for n in range(5)})
-    assert len(set().union(*used)) <= 4
+    on_threads(32, lambda index: [insert(pool, index * 5 + n) for n in range(5)])
+    assert pool.metrics().created <= 4
     assert db.items() == list(range(160))
 
 
@@ -42,18 +47,20 @@ def test_the_next_borrower_starts_clean(db, pool):
     lease.conn.cursor().execute("insert into items values (2)")
     lease.release()
 
-    assert insert(pool, 3) is first
-    assert db.items() == [3]
+    insert(pool, 3)
+    assert (db.items(), pool.metrics().created) == ([3], 1)
 
 
-def test_a_notification_that_came_while_idle_is_delivered(db, pool):
-    with pool.acquire() as first:
-        first.cursor().execute("listen news")
-    db.query("notify news, 'hello'")
-    wait_for_input(first._usock)
-    with pool.acquire() as conn:
-        assert conn is first
-        assert [payload for _, _, payload in conn.notifications] == ["hello"]
+def test_a_notification_that_came_while_idle_is_delivered(db):
+    manager = DBAPI(lambda: connect(pg8000.dbapi, db), clean_session=False)
+    with Pool(manager) as pool:
+        with pool.acquire() as conn:
+            conn.cursor().execute("listen news")
+            sock = conn._usock
+        db.query("notify news, 'hello'")
+        wait_for_input(sock)
+        with pool.acquire() as conn:
+            assert [payload for _, _, payload in conn.notifications] == ["hello"]
 
 
 def test_a_close_frees_the_descriptor_without_waiting_for_a_collection(pool):
@@ -64,14 +71,63 @@ def test_a_close_frees_the_descriptor_without_waiting_for_a_collection(pool):
     assert sock.fileno() == -1
 
 
-@pytest.mark.parametrize("driver", [psycopg, pg8000.dbapi])
-def test_a_failed_transaction_cannot_pass_for_a_commit(db, driver):
-    name = {"dbname" if driver is psycopg else "database": db.name}
-    with Pool(DBAPI(lambda: driver.connect(**name, **db.login()))) as pool:
-        lease = pool.acquire()
-        with pytest.raises((PoolError, driver.InterfaceError), match="fail"), lease as conn:
-            conn.cursor().execute("insert into items values (1)")
-            with pytest.raises(driver.DatabaseError):
-                conn.cursor().execute("select 1 / 0")
-            require_commit(lease)
-    assert db.items() == []
+def attempt(conn, sql):
+    with suppress(Exception):
+        conn.cursor().execute(sql)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_block_that_lost_writes_raises_and_any_other_ends_quietly(db, driver):
+    with Pool(DBAPI(lambda: connect(driver, db))) as pool:
+        for fault in "select 1 / 0", "select pg_terminate_backend(pg_backend_pid())":
+            with pytest.raises(PoolError, match="lost at an error"), pool.acquire() as conn:
+                conn.cursor().execute("insert into items values (1)")
+                attempt(conn, fault)
+        with pool.acquire() as conn:
+            attempt(conn, "insert into items values (1 / 0)")
+        with pool.acquire() as conn:
+            for sql in "insert into items values (2)", "savepoint a", "oops", "rollback to a":
+                attempt(conn, sql)
+    assert db.items() == [2]
+
+
+def test_the_blocks_of_psycopg_are_understood(db):
+    with Pool(DBAPI(lambda: connect(psycopg, db))) as pool:
+        with pool.acquire() as conn:
+            conn.execute(psycopg.sql.SQL("insert into items values ({})").format(1))
+            with suppress(psycopg.Error), conn.transaction():
+                conn.execute("select 1 / 0")
+        with pytest.raises(PoolError, match="division by zero"), pool.acquire() as conn:
+            with conn.cursor().copy("copy items from stdin") as copy:
+                copy.write_row([2])
+            attempt(conn, "select 1 / 0")
+        assert (db.items(), pool.metrics().created) == ([1], 1)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_session_is_replaced_only_if_it_was_changed(db, driver):
+    db.query("create function enter() returns text as $$ select set_config('a.b', 'c', false) $$ "
+             "language sql")  # fmt: skip
+    with Pool(DBAPI(lambda: connect(driver, db))) as pool:
+        for sql, created in ("select count(*), now() from items", 1), ("select enter()", 2):
+            with pool.acquire() as conn:
+                conn.cursor().execute(sql)
+            with pool.acquire() as conn:
+                assert column(conn, "select current_setting('a.b', true)") == [None]
+            assert pool.metrics().created == created
+
+
+def test_mysql_loses_nothing_silently_and_passes_no_variable_on(mysql_db):
+    with Pool(DBAPI(lambda: pymysql.connect(**mysql_db.login()))) as pool:
+        with pool.acquire() as conn:
+            column(conn, "insert into items values (1), (2)")
+            attempt(conn, "insert into items values (1)")
+        with pool.acquire() as conn:
+            column(conn, "select @tenant := 5")
+        with pool.acquire() as conn:
+            assert column(conn, "select @tenant") == [None]
+        with pytest.raises(PoolError, match="not committed"), pool.acquire() as conn:
+            column(conn, "insert into items values (3)")
+            mysql_db.kill_sessions()
+            attempt(conn, "select 1")
+    assert mysql_db.items() == [1, 2]

@@ -33,17 +33,17 @@ def test_what_connect_set_up_outlasts_the_first_rollback(pool_of):
     lease.conn.execute("insert into t values (2)")
     lease.release()
     with pool.acquire() as conn:
-        assert type(conn) is sqlite3.Connection
+        assert isinstance(conn, sqlite3.Connection)
         assert conn.execute("select n from t").fetchall() == [(1,)]
 
 
 @pytest.mark.parametrize(("ping_after", "created"), [(0, 2), (3600, 1), (None, 1)])
 def test_a_ping_finds_a_connection_that_died_while_idle(pool_of, ping_after, created):
-    pool = pool_of(DBAPI(memory, ping_after=ping_after))
+    opened = []
+    pool = pool_of(DBAPI(lambda: opened.append(memory()) or opened[-1], ping_after=ping_after))
     for _ in range(2):
-        with pool.acquire() as conn:
-            pass
-    conn.close()
+        pool.acquire().release()
+    opened[0].close()
     pool.acquire().release()
     assert pool.metrics().created == created
 
@@ -92,8 +92,8 @@ def test_autocommit_is_put_back_where_it_is_a_method(pool_of):
     with pool.acquire() as first:
         first.autocommit(True)
     with pool.acquire() as conn:
-        assert conn is first
         assert conn.get_autocommit() is False
+    assert pool.metrics().created == 1
 
 
 def test_default_sqlite3_connections_work_when_thread_bound(pool_of):
@@ -172,13 +172,12 @@ class Handled(Minimal):
 
 
 def test_each_connection_gets_its_own_errorhandler_back(pool_of):
-    pool = pool_of(DBAPI(Handled))
-    leases = [pool.acquire(), pool.acquire()]
-    for lease in leases:
-        conn = lease.conn
-        conn.errorhandler = print
+    opened = []
+    pool = pool_of(DBAPI(lambda: opened.append(Handled()) or opened[-1]))
+    for lease in [pool.acquire(), pool.acquire()]:
+        lease.conn.errorhandler = print
         lease.release()
-        assert conn.errorhandler == conn.own_handler
+    assert [conn.errorhandler for conn in opened] == [conn.own_handler for conn in opened]
 
 
 def test_a_borrowers_errorhandler_cannot_hide_a_failed_commit(pool_of):

@@ -3,13 +3,15 @@
 import asyncio
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from datetime import timedelta
 
 import pytest
 import uvloop
 
-from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
+from shardpool import AsyncPool, Pool, PoolError, PoolTimeout, Reservoir
+from shardpool.adapters import Guard
 from shardpool.managers import sockets, streams
 from tests.support.servers import (
     TagServer,
@@ -211,7 +213,7 @@ def test_the_next_borrower_never_reads_an_interrupted_reply(play, server, how):
         async with client.lease() as lease:
             await client.send(lease.conn, b"first hold")
             if how == "caught timeout":
-                with pytest.raises(TimeoutError), lease.begin_op():
+                with pytest.raises(TimeoutError):
                     await client.receive(lease.conn, timeout=0.001)
             elif how == "timeout":
                 await client.receive(lease.conn, timeout=0.001)
@@ -230,7 +232,7 @@ def test_the_next_borrower_never_reads_an_interrupted_reply(play, server, how):
             await client.send(lease.conn, b"second")
             assert await client.receive(lease.conn) == b"second"
 
-    assert play(scenario).poisoned == 1
+    assert play(scenario).created == 2
 
 
 def test_a_high_descriptor_is_reused(play):
@@ -359,7 +361,85 @@ def test_a_socket_ends_although_a_file_made_from_it_is_still_open():
             eventually(lambda: (server.accepted, server.open) == (1, 0))
 
 
+def test_nothing_works_after_the_return_and_closing_does_no_harm(play):
+    async def scenario(client):
+        async with client.lease() as lease:
+            stale = lease.conn
+        with pytest.raises(PoolError, match="gone back to the pool"):
+            await client.send(stale, b"stale")
+        with pytest.raises(PoolError, match="gone back to the pool"):
+            await client.receive(stale)
+        if isinstance(stale, tuple):
+            assert isinstance(stale[0], asyncio.StreamReader)
+            stale[1].close()
+            await stale[1].wait_closed()
+        else:
+            assert isinstance(stale, socket.socket)
+            stale.shutdown(socket.SHUT_RDWR)
+            stale.close()
+        assert await client.ask(b"a") == b"a"
+
+    assert play(scenario).created == 1
+
+
+sockets_only = pytest.mark.parametrize("kind", [Blocking])
+
+
+@sockets_only
+def test_a_file_keeps_the_rules_of_its_socket(play):
+    async def scenario(client):
+        with client.pool.acquire() as sock:
+            stale = sock.makefile("rwb", buffering=0)
+            stale.write(b"a\n")
+            assert stale.readline() == b"a\n"
+        with pytest.raises(PoolError), stale:
+            stale.write(b"stale\n")
+        with client.pool.acquire() as sock, sock.makefile() as file:
+            assert client.pool.metrics().created == 1
+            sock.settimeout(0.001)
+            with pytest.raises(TimeoutError):
+                file.readline()
+        assert await client.ask(b"b") == b"b"
+
+    assert play(scenario).created == 2
+
+
+@sockets_only
+def test_a_read_that_would_have_blocked_and_was_given_up_costs_the_socket(play):
+    async def scenario(client):
+        with client.pool.acquire() as sock, pytest.raises((BlockingIOError, ssl.SSLWantReadError)):
+            sock.setblocking(False)
+            sock.recv(1)
+        assert await client.ask(b"a") == b"a"
+
+    assert play(scenario).created == 2
+
+
+@sockets_only
+def test_a_socket_that_a_thread_still_reads_is_not_lent(play):
+    async def scenario(client):
+        with ThreadPoolExecutor(1) as thread:
+            with client.pool.acquire() as sock:
+                stray = thread.submit(sock.recv, 99)
+                eventually(lambda: Guard.of(sock).running)
+            assert await client.ask(b"a") == b"a"
+            assert stray.exception(10) or stray.result() == b""
+
+    assert play(scenario).created == 2
+
+
 streams_only = pytest.mark.parametrize("kind", [Awaiting])
+
+
+@streams_only
+def test_a_read_that_is_cancelled_before_it_starts_costs_the_stream(play):
+    async def scenario(client):
+        async with client.lease() as lease:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(lease.conn[0].readline(), 0)
+        assert await client.ask(b"a") == b"a"
+
+    assert play(scenario).created == 2
 
 
 @streams_only
@@ -371,7 +451,7 @@ def test_a_stream_that_a_stray_task_still_reads_is_rejected(play):
         assert await client.ask(b"a") == b"a"
         assert await stray == b""
 
-    assert play(scenario).recycle_failures == 1
+    assert play(scenario).created == 2
 
 
 @streams_only

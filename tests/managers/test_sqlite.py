@@ -3,12 +3,12 @@ import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
-from shardpool import Pool, Reservoir
+from shardpool import Pool, PoolError, Reservoir
 from shardpool.managers.sqlite import SQLite
 
 # Each is a way to open connections, and a statement that begins a transaction if one is needed.
@@ -80,10 +80,9 @@ def test_a_changed_setting_is_put_back_without_committing(path, name, value):
         first.execute("insert into t values (4)")
         lease.release()
         with pool.acquire() as conn:
-            assert conn is first
             assert getattr(conn, name) == default
             assert not conn.in_transaction
-        assert outside(path) == 3
+        assert (outside(path), pool.metrics().created) == (3, 1)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +114,6 @@ def test_a_half_read_insert_is_committed(path):
             cursor = conn.execute("insert into t values (4), (5), (6) returning n")
             cursor.fetchone()
         assert outside(path) == 6
-        with pytest.raises(sqlite3.ProgrammingError, match="closed cursor"):
-            cursor.fetchone()
 
 
 def test_a_discarded_connection_gives_up_its_locks_despite_an_open_cursor(path):
@@ -183,7 +180,9 @@ def test_the_switch_to_wal_waits_for_a_writer_but_only_until_the_timeout(path, m
         with pytest.raises(sqlite3.OperationalError, match="locked"):
             SQLite(path, timeout=0.02).connect()
         with monkeypatch.context() as patch:
-            patch.setattr("shardpool.managers.sqlite.time", Clock(on_sleep=writer.rollback))
+            patch.setattr(
+                "shardpool.managers.sqlite._manager.time", Clock(on_sleep=writer.rollback)
+            )
             SQLite(path).connect().close()
     assert outside(path, "pragma journal_mode") == "wal"
 
@@ -303,3 +302,182 @@ def test_a_switch_given_as_text_is_refused(tmp_path, option):
 def test_a_database_that_cannot_be_opened_is_named(tmp_path):
     with pytest.raises(sqlite3.OperationalError, match="missing"):
         SQLite(tmp_path / "missing" / "app.db").connect()
+
+
+def test_nothing_works_after_the_return_and_closing_does_no_harm(path):
+    with pooled(SQLite(path)) as pool:
+        with pool.acquire() as stale:
+            stale.execute("create table b as select x'00' as data")
+            cursor, execute = stale.execute("insert into t values (4)"), stale.execute
+            rows, dump = stale.execute("select n from t"), stale.iterdump()
+            blob = stale.blobopen("b", "data", 1)
+            assert isinstance(stale, sqlite3.Connection)
+            assert isinstance(cursor, sqlite3.Cursor)
+            assert cursor.connection is stale
+            assert next(dump)
+        with pool.acquire() as conn:
+            conn.execute("insert into t values (5)")
+            for use in [
+                stale.rollback,
+                lambda: execute("delete from t"),
+                lambda: cursor.execute("delete from t"),
+                lambda: cursor.connection,
+                lambda: list(rows),
+                lambda: next(dump),
+                lambda: blob.write(b"1"),
+                lambda: setattr(stale, "isolation_level", None),
+            ]:
+                with pytest.raises(PoolError, match="gone back to the pool"):
+                    use()
+            for each in stale, cursor, dump, blob:
+                each.close()
+        assert (cursor.lastrowid, outside(path), pool.metrics().created) == (4, 5, 1)
+
+
+def test_a_connection_is_not_closed_or_committed_under_a_working_thread(path):
+    working, may_end = threading.Event(), threading.Event()
+
+    def configure(conn):
+        conn.create_function("pause", 0, lambda: working.set() or may_end.wait(10))
+
+    with pooled(SQLite(path, configure=configure)) as pool, ThreadPoolExecutor(1) as thread:
+        with pytest.raises(PoolError, match="still using"), pool.acquire() as conn:
+            conn.execute("insert into t values (4)")
+            work = thread.submit(conn.execute, f"{ENDLESS} where pause()")
+            assert working.wait(10)
+        assert pool.metrics().closed == 0
+        may_end.set()
+        assert "interrupted" in str(work.exception(10))
+    assert outside(path) == 3
+
+
+ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
+
+
+def test_cancel_stops_only_the_statement_of_its_own_lease(path):
+    working = threading.Event()
+    manager = SQLite(path, configure=lambda conn: conn.create_function("begun", 0, working.set))
+    with pooled(manager) as pool, ThreadPoolExecutor(1) as thread:
+        with pool.acquire() as stale:
+            pass
+        with pool.acquire() as conn:
+            rows = conn.execute("select n from t")
+            manager.cancel(conn)
+            manager.cancel(stale)
+            assert len(rows.fetchall()) == 3
+            work = thread.submit(conn.execute, f"{ENDLESS} where begun()")
+            assert working.wait(10)
+            manager.cancel(conn)
+            assert "interrupted" in str(work.exception(10))
+
+
+def conflict(conn):
+    with suppress(sqlite3.IntegrityError):
+        conn.execute("insert or rollback into t values (1)")
+
+
+@pytest.mark.parametrize(("options", "begin"), MODES)
+def test_nothing_is_saved_after_sqlite_has_rolled_back(path, options, begin):
+    def commit_by_block(conn):
+        with conn:
+            pass
+
+    with pooled(SQLite(path, **options)) as pool:
+        for go_on in [
+            lambda conn: None,
+            lambda conn: conn.execute("insert into t values (5)"),
+            lambda conn: conn.executescript("insert into t values (5)"),
+            lambda conn: conn.commit(),
+            commit_by_block,
+        ]:
+            with pytest.raises(PoolError, match="UNIQUE"), pool.acquire() as conn:
+                conn.execute(begin)
+                conn.execute("insert into t values (4)")
+                conflict(conn)
+                go_on(conn)
+        assert (outside(path), pool.metrics().created) == (3, 1)
+
+
+def test_a_full_disk_is_no_silent_loss(path):
+    manager = SQLite(path, configure=lambda conn: conn.execute("pragma max_page_count = 9"))
+    with pooled(manager) as pool, pytest.raises(PoolError, match="full"), pool.acquire() as conn:
+        conn.execute("insert into t values (4)")
+        with suppress(sqlite3.OperationalError):
+            conn.execute("insert into t values (zeroblob(1000000))")
+
+
+@pytest.mark.parametrize(("options", "begin"), MODES)
+def test_a_block_that_lost_nothing_or_rolled_back_ends_quietly(path, options, begin):
+    with pooled(SQLite(path, **options)) as pool:
+        with pool.acquire() as conn:
+            conn.execute(begin)
+            conflict(conn)
+        with pool.acquire() as conn:
+            conn.execute(begin or "select 1")
+            conn.execute("insert into t values (4)")
+            conflict(conn)
+            conn.execute("rollback")
+            conn.execute("insert into t values (5)")
+            with suppress(sqlite3.IntegrityError):
+                conn.execute("insert into t values (1)")
+        assert outside(path, "select group_concat(n) from t") == "1,2,3,5"
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"),
+    [
+        ("select 'pragma x = 1'; -- attach", True),
+        ("pragma main.table_info(t)", True),
+        ("pragma foreign_keys", True),
+        ("create table u (temp)", True),
+        ("/* ; */ PRAGMA main.'cache_size'(5)", False),
+        ("explain pragma foreign_keys = on", False),
+        ("create table 'temp'.u (n)", False),
+        ("CREATE\nTEMP view u as select 1", False),
+        ("attach '' as other", False),
+        ("insert into [Scratch] values (1)", False),
+        (lambda conn: conn.executescript("select 1; pragma query_only = 1"), False),
+        (lambda conn: conn.create_function("f", 0, int), False),
+        (lambda conn: conn.set_trace_callback(print), False),
+        (lambda conn: conn.driver_connection, False),
+    ],
+)
+def test_a_connection_is_replaced_if_its_borrower_changed_it(path, caplog, change, is_kept):
+    manager = SQLite(path, configure=lambda conn: conn.execute("create temp table scratch (n)"))
+    with pooled(manager) as pool:
+        with pool.acquire() as conn:
+            change(conn) if callable(change) else conn.execute(change)
+        pool.acquire().release()
+        assert pool.metrics().created == (1 if is_kept else 2)
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize(("clean", "sql", "created"), [(False, "attach '' as b", 1), (True, "", 2)])
+def test_clean_session_may_be_never_or_always(path, clean, sql, created):
+    with pooled(SQLite(path, clean_session=clean)) as pool:
+        with pool.acquire() as conn:
+            conn.execute(sql)
+        pool.acquire().release()
+        assert pool.metrics().created == created
+
+
+def test_what_an_override_of_connect_sets_up_lasts(path):
+    class Mine(SQLite):
+        def connect(self):
+            conn = super().connect()
+            conn.execute("pragma foreign_keys = on")
+            conn.row_factory = sqlite3.Row
+            return conn
+
+    with pooled(Mine(path)) as pool:
+        for _ in range(2):
+            with pool.acquire() as conn:
+                assert conn.execute("pragma foreign_keys").fetchone()["foreign_keys"] == 1
+        assert pool.metrics().created == 1
+
+
+def test_one_pooled_connection_can_be_backed_up_to_another(path, tmp_path):
+    with pooled(SQLite(path)) as pool, pooled(SQLite(tmp_path / "copy.db")) as copies:
+        with pool.acquire() as source, copies.acquire() as target:
+            source.backup(target=target)
+    assert outside(tmp_path / "copy.db") == 3

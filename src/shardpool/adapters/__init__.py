@@ -10,6 +10,8 @@ from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
 from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
+from ._pep249 import PEP249Guard
+from ._proxy import Guard
 from ._settings import TUNING, all_from_text, from_text, unwrap
 from ._urls import clean_url
 from ._workers import WorkerGroup
@@ -38,6 +40,8 @@ __all__ = [
     "check_connection",
     "closing_fully",
     "socket_of",
+    "Guard",
+    "PEP249Guard",
     "recover_from_tls",
     "acquire",
     "drain",

@@ -11,7 +11,35 @@ from contextlib import suppress
 from ssl import SSLContext, create_default_context
 from typing import NamedTuple
 
+from shardpool.adapters import Guard, Outdated
+
 BACKLOG_PAUSE = 0.005
+
+
+class _Unfinished(ConnectionError):
+    pass
+
+
+class Exchanges(Guard):
+    """Knows whether a read or write was given up, so that a reply may come for nobody."""
+
+    _interrupted = False  # Any of the borrower's threads may set it.
+
+    def interrupted(self) -> None:
+        self._interrupted = True
+
+    @property
+    def unfinished(self) -> bool:
+        return self._interrupted or self.overrun
+
+    def require_finished(self) -> None:
+        if self.unfinished:
+            raise _Unfinished("a read or write was left unfinished")
+
+
+def outdated(error: Exception) -> Outdated:
+    """Has such a connection closed with no warning, as the borrower knows what went wrong."""
+    return "connection" if isinstance(error, _Unfinished) else None
 
 
 class TCPEndpoint(NamedTuple):

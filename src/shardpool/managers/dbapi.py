@@ -1,16 +1,19 @@
 """Connections of any PEP 249 driver, for a `Pool`.
 
-A block that ends cleanly is committed. Every return rolls back, and puts autocommit and the
-isolation level back as `connect` left them, so the next borrower starts clean. Where the driver
-shows its socket, a checkout sees that the server has closed it, and keeps to its deadline.
+A borrower gets a proxy, through which the manager sees its statements and their errors. A block
+that ends cleanly is committed, and every return rolls back. What `connect` set up cannot be done
+again on the same session, so one that a borrower may have changed is replaced.
 """
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import wraps
 from traceback import walk_tb
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from shardpool import Manager, Meta, adapters
+from shardpool.adapters import PEP249Guard
+from shardpool.adapters.sql import CHANGES_SESSION, Catalog
 
 __all__ = ["DBAPI"]
 
@@ -22,9 +25,10 @@ class _Connection(Protocol):
 
 
 _C = TypeVar("_C", bound=_Connection)
-_Settings = dict[str, object]
-_ABSENT = object()
-_FAILED_TRANSACTION = 3  # libpq's PQTRANS_INERROR
+
+
+class _Spent(Exception):
+    """From `reset`: nothing has gone wrong, but the connection cannot be lent again."""
 
 
 class DBAPI(Manager[_C]):
@@ -36,17 +40,22 @@ class DBAPI(Manager[_C]):
         ping_after: A connection idle for this long is pinged at checkout, as is one on whose socket
             something has arrived. 0 pings always, and None only for that second reason.
         thread_bound: True if the driver ties a connection to the thread that opened it.
+        clean_session: None replaces a connection whose borrower may have changed the session.
+            True replaces each at its return, and False none.
     """
 
-    # The first two are optional in PEP 249. It leaves the rest to each driver.
-    _SETTINGS: ClassVar[tuple[str, ...]] = (
-        "errorhandler",
-        "autocommit",
-        "isolation_level",
-        "readonly",
-        "read_only",
-        "deferrable",
-    )
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What an override of `connect` does to a connection is no borrower's doing."""
+        super().__init_subclass__(**options)
+        if (override := vars(cls).get("connect")) is not None:
+
+            @wraps(override)
+            def connect(self: Any) -> Any:
+                conn = override(self)
+                PEP249Guard.of(conn).forget()
+                return conn
+
+            cls.connect = connect  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -55,6 +64,7 @@ class DBAPI(Manager[_C]):
         ping: str = "SELECT 1",
         ping_after: adapters.Duration | None = 1.0,
         thread_bound: bool = False,
+        clean_session: bool | None = None,
     ) -> None:
         is_connection = hasattr(type(connect), "cursor")  # sqlite3's are callable too.
         if is_connection or not callable(connect):
@@ -68,155 +78,79 @@ class DBAPI(Manager[_C]):
         self._ping_statement = ping
         self._ping_after = adapters.ping_threshold(ping_after)
         self.thread_bound = adapters.flag("thread_bound", thread_bound)
-        # How `connect` left each open connection, by its id. Only whoever opens or closes one adds
-        # or removes its entry, and the dict's own lock guards those single steps.
-        self._defaults = adapters.PerProcess(dict[int, _Settings])
-        # For a connection that a subclass has wrapped. Each dial replaces it whole.
-        self._latest_defaults: _Settings = {}
+        self._clean = clean_session is not None and adapters.flag("clean_session", clean_session)
+        self._cleans_after = 0 if clean_session is False else CHANGES_SESSION
+        self._catalogs = adapters.PerProcess(dict[type, Catalog])
         self._outdated = adapters.OutdatedErrors()
 
     def connect(self) -> _C:
         conn = self._connect()
         try:
             conn.commit()  # Or the first rollback would undo what `connect` set up.
-            found = [(name, _setting(conn, name)) for name in self._SETTINGS]
+            guard = PEP249Guard(conn, self._catalogs())
+            guard.learn()
         except BaseException:
             conn.close()
             raise
-        defaults = {name: value for name, value in found if value is not _ABSENT}
-        self._latest_defaults = self._defaults()[id(conn)] = defaults
         self._outdated.opened(conn)
-        return conn
+        proxy: _C = guard.proxy(conn)
+        return proxy
 
     def retryable(self, error: Exception) -> bool:
         return adapters.retryable(error)
 
     def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
-        return self._outdated(conn, error)
+        if isinstance(error, _Spent) or (guard := PEP249Guard.of(conn)).overrun:
+            return "connection"
+        return self._outdated(guard.conn, error)
 
     def recycle(self, conn: _C, meta: Meta) -> None:
-        adapters.check_connection(conn, meta, self._ping, self._ping_after)
+        guard = PEP249Guard.of(conn)
+        adapters.check_connection(guard.conn, meta, lambda _: self._ping(guard), self._ping_after)
 
-    def _ping(self, conn: _C) -> None:
-        with closing(conn.cursor()) as cursor:
+    def _ping(self, guard: PEP249Guard) -> None:
+        with closing(guard.conn.cursor()) as cursor:
             cursor.execute(self._ping_statement)
             if cursor.description:
                 cursor.fetchall()
-        _roll_back(conn)
+        guard.roll_back()
+
+    def renew(self, conn: _C) -> _C:
+        fresh: _C = PEP249Guard.renew(conn)
+        return fresh
 
     def commit(self, conn: _C) -> None:
-        _restore_errorhandler(conn, self._defaults_of(conn))
-        _end_transaction(conn, "commit")
-
-    def can_commit(self, conn: _C) -> bool:
-        """False in a failed transaction of psycopg 2 or 3, which a commit silently rolls back."""
-        status = _optional(_optional(conn, "info"), "transaction_status")
-        return not (isinstance(status, int) and status == _FAILED_TRANSACTION)
+        PEP249Guard.of(conn).commit()
 
     def reset(self, conn: _C) -> None:
-        defaults = self._defaults_of(conn)
-        _restore_errorhandler(conn, defaults)
-        _roll_back(conn)  # First, for some drivers commit when a setting changes.
-        for name, default in defaults.items():
-            if _setting(conn, name) != default:
-                _restore(conn, name, default)
-                _roll_back(conn)  # Others have begun a transaction by now.
+        guard = PEP249Guard.of(conn)
+        if self._clean or guard.exposed or guard.reset() & self._cleans_after:
+            raise _Spent
 
-    def _defaults_of(self, conn: _C) -> _Settings:
-        return self._defaults().get(id(conn), self._latest_defaults)
+    def cancel(self, conn: _C) -> None:
+        """Stop the borrower's statement, if the driver has `cancel()` or `interrupt()`."""
+        PEP249Guard.cancel(conn)
 
     def socket_of(self, conn: _C) -> int | None:
-        return adapters.socket_of(conn)
-
-    def disown(self, conn: _C) -> None:
-        self._defaults().pop(id(conn), None)
+        return adapters.socket_of(PEP249Guard.of(conn).conn)
 
     def disconnect(self, conn: _C) -> None:
-        self._defaults().pop(id(conn), None)
-        with adapters.closing_fully(conn):
-            conn.close()
+        guard = PEP249Guard.of(conn)
+        guard.make_closable()
+        with adapters.closing_fully(guard.conn):
+            guard.conn.close()
 
     def survives(self, conn: _C, error: Exception) -> bool:
         """True unless the driver reports a fault in the connection, or was itself interrupted."""
-        kinds = _kinds(error)
+        kinds = {kind.__name__ for kind in type(error).__mro__}  # PEP 249 gives only their names.
         if kinds & {"InterfaceError", "OperationalError"}:
             return False
         if "DatabaseError" in kinds:
             return True
-        driver = _package(type(conn).__module__)
+        driver = _package(conn.__class__.__module__)
         frames = walk_tb(error.__traceback__)
         return all(_package(frame.f_globals.get("__name__", "")) != driver for frame, _ in frames)
 
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
-
-
-def _kinds(error: Exception) -> set[str]:
-    """Each driver has exception classes of its own, and PEP 249 gives only their names."""
-    return {kind.__name__ for kind in type(error).__mro__}
-
-
-def _is_unsupported(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) or "NotSupportedError" in _kinds(error)
-
-
-def _optional(holder: object, name: str) -> Any:
-    """Read what a driver may leave out, or may refuse when it is read."""
-    try:
-        return getattr(holder, name, _ABSENT)
-    except Exception as error:
-        if _is_unsupported(error):
-            return _ABSENT
-        raise
-
-
-def _roll_back(conn: Any) -> None:
-    """Roll back, unless the database has no transactions."""
-    try:
-        if hasattr(conn, "rollback"):
-            _end_transaction(conn, "rollback")
-    except Exception as error:
-        if not _is_unsupported(error) or _in_transaction(conn):
-            raise
-
-
-def _end_transaction(conn: Any, verb: str) -> None:
-    # In autocommit mode, sqlite3 and psycopg2 ignore commit() and rollback() even after a BEGIN.
-    if _optional(conn, "autocommit") is True and _in_transaction(conn):
-        with closing(conn.cursor()) as cursor:
-            cursor.execute(verb)
-    else:
-        getattr(conn, verb)()
-
-
-def _in_transaction(conn: Any) -> bool:
-    if callable(status := _optional(conn, "get_transaction_status")):
-        return bool(status())
-    return _optional(conn, "in_transaction") is True
-
-
-def _restore_errorhandler(conn: Any, defaults: _Settings) -> None:
-    """A borrower's handler could swallow the error of a commit or a rollback."""
-    if "errorhandler" in defaults and conn.errorhandler != defaults["errorhandler"]:
-        conn.errorhandler = defaults["errorhandler"]
-
-
-def _setting(conn: Any, name: str) -> object:
-    """Read an attribute or, as the MySQL drivers have it, the getter beside a setter method."""
-    value = _optional(conn, name)
-    if _is_setter(name, value):
-        getter = _optional(conn, f"get_{name}")
-        return getter() if callable(getter) else _ABSENT
-    return value
-
-
-def _restore(conn: Any, name: str, value: object) -> None:
-    if _is_setter(name, setter := getattr(conn, name)):
-        setter(value)
-    else:
-        setattr(conn, name, value)
-
-
-def _is_setter(name: str, value: object) -> bool:
-    return name == "autocommit" and callable(value)

@@ -1,19 +1,67 @@
 """Blocking TCP, TLS and Unix sockets for a `Pool`.
 
 A socket is handed out only if its peer has not closed it and no byte waits on it. The check sends
-nothing and never blocks. A socket whose block raised is closed, since a reply may still be coming.
+nothing and never blocks. If its block raised, or a read or write on it was given up, a reply may
+still be coming, so the socket is closed.
 """
 
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
-from ssl import SSLContext, SSLWantReadError
+from functools import partial
+from ssl import SSLContext, SSLSocket, SSLWantReadError, SSLWantWriteError
+from typing import Any
 
 from shardpool import Manager, Meta, adapters
 from shardpool.managers import _endpoints
 
 __all__ = ["TCP", "Unix"]
+
+_READS = {"recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_into", "read"}
+_WRITES = {"send", "sendall", "sendmsg", "sendto", "sendfile", "write"}
+_UNGUARDED = socket.socket, SSLSocket  # as when an override of `connect` has begun TLS
+
+
+class _Guard(_endpoints.Exchanges):
+    def __init__(self, conn: Any) -> None:
+        super().__init__(conn)
+        # Reading, writing or both: which would have blocked, and has not succeeded since. A reading
+        # and a writing thread may each change it, under the set's own lock.
+        self._waits: set[bool] = set()
+
+    @property
+    def unfinished(self) -> bool:
+        return super().unfinished or bool(self._waits)
+
+    def call(self, proxy: Any, target: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "makefile":  # The file then reads and writes through the proxy.
+            return socket.socket.makefile(_ForFile(proxy, target), *args, **kwargs)  # type: ignore[call-overload]
+        if not ((reads := name in _READS) or name in _WRITES):
+            return getattr(target, name)(*args, **kwargs)
+        try:
+            result = getattr(target, name)(*args, **kwargs)
+        except (BlockingIOError, SSLWantReadError, SSLWantWriteError):
+            if target.gettimeout() is None:  # The kernel's own timeout has passed.
+                self.interrupted()
+            self._waits.add(reads)
+            raise
+        except BaseException as error:
+            self.interrupted()
+            adapters.recover_from_tls(error)
+            raise
+        self._waits.discard(reads)
+        return result
+
+
+class _ForFile:
+    """What a file needs of its socket. It counts itself on the real one, even after the lease."""
+
+    def __init__(self, proxy: Any, sock: Any) -> None:
+        self.recv_into, self.send, self.fileno = proxy.recv_into, proxy.send, proxy.fileno
+        self._decref_socketios, self._io_refs = sock._decref_socketios, 0
+        sock._io_refs += 1
 
 
 class _Sockets(Manager[socket.socket]):
@@ -28,16 +76,39 @@ class _Sockets(Manager[socket.socket]):
 
     def recycle(self, conn: socket.socket, meta: Meta) -> None:
         # Read rather than poll: a healthy TLS socket is readable while session tickets wait on it.
-        conn.setblocking(False)
+        sock = _Guard.of(conn).conn
+        sock.setblocking(False)
         try:
-            data = conn.recv(1)
+            data = sock.recv(1)
         except (BlockingIOError, SSLWantReadError):
-            conn.settimeout(self._timeout)
+            sock.settimeout(self._timeout)
         else:
             raise _endpoints.not_idle(data)
 
+    def renew(self, conn: socket.socket) -> socket.socket:
+        fresh: socket.socket = _Guard.renew(_lend(conn) if type(conn) in _UNGUARDED else conn)
+        return fresh
+
+    def reset(self, conn: socket.socket) -> None:
+        _Guard.of(conn).require_finished()
+
+    def outdated(self, conn: socket.socket, error: Exception) -> adapters.Outdated:
+        return _endpoints.outdated(error)
+
     def disconnect(self, conn: socket.socket) -> None:
-        _endpoints.hang_up(conn)
+        guard = _Guard.of(conn)
+        guard.wait(partial(_shut_down, guard.conn))  # Its number must not be reused under a thread.
+        _endpoints.hang_up(guard.conn)
+
+
+def _lend(sock: socket.socket) -> socket.socket:
+    proxy: socket.socket = _Guard(sock).proxy(sock)
+    return proxy
+
+
+def _shut_down(sock: socket.socket) -> None:
+    with suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # TLS's would drop the state that is in use.
 
 
 class TCP(_Sockets):
@@ -77,7 +148,7 @@ class TCP(_Sockets):
         except BaseException:
             sock.close()
             raise
-        return sock
+        return _lend(sock)
 
 
 class Unix(_Sockets):
@@ -106,4 +177,4 @@ class Unix(_Sockets):
                 raise TimeoutError(f"the backlog of {self._path} stayed full for {allowed:g} s")
             time.sleep(_endpoints.BACKLOG_PAUSE)
         sock.settimeout(self._timeout)
-        return sock
+        return _lend(sock)

@@ -1,7 +1,8 @@
 """asyncio TCP, TLS and Unix streams for an `AsyncPool`. A connection is `(reader, writer)`.
 
-A stream is handed out only if its peer has not closed it, no byte waits on it, and no task is still
-reading from it. The check sends nothing. Plain streams move between loops; TLS streams never do.
+A stream is handed out only if its peer has not closed it and no byte waits on it. The check sends
+nothing. If its block raised, or a read or write on it was cancelled or is still waiting, the stream
+is closed. Plain streams move between loops; TLS streams never do.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from ssl import SSLContext
 
 from shardpool import AsyncManager, Meta, adapters
 from shardpool.managers import _endpoints
+from shardpool.managers._endpoints import Exchanges
 
 __all__ = ["TCP", "Unix"]
 
@@ -36,6 +38,7 @@ class _Streams(AsyncManager[_Stream]):
     async def recycle(self, conn: _Stream, meta: Meta) -> None:
         # The kernel may hold what the loop has yet to see. Only the loop can tell a TLS session
         # ticket from data, so it gets a turn to read, and then we look again.
+        conn = _own(conn)
         for _ in range(_TURNS_TO_SETTLE):
             _require_idle(conn)
             if not adapters.watch(conn[1].get_extra_info("socket").fileno())(0):
@@ -43,11 +46,25 @@ class _Streams(AsyncManager[_Stream]):
             await asyncio.sleep(0)
         raise ConnectionError("an idle connection stays readable")
 
+    def renew(self, conn: _Stream) -> _Stream:
+        if type(conn) is not tuple or len(conn) != 2:  # An override of `connect` made it.
+            return conn
+        guard = Exchanges.of(conn[1])
+        guard.end_lease()
+        return _lend(guard, _own(conn))
+
+    async def reset(self, conn: _Stream) -> None:
+        if isinstance(conn, tuple):
+            Exchanges.of(conn[1]).require_finished()
+
+    def outdated(self, conn: _Stream, error: Exception) -> adapters.Outdated:
+        return _endpoints.outdated(error)
+
     def socket_of(self, conn: _Stream) -> int | None:
-        return adapters.socket_of(conn[1].get_extra_info("socket"))
+        return adapters.socket_of(_own(conn)[1].get_extra_info("socket"))
 
     def detach(self, conn: _Stream) -> socket.socket:
-        _require_idle(conn)
+        _require_idle(conn := _own(conn))
         _, writer = conn
         if writer.transport.get_write_buffer_size():
             raise ConnectionError("unsent bytes on an idle connection")
@@ -57,7 +74,8 @@ class _Streams(AsyncManager[_Stream]):
 
     async def attach(self, parked: socket.socket) -> _Stream:
         try:
-            return await self._wrap(parked)
+            stream = await self._wrap(parked)
+            return _lend(Exchanges(stream[1]), stream)
         except BaseException:
             _endpoints.hang_up(parked)
             raise
@@ -66,7 +84,7 @@ class _Streams(AsyncManager[_Stream]):
         return await asyncio.open_connection(sock=sock, limit=self._limit)
 
     async def disconnect(self, conn: _Stream) -> None:
-        _, writer = conn
+        _, writer = _own(conn)
         if not writer.is_closing():
             # After a move, the last loop may still hold its descriptor, and then close() alone
             # would free a place in the pool while the peer goes on seeing the connection.
@@ -87,13 +105,22 @@ class _Streams(AsyncManager[_Stream]):
             raise
 
 
+def _lend(guard: Exchanges, stream: _Stream) -> _Stream:
+    return guard.proxy(stream[0]), guard.proxy(stream[1])
+
+
+def _own(conn: _Stream) -> _Stream:
+    """asyncio's own objects."""
+    reader, writer = conn
+    return Exchanges.target_of(reader), Exchanges.target_of(writer)
+
+
 def _require_idle(conn: _Stream) -> None:
     """Raise unless a read would have to wait, as far as the loop knows."""
     reader, writer = conn
     if writer.is_closing():
         raise ConnectionError("the stream is closed")
-    # A reader has no peek, so take one step of a read. That also raises the stream's error, if it
-    # has one, and RuntimeError if an earlier borrower left a task reading.
+    # A reader has no peek, so take one step of a read. That also raises any error of the stream.
     read = reader.read(1)
     try:
         read.send(None)
@@ -138,7 +165,7 @@ class TCP(_Streams):
             )
         if not writer.is_closing():
             writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        return reader, writer
+        return _lend(Exchanges(writer), (reader, writer))
 
 
 class Unix(_Streams):
