@@ -13,7 +13,7 @@ Outdated = Literal["connection", "all"] | None
 
 PLAIN_HOOKS = (
     "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
-    "socket_of", "fast_path", "renew",
+    "socket_of", "fast_path", "begin", "renew",
 )  # fmt: skip
 
 _FULL = re.compile(
@@ -111,6 +111,12 @@ class _Hooks(ABC, Generic[C]):
         It is not asked if one of those three has been overridden or patched since this was defined.
         """
         return None
+
+    def begin(self, conn: C) -> None:
+        """Keep the rest of this lease's work in a transaction, which only `commit` saves.
+
+        The middlewares call it, so that a failed request can be rolled back. It must not do I/O.
+        """
 
     def renew(self, conn: C) -> C:
         """As a lease ends, make `conn` useless to its borrower, and give a new object in its place.

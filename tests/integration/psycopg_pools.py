@@ -13,6 +13,11 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
+def libpq(conn):
+    """What stays the same from lease to lease. Asking `conn.pgconn` would have it cleaned."""
+    return vars(conn)["pgconn"]
+
+
 class EitherPool:
     """A `Pool` or an `AsyncPool`, behind the interface of the second."""
 
@@ -29,11 +34,11 @@ class EitherPool:
                 yield conn
 
     async def idle_connection(self, *statements):
-        """Run statements, and return the connection, now idle, for comparing with the next."""
+        """Run statements, and return libpq's connection, now idle, for comparing with the next."""
         async with self.acquire() as conn:
             for statement in statements:
                 await done(conn.execute(statement))
-        return conn
+        return libpq(conn)
 
 
 def scenario_for(kind):

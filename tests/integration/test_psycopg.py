@@ -7,13 +7,13 @@ from datetime import timedelta
 
 import psycopg
 import pytest
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ConnStatus, TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from shardpool import AsyncPool, Reservoir
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.integration.helpers import APPS, on_threads, wait_for_input
-from tests.integration.psycopg_pools import done, scenario_for
+from tests.integration.psycopg_pools import done, libpq, scenario_for
 from tests.support.servers import low_descriptors_taken
 
 # The server's last word to a session that it is ending.
@@ -49,7 +49,7 @@ def test_release_rolls_back(db, scenario, autocommit):
         conn = lease.conn
         await done(conn.execute("begin; insert into items values (1)"))
         await done(lease.release())
-        assert await pool.idle_connection("insert into items values (2)") is conn
+        assert await pool.idle_connection("insert into items values (2)") is libpq(conn)
 
     assert db.items() == [2]
 
@@ -76,7 +76,7 @@ def test_a_return_restores_the_settings_that_configure_left(db, scenario):
             await done(first.set_deferrable(True))
             first.row_factory = dict_row
         async with pool.acquire() as conn:
-            assert conn is first
+            assert libpq(conn) is libpq(first)
             assert (conn.autocommit, conn.read_only, conn.deferrable) == (False, None, None)
             assert conn.row_factory is tuple_row
             cursor = await done(conn.execute("show transaction_isolation"))
@@ -123,7 +123,7 @@ def test_with_conn_inside_a_lease_does_no_harm(db, scenario):
             else:
                 async with conn:
                     await conn.execute("insert into items values (1)")
-        assert await pool.idle_connection("select 1") is conn
+        assert await pool.idle_connection("select 1") is libpq(conn)
 
     assert db.items() == [1]
 
@@ -133,20 +133,21 @@ def test_a_connection_closed_inside_a_lease_is_replaced(db, scenario):
     async def _(pool):
         async with pool.acquire() as conn:
             await done(conn.close())
-        assert await pool.idle_connection("select 1") is not conn
+        assert await pool.idle_connection("select 1") is not libpq(conn)
 
 
 @pytest.mark.parametrize("unfinished", ["stream", "notifies"])
 def test_a_suspended_generator_costs_its_connection_and_hangs_nobody(db, scenario, unfinished):
     @scenario(db.url())
     async def _(pool):
-        conn = await pool.idle_connection("listen news", "notify news")
         lease = await done(pool.pool.acquire())
+        conn = lease.conn
+        await done(conn.execute("listen news; notify news; commit"))
         rows = "select generate_series(1, 100000)"
         generator = conn.cursor().stream(rows) if unfinished == "stream" else conn.notifies()
         await done(anext(generator) if inspect.isasyncgen(generator) else next(generator))
         await done(lease.release())
-        assert await pool.idle_connection("select 1") is not conn
+        assert await pool.idle_connection("select 1") is not libpq(conn)
 
 
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
@@ -167,7 +168,7 @@ def test_a_connection_idle_for_long_is_pinged_even_with_no_time_left(db, proxy, 
         sent = proxy.sent
         await asyncio.sleep(0.02)
         async with pool.acquire(timeout=0) as conn:
-            assert conn is first
+            assert libpq(conn) is first
             assert conn.info.transaction_status == TransactionStatus.IDLE
         assert proxy.sent > sent
 
@@ -175,14 +176,18 @@ def test_a_connection_idle_for_long_is_pinged_even_with_no_time_left(db, proxy, 
 @pytest.mark.parametrize("ping_after", [None, 0])
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 def test_a_notification_that_came_while_idle_is_delivered(db, proxy, scenario, tls, ping_after):
-    @scenario(db.url(tls=tls, port=proxy.port), ping_after=ping_after)
+    @scenario(
+        db.url(tls=tls, port=proxy.port),
+        ping_after=ping_after,
+        configure=lambda conn: conn.execute("listen news"),
+    )
     async def _(pool):
-        first = await pool.idle_connection("listen news")
+        first = await pool.idle_connection()
         sent = proxy.sent
         db.query("notify news, 'hello'")
-        wait_for_input(first)
+        wait_for_input(first.socket)
         async with pool.acquire() as conn:
-            assert conn is first
+            assert libpq(conn) is first
             waiting = conn.notifies(timeout=0)
             got = [n async for n in waiting] if inspect.isasyncgen(waiting) else list(waiting)
         assert [notification.payload for notification in got] == ["hello"]
@@ -205,7 +210,7 @@ def test_anything_else_that_came_while_idle_rejects_the_connection(db, proxy, sc
     async def _(pool):
         first = await pool.idle_connection()
         disturb(proxy)
-        wait_for_input(first)
+        wait_for_input(first.socket)
         assert await pool.idle_connection("select 1") is not first
         assert pool.pool.metrics().recycle_failures == 1
 
@@ -215,7 +220,7 @@ def test_a_high_descriptor_is_checked_pinged_and_reused(db, scenario):
     async def _(pool):
         with low_descriptors_taken():
             first = await pool.idle_connection()
-        assert first.fileno() >= 1500
+        assert first.socket >= 1500
         assert await pool.idle_connection("select 1") is first
 
 
@@ -237,12 +242,12 @@ def test_an_async_connection_moves_between_loops_after_its_lock_was_contended(db
     async def use():
         async with pool.acquire() as conn:
             await asyncio.gather(*(conn.execute("select pg_sleep(0.01)") for _ in range(2)))
-            return conn
+            return libpq(conn)
 
     (first,), (second,) = (on_threads(1, lambda _: asyncio.run(use())) for _ in range(2))
     assert first is second
     assert asyncio.run(pool.close(wait=10))
-    assert first.closed
+    assert first.status == ConnStatus.BAD
 
 
 def test_the_sync_manager_refuses_functions_that_it_cannot_await():

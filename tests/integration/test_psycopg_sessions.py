@@ -4,7 +4,7 @@ import psycopg
 import psycopg_pool
 import pytest
 from psycopg.adapt import AdaptersMap
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ConnStatus, TransactionStatus
 from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
@@ -12,7 +12,7 @@ from shardpool import Pool, PoolError
 from shardpool.integrations.wsgi import PoolMiddleware, connection
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.integration.helpers import wait_for_input
-from tests.integration.psycopg_pools import done, scenario_for
+from tests.integration.psycopg_pools import done, libpq, scenario_for
 from tests.integration.session_state import CONFIGURE, ON_THE_SERVER
 
 
@@ -47,7 +47,7 @@ def test_reset_does_what_it_does_in_psycopg_pool(db, reset):
         first.execute("insert into items values (1)")
         putconn(first)
         second = getconn()
-        seen = second is first, db.items()
+        seen = libpq(second) is libpq(first), db.items()
         second.close()
         putconn(second)
         return seen
@@ -86,13 +86,16 @@ def test_check_leaves_no_transaction_and_a_failure_replaces_the_connection(db, s
         async with pool.acquire() as conn:
             assert conn.info.transaction_status == TransactionStatus.IDLE
         assert await pool.idle_connection() is not first
-        assert first.closed
+        assert first.status == ConnStatus.BAD
 
 
-def test_a_clean_session_is_as_configure_left_it(db, scenario):
+@pytest.mark.parametrize("clean_session", [None, True])
+def test_a_clean_session_is_as_configure_left_it(db, scenario, clean_session):
     login = {"options": "-c role=pg_monitor"}
 
-    @scenario(db.url(), clean_session=True, configure=lambda c: c.execute(CONFIGURE), **login)
+    @scenario(
+        db.url(), clean_session=clean_session, configure=lambda c: c.execute(CONFIGURE), **login
+    )
     async def _(pool):
         for change, query in ON_THE_SERVER:
             async with pool.acquire() as first:
@@ -101,10 +104,11 @@ def test_a_clean_session_is_as_configure_left_it(db, scenario):
                 await done(first.commit())
                 assert await value(first, query) != before, change
             async with pool.acquire() as conn:
-                assert (conn, await value(conn, query)) == (first, before), change
+                assert (libpq(conn), await value(conn, query)) == (libpq(first), before), change
 
 
-def test_a_clean_session_has_the_drivers_side_as_configure_left_it(db, scenario):
+@pytest.mark.parametrize("clean_session", [None, True])
+def test_a_clean_session_has_the_drivers_side_as_configure_left_it(db, scenario, clean_session):
     heard, context = [], AdaptersMap(psycopg.adapters)
     context.register_loader("int8", TextLoader)
 
@@ -117,7 +121,7 @@ def test_a_clean_session_has_the_drivers_side_as_configure_left_it(db, scenario)
         factories = conn.row_factory, conn.cursor_factory, conn.server_cursor_factory
         return *factories, conn.prepare_threshold, conn.prepared_max, conn.autocommit
 
-    @scenario(db.url(), clean_session=True, configure=configure, context=context)
+    @scenario(db.url(), clean_session=clean_session, configure=configure, context=context)
     async def _(pool):
         async with pool.acquire() as first:
             before = settings(first)
@@ -129,7 +133,7 @@ def test_a_clean_session_has_the_drivers_side_as_configure_left_it(db, scenario)
             first.cursor_factory = first.server_cursor_factory = None
             first.prepare_threshold = first.prepared_max = 1
         async with pool.acquire() as conn:
-            assert (conn, settings(conn)) == (first, before)
+            assert (libpq(conn), settings(conn)) == (libpq(first), before)
             assert [await value(conn, f"select 1::int{n}") for n in (2, 4, 8)] == ["1", 1, "1"]
             await done(conn.execute("listen x; notify x; do $$ begin raise notice ''; end $$"))
         assert heard == ["configured"]
@@ -170,7 +174,7 @@ def test_a_request_whose_commit_would_save_nothing_is_no_success(db, spoil):
 
 
 @pytest.mark.parametrize("manager_class", [Psycopg, AsyncPsycopg])
-@pytest.mark.parametrize("option", ["reset", "check", "clean_session"])
+@pytest.mark.parametrize("option", ["reset", "check", "clean_session", "lazy_begin"])
 def test_a_bad_option_is_named(manager_class, option):
     with pytest.raises(TypeError, match=option):
         manager_class(**{option: "false"})

@@ -13,6 +13,7 @@ from ._outdated import OutdatedErrors
 from ._pep249 import PEP249Guard
 from ._proxy import Guard
 from ._settings import TUNING, all_from_text, from_text, unwrap
+from ._steps import Steps, await_steps, run_steps
 from ._urls import clean_url
 from ._workers import WorkerGroup
 
@@ -48,6 +49,9 @@ __all__ = [
     "pin",
     "require_commit",
     "TaskLease",
+    "Steps",
+    "run_steps",
+    "await_steps",
     "PerProcess",
     "process_mark",
     "keep_forever",

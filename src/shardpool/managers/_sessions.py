@@ -16,13 +16,19 @@ class SessionRules:
     """Holds a manager's `configure`, `reset`, `check` and `clean_session`, for any thread."""
 
     def __init__(
-        self, configure: Hook, reset: Hook, check: Hook, clean_session: bool, *, awaited: bool
+        self,
+        configure: Hook,
+        reset: Hook,
+        check: Hook,
+        clean_session: bool | None,
+        *,
+        awaited: bool,
     ) -> None:
         self._configure = callback("configure", configure, awaited=awaited)
         self._reset = callback("reset", reset, awaited=awaited)
         self._check = callback("check", check, awaited=awaited)
-        self._clean = flag("clean_session", clean_session)
-        self.always_resets = self._clean or reset is not None
+        self._clean = None if clean_session is None else flag("clean_session", clean_session)
+        self.always_resets = bool(self._clean) or reset is not None
         self.always_checks = check is not None
         self.outdated = OutdatedErrors()
         self._quiet_until = 0.0  # Replaced whole by any thread. A race costs one connection.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 
@@ -70,7 +71,8 @@ _KEYWORDS = _words("""
     except exists explain filter first from greatest group grouping having ilike in include
     intersect into join lateral least like limit materialized next not nullif offset on only or
     over repeatable returning rollup row rows select set sets some symmetric then to trim union
-    using values when where with zone insert unnest default operator
+    using values when where with zone insert default operator stdin stdout
+    force_quote force_null force_not_null
     bit char character dec decimal float interval numeric time timestamp varchar varying
     current_time current_timestamp localtime localtimestamp
     xmlattributes xmlconcat xmlelement xmlforest xmlparse xmlserialize xmltable columns
@@ -157,12 +159,18 @@ class PostgreSQL(Catalog):
 
     refused_after_loss = COMMITS  # The server itself refuses the rest.
 
-    def load(self, answer: str | bytes) -> None:
+    recalls = False
+    """Whether the program has asked for `lastval()` or `currval()`. Any thread sets it."""
+
+    def load(self, answer: str | bytes | None) -> None:
+        """None says that the query failed, as it may on a server that only resembles PostgreSQL."""
+        if answer is None and self._known.names:
+            return
         definitions = [Definition("pg_settings", CHANGES_SESSION, on_write=True)]
-        for name, body, on_write in json.loads(answer):
+        for name, body, on_write in json.loads(answer or "[]"):
             if not body:  # It is compiled, and None if it is volatile.
                 body = _VOLATILE.get(name, 0 if body == "" else UNKNOWN)
-            definitions.append(Definition(name.lower(), body, on_write))
+            definitions.append(Definition(sys.intern(name.lower()), body, on_write))
         self.define(definitions)
 
     def _readings(self, text: str) -> Iterator[list[str]]:

@@ -10,12 +10,11 @@ from psycopg import AsyncConnection
 from psycopg.rows import TupleRow
 
 from shardpool import AsyncPool
-from shardpool.adapters import drain
+from shardpool.adapters import await_steps, drain
 from shardpool.integrations.psycopg_pool._base import BasePool
 from shardpool.integrations.psycopg_pool._lender import ping
 from shardpool.integrations.psycopg_pool._loan import Loan
 from shardpool.integrations.psycopg_pool._managers import AsyncConnections
-from shardpool.integrations.psycopg_pool._steps import run_async
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -38,7 +37,7 @@ class AsyncConnectionPool(BasePool[C]):
     _pool: AsyncPool[C]
     _pool_type, _manager_type = AsyncPool, AsyncConnections
     _usual_connection_class = AsyncConnection
-    _run = staticmethod(run_async)
+    _run = staticmethod(await_steps)
 
     @property
     def shardpool(self) -> AsyncPool[C]:
@@ -47,15 +46,15 @@ class AsyncConnectionPool(BasePool[C]):
 
     async def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start opening `min_size` connections, and optionally `wait`. Raises once closed."""
-        await run_async(self._open(wait, timeout))
+        await await_steps(self._open(wait, timeout))
 
     async def wait(self, timeout: float = 30.0) -> None:
         """Wait until `min_size` connections are open. At the timeout, close the pool and raise."""
-        await run_async(self._wait(timeout))
+        await await_steps(self._wait(timeout))
 
     async def close(self, timeout: float = 5.0) -> None:
         """Close the idle connections now, and the others as they return."""
-        await run_async(self._close(timeout))
+        await await_steps(self._close(timeout))
 
     async def __aenter__(self) -> Self:
         await self.open()
@@ -72,30 +71,30 @@ class AsyncConnectionPool(BasePool[C]):
         try:
             yield conn
         except BaseException as error:
-            await run_async(self._end_block(conn, loan, started, error))
+            await await_steps(self._end_block(conn, loan, started, error))
             raise
-        await run_async(self._end_block(conn, loan, started, None))
+        await await_steps(self._end_block(conn, loan, started, None))
 
     async def getconn(self, timeout: float | None = None) -> C:
         """Lend a connection until `putconn`, or its own `close()`."""
-        return await run_async(self._getconn(timeout))  # type: ignore[no-any-return]
+        return await await_steps(self._getconn(timeout))  # type: ignore[no-any-return]
 
     async def putconn(self, conn: C) -> None:
         """Take back a connection from `getconn`, rolling back any transaction."""
-        await run_async(self._putconn(conn))
+        await await_steps(self._putconn(conn))
 
     async def resize(self, min_size: int, max_size: int | None = None) -> None:
         """Change the sizes. The cap is `min_size` unless `max_size` is given."""
-        await run_async(self._resize(min_size, max_size))
+        await await_steps(self._resize(min_size, max_size))
 
     async def check(self) -> None:
         """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        await run_async(self._check_idle(self.min_size))
+        await await_steps(self._check_idle(self.min_size))
 
     @staticmethod
     async def check_connection(conn: AsyncConnection[Any]) -> None:
         """Raise unless an idle connection answers an empty query."""
-        await run_async(ping(conn))
+        await await_steps(ping(conn))
 
     async def drain(self) -> None:
         """Replace the idle connections now, and the others as they return."""
@@ -103,7 +102,7 @@ class AsyncConnectionPool(BasePool[C]):
 
     async def reconnect_failed(self) -> None:
         """Called each time that dials have failed for `reconnect_timeout`."""
-        await run_async(self._call_reconnect_failed())
+        await await_steps(self._call_reconnect_failed())
 
     @staticmethod
     def _sleep(seconds: float) -> Awaitable[None]:
@@ -111,7 +110,7 @@ class AsyncConnectionPool(BasePool[C]):
 
     def _start_filling(self) -> None:
         with suppress(RuntimeError):  # No loop is running, so the first caller's will fill it.
-            _spawn(lambda: run_async(self._fill()))
+            _spawn(lambda: await_steps(self._fill()))
 
     def _report_outage(self) -> None:
         _spawn(self.reconnect_failed)

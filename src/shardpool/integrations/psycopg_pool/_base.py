@@ -8,14 +8,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import shardpool
 from shardpool import AsyncPool
-from shardpool.adapters import callback, flag
+from shardpool.adapters import Steps, callback, flag
 from shardpool.integrations._pool_options import within_limits
 from shardpool.integrations.psycopg_pool import _options
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout
 from shardpool.integrations.psycopg_pool._lender import Lender
 from shardpool.integrations.psycopg_pool._managers import Dials
-from shardpool.integrations.psycopg_pool._steps import Steps
 
 C = TypeVar("C")
 

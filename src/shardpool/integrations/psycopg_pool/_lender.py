@@ -10,13 +10,12 @@ import psycopg
 
 import shardpool
 from shardpool import AsyncPool, Pool
-from shardpool.adapters import acquire, retryable
+from shardpool.adapters import Steps, acquire, retryable
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout, TooManyRequests
 from shardpool.integrations.psycopg_pool._loan import Loan
 from shardpool.integrations.psycopg_pool._managers import AsyncConnections, Connections, Dials
 from shardpool.integrations.psycopg_pool._stats import Stats
-from shardpool.integrations.psycopg_pool._steps import Steps
 
 
 class Lender(ABC):
@@ -118,7 +117,7 @@ class Lender(ABC):
     def _putconn(self, conn: Any) -> Steps[None]:
         if (loan := Loan.of(conn)) and loan.lender is self:
             yield loan.release()
-        elif loan or not conn.closed:  # Closing it has already ended its loan.
+        elif loan or not hasattr(conn, "_was_closed"):  # Closing it has already ended its loan.
             cause = f"it comes from pool {loan.lender.name!r}" if loan else "it is not on loan"
             raise ValueError(f"can't return connection to pool {self.name!r}: {cause}")
 
@@ -132,6 +131,8 @@ class Lender(ABC):
                     f"can't commit: the connection was returned to pool {self.name!r} inside its "
                     "`connection()` block, which returns it by itself"
                 )
+            if error is None and loan and loan.unsaved:
+                raise shardpool.PoolError("not committed: the connection was closed in its block")
             if error is None and (loan is None or loan.active):
                 yield self._manager.commit(conn)
         except Exception as failure:

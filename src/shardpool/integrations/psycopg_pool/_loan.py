@@ -6,8 +6,8 @@ So each connection has its own, and any thread can return it.
 from typing import TYPE_CHECKING, Any
 
 from shardpool import AsyncLease, Lease
-from shardpool.adapters import PerProcess, report_error
-from shardpool.integrations.psycopg_pool._steps import Steps
+from shardpool.adapters import PerProcess, Steps, report_error
+from shardpool.managers.psycopg import session_of
 
 if TYPE_CHECKING:
     from shardpool.integrations.psycopg_pool._lender import Lender
@@ -22,12 +22,13 @@ class Loan:
     What `release` and `discard` return is a step, which the `async` pool awaits.
     """
 
-    __slots__ = ("conn", "lender", "returned", "_process", "_open", "_managers_mark")
+    __slots__ = ("conn", "lender", "returned", "unsaved", "_process", "_open", "_managers_mark")
 
     def __init__(self, lease: Lease[Any] | AsyncLease[Any], lender: "Lender") -> None:
         self.conn = conn = lease.conn
         self.lender = lender
         self.returned = False  # Set by whoever ends the loan with `release`.
+        self.unsaved = False  # Set if the borrower closes it with writes that it has not committed.
         self._process = _this_process()
         self._open = [lease]  # Whoever pops it ends it. The list's own lock guards that step.
         # Subclasses of `Connection` expect their pool in `_pool`, where the manager has its record.
@@ -78,10 +79,12 @@ class Loan:
         if self.lender.close_returns:
             yield self.lender.putconn(self.conn)
             return
+        self.unsaved = session_of(self.conn).unsaved
         try:
             yield type(self.conn).close(self.conn)  # A subclass may call `putconn` instead.
         finally:
             yield self.discard("returns_bad")
+            self.conn._was_closed = True  # So a `putconn` that follows is no mistake.
 
     def _end(self) -> Lease[Any] | AsyncLease[Any] | None:
         if self._process is not _this_process():

@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakMethod
 
-from psycopg import OperationalError
-
 from shardpool import FastPath, Meta
 from shardpool.adapters import PerProcess
 from shardpool.integrations.psycopg_pool._stats import Stats
@@ -71,7 +69,7 @@ class Dials:
 
 
 class _Rules:
-    """What both managers add. They close a connection unmarked, or a subclass might return it."""
+    """What both managers add."""
 
     suspect_before = -math.inf  # Replaced whole by any thread, and a later time is never wrong.
 
@@ -82,8 +80,6 @@ class _Rules:
 
     def _inspect(self, conn: Any, meta: Meta) -> Meta:
         """Ask for a ping of any connection that has been idle since before `suspect_before`."""
-        if conn.closed:
-            raise OperationalError("the connection was closed after its return")
         if time.monotonic() - meta.idle_for <= self.suspect_before:
             return meta._replace(idle_for=math.inf)
         return meta
@@ -100,10 +96,6 @@ class Connections(_Rules, Psycopg[Any]):
     def fast_path(self, conn: Any) -> FastPath:
         return super().fast_path(conn)._replace(ping_after=0)  # Every checkout needs `_inspect`.
 
-    def disconnect(self, conn: Any) -> None:
-        self.disown(conn)
-        conn.close()
-
 
 class AsyncConnections(_Rules, AsyncPsycopg[Any]):
     async def connect(self) -> Any:
@@ -115,7 +107,3 @@ class AsyncConnections(_Rules, AsyncPsycopg[Any]):
 
     def fast_path(self, conn: Any) -> FastPath:
         return super().fast_path(conn)._replace(ping_after=0)
-
-    async def disconnect(self, conn: Any) -> None:
-        self.disown(conn)
-        await conn.close()

@@ -41,7 +41,7 @@ def manager_options(connection_class: object, ours: dict[str, Any]) -> dict[str,
     return {
         "connection_class": connection_class,
         "ping_after": from_text("ping_after", ours.get("ping_after", 1.0)),
-        "clean_session": ours.get("clean_session", False),
+        "clean_session": ours.get("clean_session"),
     }
 
 

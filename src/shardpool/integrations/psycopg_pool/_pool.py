@@ -10,12 +10,11 @@ from psycopg import Connection
 from psycopg.rows import TupleRow
 
 from shardpool import Pool
-from shardpool.adapters import drain
+from shardpool.adapters import drain, run_steps
 from shardpool.integrations.psycopg_pool._base import BasePool
 from shardpool.integrations.psycopg_pool._lender import ping
 from shardpool.integrations.psycopg_pool._loan import Loan
 from shardpool.integrations.psycopg_pool._managers import Connections
-from shardpool.integrations.psycopg_pool._steps import run
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -30,7 +29,7 @@ class ConnectionPool(BasePool[C]):
 
     _pool: Pool[C]
     _pool_type, _manager_type, _usual_connection_class = Pool, Connections, Connection
-    _run = staticmethod(run)
+    _run = staticmethod(run_steps)
 
     @property
     def shardpool(self) -> Pool[C]:
@@ -39,15 +38,15 @@ class ConnectionPool(BasePool[C]):
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start opening `min_size` connections, and optionally `wait`. Raises once closed."""
-        run(self._open(wait, timeout))
+        run_steps(self._open(wait, timeout))
 
     def wait(self, timeout: float = 30.0) -> None:
         """Wait until `min_size` connections are open. At the timeout, close the pool and raise."""
-        run(self._wait(timeout))
+        run_steps(self._wait(timeout))
 
     def close(self, timeout: float = 5.0) -> None:
         """Close the idle connections now, and the others as they return."""
-        run(self._close(timeout))
+        run_steps(self._close(timeout))
 
     def __enter__(self) -> Self:
         self.open()
@@ -64,30 +63,30 @@ class ConnectionPool(BasePool[C]):
         try:
             yield conn
         except BaseException as error:
-            run(self._end_block(conn, loan, started, error))
+            run_steps(self._end_block(conn, loan, started, error))
             raise
-        run(self._end_block(conn, loan, started, None))
+        run_steps(self._end_block(conn, loan, started, None))
 
     def getconn(self, timeout: float | None = None) -> C:
         """Lend a connection until `putconn`, or its own `close()`."""
-        return run(self._getconn(timeout))  # type: ignore[no-any-return]
+        return run_steps(self._getconn(timeout))  # type: ignore[no-any-return]
 
     def putconn(self, conn: C) -> None:
         """Take back a connection from `getconn`, rolling back any transaction."""
-        run(self._putconn(conn))
+        run_steps(self._putconn(conn))
 
     def resize(self, min_size: int, max_size: int | None = None) -> None:
         """Change the sizes. The cap is `min_size` unless `max_size` is given."""
-        run(self._resize(min_size, max_size))
+        run_steps(self._resize(min_size, max_size))
 
     def check(self) -> None:
         """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        run(self._check_idle(self.min_size))
+        run_steps(self._check_idle(self.min_size))
 
     @staticmethod
     def check_connection(conn: Connection[Any]) -> None:
         """Raise unless an idle connection answers an empty query."""
-        run(ping(conn))
+        run_steps(ping(conn))
 
     def drain(self) -> None:
         """Replace the idle connections now, and the others as they return."""
@@ -95,14 +94,14 @@ class ConnectionPool(BasePool[C]):
 
     def reconnect_failed(self) -> None:
         """Called each time that dials have failed for `reconnect_timeout`."""
-        run(self._call_reconnect_failed())
+        run_steps(self._call_reconnect_failed())
 
     @staticmethod
     def _sleep(seconds: float) -> None:
         time.sleep(seconds)
 
     def _start_filling(self) -> None:
-        run(self._fill())
+        run_steps(self._fill())
 
     def _report_outage(self) -> None:
         name = f"shardpool-{self.name}-reconnect_failed"

@@ -1,16 +1,23 @@
-"""What state a psycopg connection is in. Nothing here waits, so both managers can call it."""
+"""What state a psycopg connection is in, and how it ends. Both managers call these."""
 
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from psycopg import AsyncConnection, Connection, OperationalError, ProgrammingError
+from psycopg import AsyncConnection, Connection, Error, OperationalError, ProgrammingError
 from psycopg.errors import Diagnostic, error_from_result
 from psycopg.pq import ExecStatus, TransactionStatus
+
+from shardpool.adapters import Steps
+from shardpool.managers.psycopg._connection import disown, pgconn_of
 
 _AnyConnection = Connection[Any] | AsyncConnection[Any]
 
 _BETWEEN_COMMANDS = TransactionStatus.IDLE, TransactionStatus.INTRANS, TransactionStatus.INERROR
 _MOST_READS = 64  # For one checkout, which a flood of notifications must not hold up.
+_CANCEL_TIMEOUT = 2.0
+_PAUSES = [0.01] * 20  # for a thread to leave the connection, once its query is cancelled
 
 
 def read_notifications(conn: Any) -> bool:
@@ -26,8 +33,8 @@ def read_notifications(conn: Any) -> bool:
     conn.add_notice_handler(note)
     try:
         for _ in range(_MOST_READS):
-            conn.pgconn.consume_input()
-            if not conn._pool.readable(0):
+            pgconn_of(conn).consume_input()
+            if not conn._tracker.readable(0):
                 break
         notified = deliver_notifications(conn)
     finally:
@@ -39,7 +46,7 @@ def read_notifications(conn: Any) -> bool:
 
 def deliver_notifications(conn: _AnyConnection) -> bool:
     """Pass what libpq has queued to psycopg's handlers or backlog. Say whether there was any."""
-    pgconn, notified = conn.pgconn, False
+    pgconn, notified = pgconn_of(conn), False
     while notification := pgconn.notifies():
         notified = True
         if pgconn.notify_handler:
@@ -52,7 +59,7 @@ def ping(conn: _AnyConnection) -> Iterator[None]:
 
     `conn.execute` has no deadline, and when cancelled it dials the server to say so.
     """
-    pgconn = conn.pgconn
+    pgconn = pgconn_of(conn)
     pgconn.send_query(b"")
     while True:
         while pgconn.is_busy():
@@ -68,7 +75,7 @@ def ping(conn: _AnyConnection) -> Iterator[None]:
 def at_rest(conn: _AnyConnection) -> bool:
     """Say whether the connection is open, with no command, stream or pipeline under way."""
     return (
-        conn.pgconn.transaction_status in _BETWEEN_COMMANDS
+        pgconn_of(conn).transaction_status in _BETWEEN_COMMANDS
         and not conn.lock.locked()
         and not conn._pipeline
     )
@@ -85,15 +92,39 @@ def require_at_rest(conn: _AnyConnection) -> None:
         )
 
 
-def needs_commit(conn: _AnyConnection) -> bool:
-    """As with psycopg's own `with`, a connection that was closed inside the block is no error."""
-    if conn.closed:
+def needs_commit(conn: Any) -> bool:
+    """Raises if the block has lost writes, or is still at work."""
+    tracker, pgconn = conn._tracker, pgconn_of(conn)
+    status = pgconn.transaction_status
+    if not (conn.lock.locked() or status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)):
+        tracker.note_unseen_loss(pgconn)
+    tracker.session.require_nothing_lost()
+    if conn.closed or not (status or conn.lock.locked()):
         return False
     require_at_rest(conn)
     # A failed transaction can only roll back. `reset` does that, and first reads why it failed.
-    return can_commit(conn) or bool(conn._num_transactions or conn._tpc)
+    return status != TransactionStatus.INERROR or bool(conn._num_transactions or conn._tpc)
 
 
-def can_commit(conn: _AnyConnection) -> bool:
-    """False where a commit would save nothing, and yet raise nothing."""
-    return not conn.closed and conn.pgconn.transaction_status != TransactionStatus.INERROR
+def cancel(conn: Any) -> Steps[None]:
+    if not conn.closed and pgconn_of(conn).transaction_status == TransactionStatus.ACTIVE:
+        yield conn.cancel_safe(timeout=_CANCEL_TIMEOUT)
+
+
+def close(conn: Any, sleep: Callable[[float], object]) -> Steps[None]:
+    """libpq frees a connection as it closes it, which would crash a thread that is still using it.
+
+    So one that stays busy is only cut off, and is freed with the last reference to it.
+    """
+    if conn.lock.locked():
+        with suppress(Error):
+            yield from cancel(conn)
+        for pause in _PAUSES:
+            if conn.lock.locked():
+                yield sleep(pause)
+    if not conn.lock.locked():
+        disown(conn)
+        yield conn.close()
+        return
+    with suppress(Error, OSError), socket.socket(fileno=socket.dup(conn.fileno())) as duplicate:
+        duplicate.shutdown(socket.SHUT_RDWR)

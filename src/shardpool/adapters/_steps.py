@@ -1,7 +1,7 @@
-"""Work that is written once for both pools.
+"""Work that is written once for blocking and for `async` code.
 
-A generator makes each call that may wait, yields the result, and gets back its value. In the
-blocking pool the call has then been made. In the `async` one, the result is awaited first.
+A generator makes each call that may wait, yields the result, and gets back its value. Under
+`run_steps` the call has then been made. Under `await_steps`, the result is awaited first.
 """
 
 from collections.abc import Generator
@@ -13,7 +13,8 @@ T = TypeVar("T")
 Steps = Generator[Any, Any, T]
 
 
-def run(steps: Steps[T]) -> T:
+def run_steps(steps: Steps[T]) -> T:
+    """Run steps that block, and give their result."""
     result = None
     try:
         while True:
@@ -22,7 +23,8 @@ def run(steps: Steps[T]) -> T:
         return stop.value  # type: ignore[no-any-return]
 
 
-async def run_async(steps: Steps[T]) -> T:
+async def await_steps(steps: Steps[T]) -> T:
+    """Run steps, awaiting each that can be awaited, and give their result."""
     try:
         step = next(steps)
         while True:

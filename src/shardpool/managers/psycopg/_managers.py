@@ -1,34 +1,34 @@
-"""Managers for psycopg 3.
-
-A connection is handed out alive, outside any transaction, and with the settings that it had when it
-was opened. While nothing is amiss, a checkout and a return together make one system call and send
-nothing. No check of ours waits beyond the acquire's deadline.
-"""
+"""The hooks of `Psycopg` and `AsyncPsycopg`."""
 
 import asyncio
-import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from psycopg import AsyncConnection, Connection, ProgrammingError
 
 from shardpool import AsyncManager, FastPath, Manager, Meta, adapters
-from shardpool.adapters import Duration, callback, ping_threshold, ping_timeout
+from shardpool.adapters import (
+    Duration,
+    Steps,
+    await_steps,
+    callback,
+    ping_threshold,
+    ping_timeout,
+    run_steps,
+)
 from shardpool.managers._conninfo import dialing, require_text
-from shardpool.managers._psycopg_conninfo import parse
-from shardpool.managers._psycopg_rules import (
+from shardpool.managers.psycopg._connection import disown, renew
+from shardpool.managers.psycopg._conninfo import parse
+from shardpool.managers.psycopg._liveness import (
     at_rest,
-    can_commit,
+    cancel,
+    close,
     needs_commit,
     ping,
     read_notifications,
 )
-from shardpool.managers._psycopg_session import Sessions, disown
-from shardpool.managers._steps import run, run_async
-
-__all__ = ["Psycopg", "AsyncPsycopg"]
+from shardpool.managers.psycopg._sessions import Sessions
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -39,7 +39,63 @@ else:
     _C, _A = TypeVar("_C"), TypeVar("_A")
 
 
-class Psycopg(Manager[_C]):
+class _Common:
+    """What does not depend on whether the driver blocks."""
+
+    _conninfo: Callable[[], Any]
+    _kwargs: Callable[[], Any]
+    _connect_kwargs: dict[str, Any]
+    _connection_class: type[Any]
+    _sessions: Sessions
+    _ping_after: float
+
+    def adopt(self, conn: Any) -> Steps[None]:
+        """For an adapter that dials by itself: do all that `connect` does after the dial."""
+        try:
+            yield from self._sessions.set_up(conn)
+        except BaseException:
+            disown(conn)
+            conn.pgconn.finish()  # `close` could not be awaited in a task that is ending.
+            raise
+
+    def settle(self, conn: Any) -> Steps[None]:
+        """For an adapter that configures by itself: have returns restore the present state."""
+        return self._sessions.settle(conn)
+
+    def _connect(self) -> Steps[Any]:
+        conninfo = yield self._conninfo()
+        keywords = {**self._connect_kwargs, **(yield self._kwargs())}
+        with dialing("conninfo", conninfo, keywords, parse, ProgrammingError) as conninfo:
+            timeout = adapters.libpq_timeout(conninfo, keywords)
+            conn = yield self._connection_class.connect(conninfo, **(keywords | timeout))
+        yield from self.adopt(conn)
+        return conn
+
+    def retryable(self, error: Exception) -> bool:
+        return adapters.retryable(error)
+
+    def fast_path(self, conn: Any) -> FastPath:
+        return self._sessions.fast_path(conn, self._ping_after)
+
+    renew = staticmethod(renew)
+
+    def begin(self, conn: Any) -> None:
+        conn._tracker.owes_begin = True
+
+    def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
+        return self._sessions.outdated(conn, error)
+
+    def survives(self, conn: Any, error: Exception) -> bool:
+        return at_rest(conn)
+
+    def socket_of(self, conn: Any) -> int | None:
+        return adapters.socket_of(conn)
+
+    def disown(self, conn: Any) -> None:
+        disown(conn)
+
+
+class Psycopg(_Common, Manager[_C]):
     """Pools `psycopg.Connection`s. A `with` block commits on a clean exit, and else rolls back.
 
     Args:
@@ -49,7 +105,9 @@ class Psycopg(Manager[_C]):
         reset: Called at each return, after the rollback. What it does is committed, and if it
             raises the connection is closed.
         check: Called before a connection is lent again. If it raises, the caller gets another.
-        clean_session: At each return, discard the session's state and run `configure` again.
+        clean_session: When to discard the session's state and run `configure` again: by default
+            after a borrower who may have changed it. True is at every return, and False never.
+        lazy_begin: Under READ COMMITTED, begin a transaction only at its first write or lock.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         connection_class: The class to open.
         kwargs: A function that returns more keywords for each connection, such as a password.
@@ -63,33 +121,27 @@ class Psycopg(Manager[_C]):
         configure: Callable[[_C], object] | None = None,
         reset: Callable[[_C], object] | None = None,
         check: Callable[[_C], object] | None = None,
-        clean_session: bool = False,
+        clean_session: bool | None = None,
+        lazy_begin: bool = False,
         ping_after: Duration | None = 1.0,
         connection_class: type[_C] = Connection,  # type: ignore[assignment]
         kwargs: Callable[[], Mapping[str, Any]] = dict,
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = callback("conninfo", _as_function(conninfo))
-        self._sessions = Sessions(configure, reset, check, clean_session, awaited=False)
+        self._sessions = Sessions(
+            configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=False
+        )
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._kwargs = callback("kwargs", kwargs)
         self._connect_kwargs = connect_kwargs
 
     def connect(self) -> _C:
-        conninfo, keywords = self._conninfo(), {**self._connect_kwargs, **self._kwargs()}
-        with _dialing(conninfo, keywords) as conninfo:
-            conn = self._connection_class.connect(conninfo, **_timed(conninfo, keywords))
-        try:
-            run(self._sessions.set_up(conn))
-        except BaseException:
-            disown(conn)
-            conn.close()
-            raise
-        return conn
+        return run_steps(self._connect())  # type: ignore[no-any-return]
 
     def recycle(self, conn: Any, meta: Meta) -> None:
-        readable = conn._pool.readable
+        readable = conn._tracker.readable
         if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
             deadline = time.monotonic() + ping_timeout(meta.time_left)
             for _ in ping(conn):
@@ -97,39 +149,24 @@ class Psycopg(Manager[_C]):
                 if left <= 0 or not readable(left * 1000):
                     raise TimeoutError("the server did not answer a ping in time")
         if self._sessions.always_checks:
-            run(self._sessions.check(conn))
+            run_steps(self._sessions.check(conn))
 
     def commit(self, conn: Any) -> None:
-        if conn.pgconn.transaction_status and needs_commit(conn):
+        if needs_commit(conn):
             conn.commit()
 
     def reset(self, conn: Any) -> None:
-        if self._sessions.always_resets or not conn._pool.is_clean(conn):
-            run(self._sessions.reset(conn))
+        if self._sessions.needs_reset(conn):
+            run_steps(self._sessions.reset(conn))
 
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
+    def cancel(self, conn: _C) -> None:
+        run_steps(cancel(conn))
 
-    def fast_path(self, conn: _C) -> FastPath:
-        return self._sessions.fast_path(conn, self._ping_after)
-
-    def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
-        return self._sessions.outdated(conn, error)
-
-    def survives(self, conn: _C, error: Exception) -> bool:
-        return at_rest(conn)
-
-    def can_commit(self, conn: _C) -> bool:
-        return can_commit(conn)
-
-    def socket_of(self, conn: _C) -> int | None:
-        return adapters.socket_of(conn)
-
-    def disown(self, conn: _C) -> None:
-        disown(conn)
+    def disconnect(self, conn: _C) -> None:
+        run_steps(close(conn, time.sleep))
 
 
-class AsyncPsycopg(AsyncManager[_A]):
+class AsyncPsycopg(_Common, AsyncManager[_A]):
     """Pools `psycopg.AsyncConnection`s, as `Psycopg` does. They can move between loops.
 
     `conninfo`, `kwargs`, `configure`, `reset` and `check` may be plain or `async` functions.
@@ -142,37 +179,27 @@ class AsyncPsycopg(AsyncManager[_A]):
         configure: Callable[[_A], object] | None = None,
         reset: Callable[[_A], object] | None = None,
         check: Callable[[_A], object] | None = None,
-        clean_session: bool = False,
+        clean_session: bool | None = None,
+        lazy_begin: bool = False,
         ping_after: Duration | None = 1.0,
         connection_class: type[_A] = AsyncConnection,  # type: ignore[assignment]
         kwargs: Callable[[], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] = dict,
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = _as_function(conninfo)
-        self._sessions = Sessions(configure, reset, check, clean_session, awaited=True)
+        self._sessions = Sessions(
+            configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=True
+        )
         self._ping_after = ping_threshold(ping_after)
         self._connection_class = connection_class
         self._kwargs = callback("kwargs", kwargs, awaited=True)
         self._connect_kwargs = connect_kwargs
 
     async def connect(self) -> _A:
-        if inspect.isawaitable(conninfo := self._conninfo()):
-            conninfo = await conninfo
-        if inspect.isawaitable(more := self._kwargs()):
-            more = await more
-        keywords = {**self._connect_kwargs, **more}
-        with _dialing(conninfo, keywords) as conninfo:
-            conn = await self._connection_class.connect(conninfo, **_timed(conninfo, keywords))
-        try:
-            await run_async(self._sessions.set_up(conn))
-        except BaseException:
-            disown(conn)
-            await conn.close()
-            raise
-        return conn
+        return await await_steps(self._connect())  # type: ignore[no-any-return]
 
     async def recycle(self, conn: Any, meta: Meta) -> None:
-        readable = conn._pool.readable
+        readable = conn._tracker.readable
         if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
             loop, descriptor, arrived = asyncio.get_running_loop(), conn.fileno(), asyncio.Event()
             async with asyncio.timeout(ping_timeout(meta.time_left)):
@@ -185,36 +212,21 @@ class AsyncPsycopg(AsyncManager[_A]):
                         loop.remove_reader(descriptor)
                     arrived.clear()
         if self._sessions.always_checks:
-            await run_async(self._sessions.check(conn))
+            await await_steps(self._sessions.check(conn))
 
     async def commit(self, conn: Any) -> None:
-        if conn.pgconn.transaction_status and needs_commit(conn):
+        if needs_commit(conn):
             await conn.commit()
 
     async def reset(self, conn: Any) -> None:
-        if self._sessions.always_resets or not conn._pool.is_clean(conn):
-            await run_async(self._sessions.reset(conn))
+        if self._sessions.needs_reset(conn):
+            await await_steps(self._sessions.reset(conn))
 
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
+    async def cancel(self, conn: _A) -> None:
+        await await_steps(cancel(conn))
 
-    def fast_path(self, conn: _A) -> FastPath:
-        return self._sessions.fast_path(conn, self._ping_after)
-
-    def outdated(self, conn: _A, error: Exception) -> adapters.Outdated:
-        return self._sessions.outdated(conn, error)
-
-    def survives(self, conn: _A, error: Exception) -> bool:
-        return at_rest(conn)
-
-    def can_commit(self, conn: _A) -> bool:
-        return can_commit(conn)
-
-    def socket_of(self, conn: _A) -> int | None:
-        return adapters.socket_of(conn)
-
-    def disown(self, conn: _A) -> None:
-        disown(conn)
+    async def disconnect(self, conn: _A) -> None:
+        await await_steps(close(conn, asyncio.sleep))
 
     def detach(self, conn: _A) -> _A:
         return conn
@@ -229,11 +241,3 @@ def _as_function(conninfo: str | Callable[[], Any]) -> Callable[[], Any]:
         return conninfo
     text = require_text("conninfo", conninfo)
     return lambda: text
-
-
-def _dialing(conninfo: object, keywords: dict[str, Any]) -> AbstractContextManager[str]:
-    return dialing("conninfo", conninfo, keywords, parse, ProgrammingError)
-
-
-def _timed(conninfo: str, keywords: dict[str, Any]) -> dict[str, Any]:
-    return keywords | adapters.libpq_timeout(conninfo, keywords)
