@@ -126,8 +126,9 @@ def test_another_loop_can_return_a_connection(db):
         pool = await side.opened()
         conn = await pool.getconn()
         await conn.execute("insert into items values (1)")
+        pid = conn.info.backend_pid
         await asyncio.to_thread(asyncio.run, pool.putconn(conn))
-        return await request(pool) == conn.info.backend_pid, db.items()
+        return await request(pool) == pid, db.items()
 
     assert Side("ours", "async", db).run(case) == (True, [])
 
@@ -212,10 +213,9 @@ def test_a_clean_return_skips_the_hooks_but_a_checkout_does_not(db, kind):
     async def case(side):
         pool = await side.opened()
         async with block(pool.connection()) as conn:
-            pass
-        assert has_fast_path(pool._manager)
-        fast_path = pool._manager.fast_path(conn)
-        return fast_path.ping_after, fast_path.is_clean(conn)
+            assert has_fast_path(pool._manager)
+            fast_path = pool._manager.fast_path(conn)
+            return fast_path.ping_after, fast_path.is_clean(conn)
 
     assert Side("ours", kind, db).run(case) == (0, True)
 

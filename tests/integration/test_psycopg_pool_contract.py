@@ -12,7 +12,7 @@ from shardpool.integrations import psycopg_pool as stand_in
 from tests.faults.scripts import block
 from tests.integration.cases import Cases
 from tests.integration.helpers import Database
-from tests.integration.psycopg_pools import done
+from tests.integration.psycopg_pools import done, libpq
 from tests.integration.servers import free_port, wait_until
 from tests.integration.stand_in import (
     Side,
@@ -142,7 +142,7 @@ async def putconn_rolls_back_and_works_once_from_anywhere(side):
     refusals.append(await raised(pool.putconn, conn))
     async with block(pool.connection()) as again:
         pass
-    return side.db.items(), refusals, again is conn
+    return side.db.items(), refusals, libpq(again) is libpq(conn)
 
 
 @gives((PoolTimeout, PoolTimeout, TooManyRequests, PoolClosed, 4))
@@ -232,9 +232,9 @@ async def close_can_return_the_connection(side):
         pool = await side.opened(**options)
         conn = await done(pool.getconn())
         await done(conn.close())
-        closed, same = conn.closed, await request(pool) == conn.info.backend_pid
+        closed, same = bool(libpq(conn).status), await request(pool) == libpq(conn).backend_pid
         await done(pool.close())
-        return closed, same, conn.closed
+        return closed, same, bool(libpq(conn).status)
 
     returning = type("Returning", (side.connection_class,), {"close": side.callback(close)})
     return [await use(close_returns=True), await use(connection_class=returning)]

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 from .catalog import Catalog, Definition
 from .effects import (
@@ -109,16 +109,24 @@ _VOLATILE = {
 # It takes no lock on a user's table, as `pg_get_viewdef` would, so a migration cannot hold it up.
 # Objects from 16384 on are the users'. Rows are names, their SQL, and whether only writes run it.
 _QUERY = r"""
-with uses(relation, function, on_write) as (
+with calls as (
+    select classid, objid, refobjid as function from pg_catalog.pg_depend
+        where refclassid = 'pg_catalog.pg_proc'::regclass and refobjid >= 16384
+), checks(type, function) as (
+    select casttarget, castfunc from pg_catalog.pg_cast where oid >= 16384
+    union select contypid, function from calls
+        join pg_catalog.pg_constraint c on (classid, objid) = (c.tableoid, c.oid)
+), uses(relation, function, on_write) as (
     select tgrelid, tgfoid, true from pg_catalog.pg_trigger where not tgisinternal
     union select ev_class, found[1]::oid, false from pg_catalog.pg_rewrite,
         regexp_matches(ev_action::text, ':(?:op)?funcid (\d+)', 'g') found where oid >= 16384
-    union select coalesce(adrelid, conrelid, polrelid), refobjid, polrelid is null
-        from pg_catalog.pg_depend
+    union select coalesce(adrelid, conrelid, polrelid), function, polrelid is null from calls
         left join pg_catalog.pg_attrdef a on (classid, objid) = (a.tableoid, a.oid)
         left join pg_catalog.pg_constraint c on (classid, objid) = (c.tableoid, c.oid)
         left join pg_catalog.pg_policy p on (classid, objid) = (p.tableoid, p.oid)
-        where refclassid = 'pg_catalog.pg_proc'::regclass and refobjid >= 16384
+    union select objid, function, true from checks join pg_catalog.pg_depend
+        on (refclassid, refobjid, classid)
+            = ('pg_catalog.pg_type'::regclass, type, 'pg_catalog.pg_class'::regclass)
 ), reaches(relation, other, on_write) as (
     select ev_class, refobjid, ev_type <> '1' from pg_catalog.pg_rewrite r
         join pg_catalog.pg_depend on (classid, objid) = (r.tableoid, r.oid)
@@ -141,9 +149,11 @@ with uses(relation, function, on_write) as (
         where relnamespace = pg_my_temp_schema()
     union select oprname, quote_ident(proname) || '()', false from pg_catalog.pg_operator o
         join pg_catalog.pg_proc p on p.oid = oprcode where o.oid >= 16384
-    union select typname, quote_ident(proname) || '()', false from pg_catalog.pg_cast c
-        join pg_catalog.pg_proc p on p.oid = castfunc
-        join pg_catalog.pg_type t on t.oid = casttarget where c.oid >= 16384
+    union select typname, quote_ident(proname) || '()', false from checks
+        join pg_catalog.pg_type t on t.oid = type join pg_catalog.pg_proc p on p.oid = function
+    union select caller.proname, quote_ident(p.proname) || '()', false from calls
+        join pg_catalog.pg_proc caller on (classid, objid) = (caller.tableoid, caller.oid)
+        join pg_catalog.pg_proc p on p.oid = function
 )
 select json_agg(json_build_array(name, body, on_write))::text from definitions
 """
@@ -195,7 +205,7 @@ class PostgreSQL(Catalog):
             return COMMITS if tokens[1:] == ["transaction", "'"] else LOCKS | CHANGES_SESSION
         if command in ("create", "alter", "do"):
             return UNKNOWN if _TEMPORARY & set(tokens[:4]) else UNKNOWN | CHANGES_SCHEMA
-        if any(b == "into" and a not in _WRITING for a, b in pairwise(tokens)):  # makes a table
+        if "into" in words and any(starmap(_makes_a_table, pairwise(tokens))):
             return UNKNOWN
         if command == "explain" and not words & {"create", "declare", "execute", "refresh"}:
             return _of_query(tokens, names)
@@ -218,6 +228,13 @@ class PostgreSQL(Catalog):
             elif word in ("lock", "open", "notify", "refresh"):
                 effects |= LOCKS | WRITES
         return effects
+
+
+def _makes_a_table(first: str, second: str) -> bool:
+    """Whether two words in a row belong to a SELECT INTO."""
+    if first == "into":
+        return second in _TEMPORARY or second in ("local", "global")
+    return second == "into" and first not in ("insert", "merge")
 
 
 def _of_set(after: list[str]) -> int:
@@ -265,7 +282,7 @@ def _is_call(tokens: list[str], at: int, closed: str) -> bool:
     end = at + 1  # The columns of a later query in a WITH are names alone, and AS ( follows.
     while tokens[end + 1 : end + 2] == [","] and tokens[end] != "(":
         end += 2
-    return tokens[end + 1 : end + 4] != [")", "as", "("]
+    return before != "," or tokens[end + 1 : end + 4] != [")", "as", "("]
 
 
 def _unquoted(token: str) -> str:
