@@ -28,6 +28,8 @@ RETRY = 0.02
 
 _Call = Callable[[], object]
 
+log = logging.getLogger("shardpool")
+
 
 class _Helpers:
     """As many threads as there are calls in flight, so that a hung one holds up no other."""
@@ -51,9 +53,8 @@ class _Helpers:
         claim = threads.unless_short(shared_claim)
         if claim is not None and self._retrying.acquire(blocking=False):
             # Not logged here, as this may be the shield, with the main thread inside a handler.
-            warn = logging.getLogger("shardpool").warning
             post(claim.loop, self._go_on_retrying, claim)
-            post(claim.loop, warn, "%s waits, as no thread can start", name)
+            post(claim.loop, log.warning, "%s waits, as no thread can start", name)
 
     def _go_on_retrying(self, claim: Claim) -> None:
         self._retrying.release()  # and then look, so that no call is left to nobody

@@ -13,10 +13,14 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
+from .threads import KNOWN_INTERPRETER
+
 T = TypeVar("T")
 
 # By name, weak references to the locks of the modules that are being imported.
-_module_locks: dict[str, weakref.ref[Any]] = getattr(_bootstrap, "_module_locks", {})
+_module_locks: dict[str, weakref.ref[Any]] = (
+    vars(_bootstrap)["_module_locks"] if KNOWN_INTERPRETER else {}
+)
 
 
 class _SharedLock:

@@ -20,8 +20,14 @@ from .._config import count
 from . import threads
 from .locked import locked
 from .loop_thread import LoopThread
+from .preload import preload
 from .process import OnCollect, in_forked_child, this_process
 from .shield import shielded
+
+if sys.platform != "win32":
+    import resource
+
+preload()
 
 LINGER = 0 if threads.in_subinterpreter else 3.0
 """Seconds for which a companion that nobody uses waits for a new thread."""
@@ -151,8 +157,6 @@ class _Registry:
 def _loops_within_descriptor_limit() -> int:
     if sys.platform == "win32":
         return sys.maxsize
-    import resource
-
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if soft < 0 else max(1, soft // _DESCRIPTORS_FOR_EACH)
 

@@ -18,10 +18,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .process import in_forked_child, this_process
+from .threads import KNOWN_INTERPRETER
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
 _FRAMES_ARE_FOLLOWED = (
-    sys.version_info >= (3, 14)
+    KNOWN_INTERPRETER
+    and sys.version_info >= (3, 14)
     and bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
     and hasattr(os, "fork")
 )
@@ -56,9 +59,9 @@ def safe_to_lose() -> Iterator[None]:
 
 @functools.cache  # to do it twice, in a race, is harmless
 def _install() -> None:
-    if sys.platform == "linux":
+    if KNOWN_INTERPRETER and sys.platform == "linux":
         with suppress(AttributeError):  # before 3.13, or in a C library that reuses no stack
-            register = getattr(ctypes.CDLL(None), "__register_atfork")
+            register = getattr(_C_LIBRARY, "__register_atfork")
             register(None, None, ctypes.pythonapi._PyParkingLot_AfterFork, None)
     if _FRAMES_ARE_FOLLOWED:
         gc.callbacks.append(_clear_lost_frames)

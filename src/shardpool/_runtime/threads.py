@@ -2,6 +2,7 @@
 
 import _thread
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType
@@ -10,6 +11,9 @@ from typing import TypeVar
 from .._errors import PoolError
 
 T = TypeVar("T")
+
+KNOWN_INTERPRETER = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
+"""Whether the tests have run on its internals. On any other, nothing touches them."""
 
 
 def _is_main_interpreter() -> bool:

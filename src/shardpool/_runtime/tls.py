@@ -5,6 +5,7 @@ it again for every read that must wait, on any socket (https://github.com/python
 A handshake empties the queue, so a thread that dials for itself recovers. Our callers do not dial.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from traceback import walk_tb
@@ -16,8 +17,7 @@ def recover_from_tls(error: object) -> None:
     Other errors must not reach OpenSSL, whose locks a forked child may have inherited shut.
     """
     if any(map(_raised_by_ssl, _chain(error))):
-        import ssl
-
+        ssl = sys.modules["ssl"]
         # Python has no call for this, but does it whenever it reports a bad certificate.
         with suppress(ssl.SSLError):
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="none")
