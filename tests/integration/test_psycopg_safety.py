@@ -150,13 +150,15 @@ def test_with_clean_session_off_the_session_is_left_alone(db):
 
 def test_lastval_is_never_an_earlier_borrowers(db, pool):
     db.query("create table numbered (id serial)")
-    for before in "select", INSERT, "select":
+    for before in INSERT, "select", INSERT:
         with pool.acquire() as conn:
             conn.execute("insert into numbered default values")
-            assert conn.execute("select lastval() = max(id) from numbered").fetchone() == (True,)
         with pytest.raises(errors.ObjectNotInPrerequisiteState), pool.acquire() as conn:
             conn.execute(before)
             conn.execute("select lastval()")
+    with pool.acquire() as conn:
+        conn.execute("insert into numbered default values")
+        assert conn.execute("select lastval()").fetchone() == (4,)
 
 
 # Nothing is lost in silence

@@ -18,7 +18,15 @@ from .effects import (
     WRITES,
 )
 
-__all__ = ["PostgreSQL"]
+__all__ = ["PostgreSQL", "FORGET_SEQUENCES", "FORGET_UNLESS_USED"]
+
+FORGET_SEQUENCES = "DISCARD SEQUENCES"
+"""Keeps `lastval()` and `currval()` from giving an earlier borrower's values."""
+
+FORGET_UNLESS_USED = """DO $$ BEGIN IF NOT EXISTS (
+    SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_class c ON c.oid = relation
+    WHERE pid = pg_backend_pid() AND relkind = 'S') THEN DISCARD SEQUENCES; END IF; END $$"""
+"""The same, unless the open transaction has used a sequence, which it would have locked."""
 
 
 def _words(text: str) -> frozenset[str]:

@@ -11,6 +11,7 @@ from psycopg.rows import TupleRow
 
 from shardpool import AsyncPool
 from shardpool.adapters import await_steps, drain
+from shardpool.integrations.psycopg_pool import _theirs
 from shardpool.integrations.psycopg_pool._base import BasePool
 from shardpool.integrations.psycopg_pool._lender import ping
 from shardpool.integrations.psycopg_pool._loan import Loan
@@ -28,7 +29,7 @@ else:
 _tasks: set[asyncio.Task[None]] = set()  # Loops hold theirs weakly. Its own lock guards each step.
 
 
-class AsyncConnectionPool(BasePool[C]):
+class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
     """An `AsyncPool` with the interface of `psycopg_pool.AsyncConnectionPool`.
 
     One pool serves any number of event loops. Its callbacks may be plain or `async` functions.

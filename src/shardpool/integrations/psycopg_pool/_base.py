@@ -12,9 +12,9 @@ from shardpool.adapters import Steps, callback, flag
 from shardpool.integrations._pool_options import within_limits
 from shardpool.integrations.psycopg_pool import _options
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
-from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout
 from shardpool.integrations.psycopg_pool._lender import Lender
 from shardpool.integrations.psycopg_pool._managers import Dials
+from shardpool.integrations.psycopg_pool._theirs import PoolClosed, PoolTimeout
 
 C = TypeVar("C")
 
@@ -172,6 +172,14 @@ class BasePool(Lender, Generic[C]):
         name = repr(self.name) if hasattr(self, "_pool") else "not initialized"
         return f"<shardpool's {type(self).__name__} {name}>"
 
+    # Libraries such as procrastinate call these two, to open a connection beside the pool.
+
+    def _resolve_conninfo(self) -> Any:
+        return self._run(_result_of(self._dials.next_conninfo))
+
+    def _resolve_kwargs(self) -> Any:
+        return self._run(_result_of(self._dials.next_kwargs))
+
     def _read_stats(self, *, pop: bool) -> dict[str, int]:
         sizes = {"pool_min": self.min_size, "pool_max": self.max_size or 0}
         return sizes | self._stats().read(self._pool.metrics(), pop=pop)
@@ -201,7 +209,7 @@ class BasePool(Lender, Generic[C]):
         deadline = Deadline(timeout)
         for pause in pauses():
             try:
-                yield self._pool.wait(deadline.left)
+                yield from self._await_connections(deadline.left)
                 return
             except shardpool.PoolClosed:
                 raise self._not_open() from None
@@ -211,6 +219,9 @@ class BasePool(Lender, Generic[C]):
                     yield from self._close(0)
                     message = f"pool initialization incomplete after {timeout} sec"
                     raise PoolTimeout(message) from error
+
+    def _await_connections(self, timeout: float) -> Steps[None]:
+        yield self._pool.wait(timeout)
 
     def _resize(self, min_size: int, max_size: int | None) -> Steps[None]:
         min_size, max_size = _options.sizes(min_size, max_size)
@@ -229,3 +240,7 @@ class BasePool(Lender, Generic[C]):
     def _call_reconnect_failed(self) -> Steps[None]:
         if self._reconnect_failed is not None and not self.closed:
             yield self._reconnect_failed(self)
+
+
+def _result_of(function: Callable[[], Any]) -> Steps[Any]:
+    return (yield function())

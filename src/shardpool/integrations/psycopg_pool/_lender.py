@@ -12,10 +12,10 @@ import shardpool
 from shardpool import AsyncPool, Pool
 from shardpool.adapters import Steps, acquire, retryable
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
-from shardpool.integrations.psycopg_pool._errors import PoolClosed, PoolTimeout, TooManyRequests
 from shardpool.integrations.psycopg_pool._loan import Loan
 from shardpool.integrations.psycopg_pool._managers import AsyncConnections, Connections, Dials
 from shardpool.integrations.psycopg_pool._stats import Stats
+from shardpool.integrations.psycopg_pool._theirs import PoolClosed, PoolTimeout, TooManyRequests
 
 
 class Lender(ABC):
@@ -116,10 +116,13 @@ class Lender(ABC):
 
     def _putconn(self, conn: Any) -> Steps[None]:
         if (loan := Loan.of(conn)) and loan.lender is self:
-            yield loan.release()
+            yield self._take_back(loan)
         elif loan or not hasattr(conn, "_was_closed"):  # Closing it has already ended its loan.
             cause = f"it comes from pool {loan.lender.name!r}" if loan else "it is not on loan"
             raise ValueError(f"can't return connection to pool {self.name!r}: {cause}")
+
+    def _take_back(self, loan: Loan) -> object:
+        return loan.release()
 
     def _end_block(
         self, conn: Any, loan: Loan | None, started: float, error: BaseException | None

@@ -51,12 +51,12 @@ class Loan:
         for lease in self._open.copy():
             report_error(lease, error)
 
-    def release(self) -> object:
-        """Return the connection to the pool."""
+    def release(self, *, keep: bool = True) -> object:
+        """Return the connection to the pool, which is to `keep` it or to close it."""
         if (lease := self._end()) is None:
             return None
         self.returned = True
-        return lease.release()
+        return lease.release() if keep else lease.discard()
 
     def discard(self, counter: str) -> object:
         """Have the pool close the connection, and count that in its statistics."""

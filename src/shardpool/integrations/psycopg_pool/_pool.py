@@ -11,6 +11,7 @@ from psycopg.rows import TupleRow
 
 from shardpool import Pool
 from shardpool.adapters import drain, run_steps
+from shardpool.integrations.psycopg_pool import _theirs
 from shardpool.integrations.psycopg_pool._base import BasePool
 from shardpool.integrations.psycopg_pool._lender import ping
 from shardpool.integrations.psycopg_pool._loan import Loan
@@ -24,7 +25,7 @@ else:
     C = TypeVar("C")
 
 
-class ConnectionPool(BasePool[C]):
+class ConnectionPool(BasePool[C], _theirs.ConnectionPool):
     """A `Pool` with the interface of `psycopg_pool.ConnectionPool`. Safe from any thread."""
 
     _pool: Pool[C]

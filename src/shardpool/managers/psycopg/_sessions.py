@@ -33,8 +33,7 @@ class Sessions(SessionRules):
         self._catalog = PerProcess(PostgreSQL)
 
     def set_up(self, conn: Any) -> Steps[None]:
-        isolates = self._clean is not False
-        baseline = Baseline(self._catalog(), lazy_begin=self._lazy_begin, isolates=isolates)
+        baseline = Baseline(self._catalog(), lazy_begin=self._lazy_begin)
         baseline.readable, baseline.as_dialed = watch(conn.fileno()), Settings(conn, whole=True)
         track(conn, baseline)
         yield from self._run_configure(conn)

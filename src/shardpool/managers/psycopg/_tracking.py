@@ -12,7 +12,7 @@ from psycopg.pq import TransactionStatus
 
 from shardpool import PoolError
 from shardpool.adapters.sql import COMMITS, LOCKS, RECALLS, ROLLS_BACK, UNKNOWN, WRITES, Session
-from shardpool.adapters.sql.postgresql import PostgreSQL
+from shardpool.adapters.sql.postgresql import FORGET_SEQUENCES, FORGET_UNLESS_USED, PostgreSQL
 
 Operation = Generator[Any, Any, Any]
 
@@ -60,19 +60,18 @@ class Tracker:
     current: Callable[[], Any]
     """Gives the object that stands for the connection now."""
 
-    def __init__(self, catalog: PostgreSQL, *, lazy_begin: bool, isolates: bool) -> None:
+    def __init__(self, catalog: PostgreSQL, *, lazy_begin: bool) -> None:
         self.session = Session(catalog, NotCommitted)
         self.catalog = catalog
         self.lazy_begin = lazy_begin
         self.default_is_read_committed = False
         self.held_cursors: set[str] = set()  # those `WITH HOLD`, which outlast their transaction
-        self._isolates = isolates
         self._has_sequences = False  # whether `lastval()` could give an earlier borrower's value
         self.owes_begin = False  # The borrower counts as in a transaction that has not been begun.
         self._unanswered = 0  # the effects of a statement whose result is yet to come
 
     def forget_borrower(self) -> None:
-        self._has_sequences |= self._isolates and bool(self.session.effects & WRITES)
+        self._has_sequences |= bool(self.session.effects & WRITES)
         self.owes_begin, self._unanswered = False, 0
         self.session.clear()
 
@@ -134,7 +133,7 @@ class Tracker:
         return UNKNOWN
 
     def _prepare(self, conn: Any, pgconn: Any, operation: Any, effects: int) -> Operation:
-        has_written = self.session.effects & WRITES
+        has_committed = self.session.effects & WRITES and not self.session.unsaved
         if effects & COMMITS:
             self.note_unseen_loss(pgconn)
         try:
@@ -152,8 +151,9 @@ class Tracker:
         # Only a program that asks for `lastval()` pays for it, before its first use of a sequence.
         if self._has_sequences and self.catalog.recalls and effects & (WRITES | RECALLS):
             self._has_sequences = False
-            if not has_written and pgconn.transaction_status not in DOOMED:
-                yield from conn._exec_command(b"DISCARD SEQUENCES")
+            if pgconn.transaction_status not in DOOMED and not has_committed:
+                unsure = self.session.unsaved
+                yield from conn._exec_command(FORGET_UNLESS_USED if unsure else FORGET_SEQUENCES)
 
     def _needs_no_begin(self, fields: dict[str, Any]) -> bool:
         if fields["_autocommit"] or fields["_pipeline"] or fields["pgconn"].transaction_status:
