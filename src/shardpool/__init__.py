@@ -8,6 +8,7 @@ from ._events import Event
 from ._manager import AsyncManager, FastPath, Manager, Meta
 from ._metrics import Metrics
 from ._ops.diagnosis import Finding
+from ._ops.holders import Holder
 from ._ops.sizing import Sizing, sizing
 from ._pools.async_pool import AsyncLease, AsyncPool
 from ._pools.keyed import AsyncKeyedPool, KeyedPool
@@ -40,6 +41,7 @@ __all__ = [
     "Event",
     "ThreadPoolMetrics",
     "Finding",
+    "Holder",
     "Sizing",
     "Operation",
     "PoolError",

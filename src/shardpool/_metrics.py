@@ -5,7 +5,7 @@ from math import inf
 from operator import sub
 from typing import ClassVar, Literal
 
-GAUGES = ("live", "idle", "parked", "waiting", "pending", "backend")
+GAUGES = ("live", "idle", "parked", "waiting", "pending", "backend", "oldest_lease_seconds")
 
 BackendState = Literal["healthy", "failing", "full"]
 
@@ -14,7 +14,7 @@ BackendState = Literal["healthy", "failing", "full"]
 class Metrics:
     """Process-wide figures of one pool.
 
-    The first six are gauges, which may disagree for a moment while the pool is in use. The rest
+    The first seven are gauges, which may disagree for a moment while the pool is in use. The rest
     are counters, which never go down. At rest, `created == closed + live + parked + taken`.
 
     `later - earlier` gives the window between two readings: what the counters gained, with the
@@ -38,6 +38,8 @@ class Metrics:
     """Callers who wait for a connection: those of `waiting`, and those who await a dial."""
     backend: BackendState = "healthy"
     """What dials show: "failing" in an outage, and "full" at the backend's connection limit."""
+    oldest_lease_seconds: float = field(default=0.0, compare=False)
+    """How long the oldest lease has been held; 0 if there is none."""
 
     created: int = 0
     """Dials that succeeded."""

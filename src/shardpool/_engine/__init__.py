@@ -52,3 +52,4 @@ WaiterBase = _twin.WaiterBase
 advance_clock = _twin.advance_clock
 forget_shards = _twin.forget_shards
 now = _twin.now
+read_stacks = _twin.read_stacks

@@ -2,8 +2,6 @@
 
 import copy
 import logging
-import sys
-import traceback
 from contextlib import suppress
 from math import inf
 from threading import get_ident
@@ -13,8 +11,10 @@ from .._config import seconds
 from .._engine import now
 from .._engine.states import IN_QUEUE, WaiterState
 from .._errors import PoolError, PoolTimeout, TooManyWaiters
+from .._runtime import cancellation, stacks
+from .._runtime.cancellation import Cancellation, CancelledError
 from .._state import lock
-from .._state.connection import Checkout, Connection, Form
+from .._state.connection import Connection, Form
 from .._state.shard import AnyLease, Shard
 from .._state.waiter import Waiter
 from .flow import Flow, Overdue, Runner, announce, log_news, report
@@ -54,7 +54,7 @@ def checkout(
     waiter: Waiter | None,
 ) -> Flow[Any]:
     """Give a lease. One passed in is in custody; `rejection` is what its `recycle` raised."""
-    state = runner.state
+    state, job = runner.state, cancellation.current()
     if lease is None:
         require_open(runner)
         runner.run_owner_jobs(shard)
@@ -63,7 +63,7 @@ def checkout(
         waiter = Waiter(lease, runner.waker())
         if lease._connection is not None:
             waiter.set_state(WaiterState.GRANTED)
-    waiter.since = started
+    waiter.since, wake = started, waiter.waker.wake
     hurried = timeout == 0 or timeout is NO_QUEUE
     if hurried:
         waiter.queues, waiter.takes_spare = timeout is not NO_QUEUE, False
@@ -72,19 +72,27 @@ def checkout(
     try:
         if rejection is not None:
             _reject(runner, waiter, "recycle", rejection, started)
+        if job is not None:
+            job.add_callback(wake)
         while True:
             if waiter.state in IN_QUEUE:
-                yield from _wait(runner, waiter)
+                yield from _wait(runner, waiter, job)
+            if job is not None and job.cancelled:
+                raise CancelledError(f"pool {runner.config.name!r}: the caller's job was cancelled")
             if waiter.error is not None:
+                if waiter.timed_out_at_limit and (holder := runner.longest_holder()):
+                    waiter.error.args = (f"{waiter.error}; the longest holder is {holder}",)
                 raise own_copy(waiter.error) if waiter.error_is_shared else waiter.error
             if waiter.state == WaiterState.GRANTED:
                 yield from _check(runner, waiter, lease._connection)
             if waiter.state in (WaiterState.GRANTED, WaiterState.DIALLED) and lease._hand_out():
                 break
+            if job is not None and job.cancelled:
+                continue
             if hurried or not waiter.try_join():
                 _ask_again(runner, waiter, patient=not hurried)
-        if runner.config.leak_timeout is not None:
-            lease._connection.checkout = Checkout(now(), lease._connection.uses, _stack())
+        if lease._connection.uses == 1 or runner.config.leak_timeout is not None:
+            lease._connection.taken_at = lease._connection.uses, stacks.of_caller()
         if waiter.waits:
             announce(runner, "waited", since=started)
         runner.run_owner_jobs(shard)
@@ -97,6 +105,8 @@ def checkout(
         raise
     finally:
         rejection = None  # or it, its traceback and this frame make a cycle
+        if job is not None:
+            job.remove_callback(wake)
     waiter.leave()
     return lease
 
@@ -112,10 +122,10 @@ def _ask_again(runner: Runner, waiter: Waiter, *, patient: bool) -> None:
         runner.state.request(waiter)
 
 
-def _wait(runner: Runner, waiter: Waiter) -> Flow[None]:
+def _wait(runner: Runner, waiter: Waiter, job: Cancellation | None) -> Flow[None]:
     while True:
         longest = runner.before_wait(waiter.shard, waiter.waker)
-        if waiter.state not in IN_QUEUE:
+        if waiter.state not in IN_QUEUE or (job is not None and job.cancelled):
             return
         wake_at = min(waiter.deadline, runner.state.look_at(waiter))
         if (left := wake_at - (moment := now())) > 0:
@@ -176,13 +186,3 @@ def own_copy(error: BaseException) -> BaseException:
             twin.__suppress_context__ = error.__suppress_context__
             return twin
     return error.with_traceback(None)  # or each caller would add to it without end
-
-
-def _stack() -> str:
-    """Where the caller is. Source lines are left out, as one might hold a password."""
-    frames = [
-        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-        for frame, line in traceback.walk_stack(sys._getframe())
-        if not frame.f_globals.get("__name__", "").startswith("shardpool._")
-    ]
-    return "\n".join(reversed(frames))

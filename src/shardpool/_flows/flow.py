@@ -42,6 +42,7 @@ class Hooks:
         self.renew = override(manager, "renew")
         self.commit = override(manager, "commit")
         self.reset = override(manager, "reset")
+        self.cancel = override(manager, "cancel")
         self.fast_path = manager.fast_path if has_fast_path(manager) else None
 
 
@@ -83,6 +84,14 @@ class Runner(ABC):
     @abstractmethod
     def run_owner_jobs(self, shard: Shard) -> None:
         """If the caller owns `shard`, do the work that only it may do."""
+
+    def start_later(self, kind: str, shard: Any, job: Flow[None]) -> None:
+        """From a transition: have a job run in the background, where `shard` allows."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def longest_holder(self) -> object:
+        """Who has held a connection longest, for a message; None if nobody holds one."""
 
 
 class Overdue(Exception):

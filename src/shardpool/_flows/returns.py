@@ -2,9 +2,11 @@
 
 from .._engine import now
 from .._errors import PoolError
+from .._runtime.cancellation import CancelledError
 from .._runtime.tls import recover_from_tls
 from .._state.shard import AnyLease
 from .._state.waiter import CLOSE_WAIT, Completion
+from .cancels import cancel_query
 from .flow import Flow, Runner, ask, log, log_news, report, wait_for
 from .jobs import detach
 
@@ -12,12 +14,16 @@ from .jobs import detach
 def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> Flow[None]:
     """The whole return. `error` is what left the `with` block, if anything did."""
     state, hooks, conn = runner.state, runner.hooks, lease._connection.conn
+    cancelled = lease._job is not None and lease._job.cancelled
+    struck = cancelled and hooks.cancel is not None  # or it is about to be
     try:
         if error is not None:
             recover_from_tls(error)
             learn_from(runner, lease, error)
         if commit and hooks.commit is not None:
             try:
+                if cancelled:
+                    raise CancelledError("not committed: the job was cancelled")
                 if lease._ops:
                     raise PoolError("not committed: an operation from begin_op() is still open")
                 yield hooks.commit(conn)
@@ -25,8 +31,10 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
                 yield from give_back(runner, lease, False, failure)
                 raise
         if error is not None and not isinstance(error, Exception):
+            if struck:  # the borrower has gone, but its query may not have
+                state.lock.run(cancel_query, runner, lease._connection, lease._job)
             state.discard(lease, True, None)  # let an interruption go on at once
-        elif lease._ops or (error is not None and not ask(runner, "survives", conn, error)):
+        elif struck or lease._ops or not (error is None or ask(runner, "survives", conn, error)):
             yield from discard(runner, lease, poisoned=True)
         elif not state.flags.usable(lease._connection, now()):
             yield from discard(runner, lease)

@@ -6,18 +6,24 @@ out what start-up, `max_uses`, `invalidate()` and slow expiry explain.
 
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._config import Config
 from .._metrics import Metrics
+from .holders import Holder
 
 ENOUGH_ACQUIRES = 100
 ENOUGH_EVENTS = 5
 ENOUGH_DIAL_FAILURES = 3
 HARMLESS_DIAL_RATE = 0.1  # a second; no backend notices fewer
 SETTLING_SECONDS = 60  # a reservoir gets this long to show its use
+LONG_HOLD = 1  # second
+FORGOTTEN = 5  # seconds, for a lease whose thread is idle
+
+TOO_SMALL = "oversubscribed", "max-size-too-small", "max-total-too-small", "budget-too-small"
+"""The findings that blame a limit, which are left out when the holders are to blame."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,16 +45,24 @@ class Finding:
         return f"{self.code}: {self.cause}\n  evidence: {self.evidence}\n  fix: {self.advice}"
 
 
-def diagnose(config: Config, now: Metrics, since: object, *, movable: bool) -> list[Finding]:
-    """The findings for the time from the reading `since` (or the start) to `now`, worst first."""
-    if since is None:
-        since = Metrics()
-    if not isinstance(since, Metrics):
-        raise TypeError(f"since must be a reading from metrics(), not {type(since).__name__}")
+class Holding(NamedTuple):
+    """What the counters do not show."""
+
+    holders: Sequence[Holder] = ()  # the longest first
+    named: Holder | None = None  # by the last timeout of the window
+    pin_reason: str | None = None  # the latest
+
+
+def diagnose(
+    config: Config, now: Metrics, since: Metrics, holding: Holding, *, movable: bool
+) -> list[Finding]:
+    """The findings for the time from the reading `since` to `now`, worst first."""
     window = now - since
-    return [
+    misuse = [*_long_holds(window, config, holding), *_pinning(window, holding)]
+    findings = [
         *_failed_dials(window),
         *_full_backend(window, config),
+        *misuse,
         *_timeouts(window, config),
         *_shedding(window, config),
         *_failover(window),
@@ -62,6 +76,53 @@ def diagnose(config: Config, now: Metrics, since: object, *, movable: bool) -> l
         *_reservoir(window, config),
         *_gil(),
     ]
+    return [each for each in findings if not (misuse and each.code in TOO_SMALL)]
+
+
+def _long_holds(window: Metrics, config: Config, holding: Holding) -> Iterator[Finding]:
+    long = [each for each in holding.holders if each.seconds >= LONG_HOLD]
+    if not _short_of_connections(window):
+        # It may be another process that goes short, so a budget's places count too.
+        long = [each for each in long if each.activity in ("idle", "ended")]
+        limit = config.max_total or (config.budget and config.budget.limit)
+        if not limit or 2 * len(long) < limit or long[0].seconds < FORGOTTEN:
+            return
+    elif 2 * len(long) < len(holding.holders):  # a few, such as listeners, are not the cause
+        return
+    if long:
+        evidence = (
+            f"{len(long):,} of {len(holding.holders):,} leases are older than {LONG_HOLD} s: "
+        )
+        evidence += "; ".join(map(str, long[:3]))
+    elif holding.named is not None and holding.named.seconds >= LONG_HOLD:
+        evidence = f"at the last timeout, the longest holder was {holding.named}"
+    else:
+        return
+    yield Finding(
+        code="long-holds",
+        cause="connections are held for long, or never returned, so a higher limit would fill too",
+        evidence=evidence,
+        setting=None,
+        advice="return the connection before slow work, and before a thread goes idle; "
+        "holders() lists every lease, and leak_timeout logs where each was taken",
+    )
+
+
+def _pinning(window: Metrics, holding: Holding) -> Iterator[Finding]:
+    pinned = [each for each in holding.holders if each.pinned]
+    # A pinned lease serves a whole request, and any other just one statement, so a few go far.
+    often = window.pins >= max(ENOUGH_EVENTS, 0.05 * window.acquires)
+    most = bool(pinned) and 2 * len(pinned) >= len(holding.holders)
+    if (often or most) and _short_of_connections(window):
+        latest = f"one is held by {pinned[0]}" if pinned else f"the last by {holding.pin_reason}"
+        yield Finding(
+            code="frequent-pinning",
+            cause="requests keep their connections between statements, so few can share them",
+            evidence=f"{_share(max(window.pins, len(pinned)), window)} were pinned; {latest}",
+            setting=None,
+            advice="give session settings to every connection as it opens, or use SET LOCAL in a "
+            "transaction, in the place of what pins them",
+        )
 
 
 def _failed_dials(window: Metrics) -> Iterator[Finding]:
@@ -160,8 +221,8 @@ def _timeouts(window: Metrics, config: Config) -> Iterator[Finding]:
             evidence=f"{_share(crowded, window)} timed out in the queue, "
             f"with {_option(config, limit)}",
             setting=limit,
-            advice=f"{first}hold leases for less time, raise {limit} if the backend has room, "
-            "or shed load early with max_waiters",
+            advice=f"{first}{_ask_others(config, limit)}hold leases for less time, "
+            f"raise {limit} if the backend has room, or shed load early with max_waiters",
         )
 
 
@@ -194,7 +255,7 @@ def _waits(window: Metrics, config: Config) -> Iterator[Finding]:
                 evidence=f"{_share(waits, window)} queued at {_option(config, limit)}, "
                 f"and the mean wait was {mean * 1000:,.1f} ms",
                 setting=limit,
-                advice=f"raise {limit}, as far as the backend has room",
+                advice=f"{_ask_others(config, limit)}raise {limit}, as far as the backend has room",
             )
 
 
@@ -318,6 +379,12 @@ def _gil() -> Iterator[Finding]:
         )
 
 
+def _short_of_connections(window: Metrics) -> bool:
+    waits = window.waits - window.waits_at_max_connecting - window.waits_at_backend
+    refused = window.timeouts_at_limit or window.rejected
+    return bool(refused or window.waiting or _often(waits, window, 0.1))
+
+
 def _open(metrics: Metrics) -> int:
     return metrics.live + metrics.parked
 
@@ -344,6 +411,12 @@ def _costly(dials: int, window: Metrics) -> bool:
 def _share(events: int, window: Metrics) -> str:
     attempts = max(_attempts(window), events, 1)  # some may have begun before the window
     return f"{events:,} of {attempts:,} acquires ({100 * events / attempts:.3g}%)"
+
+
+def _ask_others(config: Config, limit: str) -> str:
+    """The holders to blame may be in another process."""
+    path = limit == "budget" and config.budget and config.budget.path
+    return f"look for long holds with `shardpool status {path} --holders`; else " if path else ""
 
 
 def _option(config: Config, name: str) -> str:

@@ -12,11 +12,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, limit, seconds
 from .._copying import NeverCopied
+from .._engine import now
 from .._events import Event
 from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
-from .._ops.diagnosis import Finding, diagnose
+from .._ops.diagnosis import Finding, Holding, diagnose
+from .._ops.holders import Holder, holders_of
 from .._runtime.process import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
 from .._state.connection import Connection, Mobility
@@ -161,12 +163,27 @@ class BasePool(NeverCopied, Generic[M, R]):
         """The figures of the whole process."""
         return self._runner.state.metrics()
 
+    def holders(self) -> list[Holder]:
+        """Each lease, the oldest first: who took it, and where that thread or task is now.
+
+        It pauses the process's other threads for a moment, to read their stacks.
+        """
+        return holders_of(self._runner.state)
+
     def diagnose(self, since: Metrics | None = None) -> list[Finding]:
         """Say what is wrong and which setting to change, worst first. A healthy pool gives `[]`.
 
         It judges the time since an earlier `metrics()` reading, or else the pool's whole life.
         """
-        return diagnose(self.config, self.metrics(), since, movable=self._runner.mobility.movable)
+        if not isinstance(since, Metrics | None):
+            raise TypeError(f"since must be a reading from metrics(), not {type(since).__name__}")
+        runner, metrics, since = self._runner, self.metrics(), since or Metrics()
+        holding = Holding(
+            holders=self.holders(),
+            named=runner.longest.since(now() - (metrics.seconds - since.seconds)),
+            pin_reason=runner.state.last_pin_reason,
+        )
+        return diagnose(self.config, metrics, since, holding, movable=runner.mobility.movable)
 
     def local_size(self) -> int:
         """The connections of the calling thread's shard: idle, leased or being opened."""

@@ -126,6 +126,8 @@ class ThreadRunner(BaseRunner):
         lifetime = OnCollect(shard.leave)
         if adopted is None:
             self.add_shard(shard)
+        else:
+            shard.note_owner()
         if self._unstarted:  # no pool-wide ticker runs, and the engine may serve every miss itself
             shard.start_ticker()
         vars(self.local).update(shard=shard, lifetime=lifetime)  # one call: a finalizer may race us

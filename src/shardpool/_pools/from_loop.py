@@ -85,5 +85,8 @@ class FromLoop(Runner):
     def before_wait(self, shard: Shard | None, waker: Waker) -> float:
         return self._runner.before_wait(shard, waker)
 
+    def longest_holder(self) -> object:
+        return self._runner.longest_holder()
+
     def run_owner_jobs(self, shard: Shard) -> None:
         """There are none, as its connections can move."""

@@ -1,11 +1,14 @@
 """What `Lease` and `AsyncLease` share."""
 
+from asyncio import _get_running_loop, current_task
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from .._engine import LeaseBase
 from .._errors import PoolError
 from .._flows import returns
+from .._runtime import cancellation
+from .._state.connection import WeakTask
 from .._state.lock import put_off
 from .._state.shard import AnyLease
 from .runner import PoolShard
@@ -63,6 +66,18 @@ class BaseLease(LeaseBase[C, S]):
         """
         _ = self.conn  # raises if the lease has ended
         return Operation(self)
+
+    def _note_borrower(self) -> bool:
+        shard, connection = self._shard, self._connection
+        if (job := cancellation.current()) is not None:
+            if job.cancelled:
+                return False
+            self._job = connection.job = job
+            if shard.runner.hooks.cancel is not None:
+                job.add_callback(shard.cancel_queries)
+        if shard.loop is None and (loop := _get_running_loop()) and (task := current_task(loop)):
+            connection.task = WeakTask(task)
+        return True
 
     def _renew(self) -> BaseException | None:
         """Take the connection from its borrower. Gives what that raised, which poisons it."""

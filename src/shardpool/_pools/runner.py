@@ -2,7 +2,8 @@
 
 import sys
 from abc import abstractmethod
-from asyncio import AbstractEventLoop
+from asyncio import AbstractEventLoop, current_task, tasks
+from dataclasses import asdict
 from functools import partial
 from itertools import count
 from math import inf
@@ -15,9 +16,13 @@ from .._budget.ledger import Share
 from .._config import Config
 from .._engine import Ring, now
 from .._flows import jobs
+from .._flows.cancels import cancel_queries
 from .._flows.flow import Flow, Hooks, Runner, log, log_news
 from .._manager import Meta
+from .._ops.holders import Holder, LongestHolder, describe, holders_of
+from .._runtime import cancellation
 from .._runtime.loops import shared_claim
+from .._runtime.stacks import thread_name
 from .._runtime.threads import require_real_threads, unless_short
 from .._runtime.ticker import Ticker
 from .._state import lock
@@ -29,6 +34,9 @@ from .._state.waiter import Completion, Waiter
 
 COARSE_ENOUGH = 10.0
 """Seconds from which an expiry may come a few milliseconds early, for a cheaper clock."""
+
+# Before 3.12, `current_task` is written in Python.
+_task_of = current_task if sys.version_info >= (3, 12) else vars(tasks)["_current_tasks"].get
 
 
 class PoolShard(Shard):
@@ -65,9 +73,22 @@ class PoolShard(Shard):
             reset=_own_copy(hooks.reset),
             locking=lock.locking,
             mark=state.lock.mark,
+            task_of=_task_of,
+            job_variable=cancellation.of_task,
         )
+        self.note_owner()
         self.runner, self.lock = runner, state.lock
         self.ticker: Ticker | None = None  # written by the owner
+
+    current_job = staticmethod(cancellation.current)  # for the native engine
+
+    def note_owner(self) -> None:
+        """On the thread that has made or adopted it."""
+        self.thread_name = thread_name(get_ident()) or str(get_ident())
+        self.runs_jobs = cancellation.of_thread.find is not None
+
+    def cancel_queries(self) -> None:
+        self.lock.run(cancel_queries, self.runner)
 
     def settle(self) -> None:
         self.runner.state.settle(self)
@@ -97,6 +118,8 @@ class BaseRunner(Runner):
         self._share = None if budget is None else Share(budget._ledger(), budget.limit, self)
         self.ring = Ring(config.reservoir.capacity) if config.reservoir else None
         self.state = PoolState(config, mobility, self.ring, self, type(self).shield, self._share)
+        self.longest = LongestHolder(self.state)
+        self._reported_until = -inf  # older leases have been logged; used only by the timer
         self.shard_ids = count(1)  # `next` is atomic
         self._unstarted = [True]  # whoever pops it starts the pool-wide timers
         self._tickers: list[Ticker] = []
@@ -121,6 +144,14 @@ class BaseRunner(Runner):
 
     def meet(self, target: float) -> None:
         self.state.meet(target)
+
+    def longest_holder(self) -> Holder | None:
+        return self.longest.find()
+
+    def describe(self) -> dict[str, Any]:
+        """For `shardpool status`, which asks from another process."""
+        metrics, holders = self.state.metrics(), holders_of(self.state)
+        return {"idle": metrics.idle + metrics.parked, "holders": [*map(asdict, holders)]}
 
     def job_name(self, kind: str) -> str:
         return f"shardpool-{self.config.name}-{kind}"
@@ -167,7 +198,12 @@ class BaseRunner(Runner):
         completion: Completion | None,
     ) -> None:
         home = None if self.mobility.portable(connection) else shard
-        self.start_later("close", home, jobs.close(self, connection, transfer, completion))
+        job = jobs.close(self, connection, transfer, completion)
+        if (cancelling := connection.cancelling) is None:
+            self.start_later("close", home, job)
+        else:
+            cancelling.close = partial(self.start_later, "close", home, job)
+            self.state.lock.later(cancelling.wake)
 
     def add_shard(self, shard: PoolShard) -> None:
         """Register a shard. If its ticker runs already, a close that has missed it stops that."""
@@ -219,10 +255,13 @@ class BaseRunner(Runner):
 
     def _report_overdue(self) -> None:
         assert self.config.leak_timeout is not None
-        for checkout in self.state.overdue(self.config.leak_timeout) or ():
-            log.warning(
-                "pool %r: a lease has been held for %.3g s, past leak_timeout. Taken at:\n%s",
-                self.config.name,
-                now() - checkout.since,
-                checkout.stack,
-            )
+        reported, cutoff = self._reported_until, now() - self.config.leak_timeout
+        self._reported_until = cutoff
+        for lease in self.state.leases():
+            if reported < lease.since <= cutoff:
+                log.warning(
+                    "pool %r: a lease is past leak_timeout, held by %s. Its stack then:\n%s",
+                    self.config.name,
+                    *describe([lease]),
+                    "\n".join(f"  {call}" for call in reversed(lease.taken_at or [])),
+                )

@@ -21,12 +21,22 @@ class Cancellation:
     It is cancelled with its `parent`, until `detach`.
     """
 
-    __slots__ = ("cancelled", "interrupted", "_parent", "_children", "_callbacks")
+    __slots__ = (
+        "cancelled",
+        "interrupted",
+        "ended",
+        "at_end",
+        "_parent",
+        "_children",
+        "_callbacks",
+    )
 
     def __init__(self, parent: "Cancellation | None" = None) -> None:
         self.cancelled = False  # only ever set
         # Set by a pool before it cancels a query of this job's, whose error is then no failure.
         self.interrupted = False
+        self.ended = False  # its function has returned; set by its thread
+        self.at_end: list[Callable[[], object]] = []  # anyone appends, and then reads `ended`
         self._parent = parent
         self._children: set[Cancellation] = set()
         self._callbacks: dict[Callable[[], object], bool] = {}
@@ -39,6 +49,12 @@ class Cancellation:
         if (parent := self._parent) is not None:
             self._parent = None
             parent._children.discard(self)
+
+    def end(self) -> None:
+        """On its thread, as its function ends: wait until no cancel of its can strike the next."""
+        self.ended = True
+        for wait in self.at_end:
+            wait()
 
     def add_callback(self, callback: Callable[[], object]) -> None:
         """Have it called once: by the thread that cancels, or now. It must not block."""

@@ -76,11 +76,11 @@ class Callers(Parts):
 
     @transition
     def give_up(self, waiter: Waiter) -> None:
-        """Leave, passing on any grant that the manager has not touched."""
+        """Leave, passing on any grant that neither the manager nor a cancel may have touched."""
         if waiter.state == WaiterState.DONE:
             return
         waiter.lease._claim()
-        if waiter.state == WaiterState.CHECKING:
+        if waiter.state == WaiterState.CHECKING or waiter.lease._job is not None:
             self._drop_grant(waiter)
         connection = _empty(waiter.lease)
         waiter.leave()
@@ -107,7 +107,7 @@ class Callers(Parts):
         if (error := self._fallback.explains_timeout(waiter)) is not None:
             return waiter.refuse(error, shared=True)
         self._shrinker.ask_budget(for_a_leaver=True)
-        at_limit = waiter.state == WaiterState.QUEUED
+        at_limit = waiter.timed_out_at_limit = waiter.state == WaiterState.QUEUED
         self._stats.count("timeouts")
         self._stats.count("timeouts_at_limit", at_limit)
         phase, others = self.refusals.phase(waiter), self.queue.queued - at_limit

@@ -1,15 +1,20 @@
 """One connection, and what its manager allows it."""
 
+from asyncio import Task
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
-from typing import NamedTuple
+from typing import Any
+from weakref import ref
 
 from .._engine import ConnectionBase, SharedFlags, now
 from .._engine.states import ConnectionState
+from .._engine.waker import Waker
 from .._manager import FastPath
 from .._runtime.process import PerProcess, keep_forever
 from .._runtime.sockets import Identity
+from .._runtime.stacks import Stack
 from .limiter import Permit
 
 
@@ -22,12 +27,29 @@ class Form(Enum):
     LOST = auto()  # `attach` failed, and nothing is left to disconnect
 
 
-class Checkout(NamedTuple):
-    """When and where a lease was taken, kept while `leak_timeout` is set."""
+class WeakTask(ref[Task[Any]]):
+    """A task that holds a `Pool`'s connection, which must not keep it and its lease alive."""
 
-    since: float
-    uses: int
-    stack: str
+    __slots__ = ("_name",)
+
+    def __init__(self, task: Task[Any]) -> None:
+        self._name = task.get_name()
+
+    def get_name(self) -> str:
+        return self._name
+
+
+@dataclass(eq=False)
+class Cancelling:
+    """The requests that stop a cancelled job's queries on one connection."""
+
+    owed: bool = True  # one is to be sent even if the lease is over; cleared by the sender
+    waker: Waker | None = None  # written by the sender
+    close: Callable[[], None] | None = None  # starts a close that waits; under the pool's lock
+
+    def wake(self) -> None:
+        if self.waker is not None:
+            self.waker.wake()
 
 
 def _new_pins() -> set["Connection"]:
@@ -51,7 +73,8 @@ class Connection(ConnectionBase):
         "form",
         "wrapped",
         "slot",
-        "checkout",
+        "taken_at",
+        "cancelling",
         "retired_as",
         "closed_as",
         "socket",
@@ -70,7 +93,9 @@ class Connection(ConnectionBase):
         self.form = Form.ATTACHED
         self.wrapped = False  # `detach` returned something other than the connection
         self.slot: int | None = None  # its place in the ring, reserved while it is detached
-        self.checkout: Checkout | None = None
+        self.task = self.job = None
+        self.taken_at: tuple[int, Stack] = -1, []  # one of its `uses`, and the stack that took it
+        self.cancelling: Cancelling | None = None  # under the pool's lock
         self.retired_as: str | None = None  # the counter in `Metrics` that says why
         self.closed_as: str | None = None  # the reason that its `Event` will give
         self.socket: Identity | None = None  # under a budget that processes share

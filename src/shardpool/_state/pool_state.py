@@ -1,8 +1,9 @@
 """A pool's transitions, with those of `Callers`. Each runs whole under its lock, with no I/O."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf
+from typing import Any, NamedTuple
 
 from .._config import Config
 from .._engine import now
@@ -10,14 +11,26 @@ from .._engine.states import ConnectionState, WaiterState
 from .._manager import FastPath
 from .._metrics import Metrics
 from .._runtime.sockets import Identity
+from .._runtime.stacks import Stack
 from .callers import Callers
-from .connection import Checkout, Connection
+from .connection import Connection
 from .health import Failure
 from .limiter import Claim
 from .parts import bound, transition
 from .refill import idle_limit
 from .shard import Dial, Purpose, Shard, Transfer
 from .waiter import PATIENCE, Completion
+
+
+class Leased(NamedTuple):
+    """What a pool knows of one lease."""
+
+    pool: str
+    since: float
+    shard: Shard
+    task: Any  # a task, a `WeakTask` or None
+    pinned: str | None
+    taken_at: Stack | None
 
 
 class PoolState(Callers):
@@ -157,17 +170,6 @@ class PoolState(Callers):
         if not self.closed:
             self._watch.look()
 
-    @transition
-    def overdue(self, longer_than: float) -> list[Checkout]:
-        """The leases held for too long, each reported once."""
-        overdue, cutoff = [], now() - longer_than
-        for connection in self.registry.connections():
-            checkout, held = connection.checkout, connection.state == ConnectionState.LEASED
-            if held and checkout and checkout.uses == connection.uses and checkout.since <= cutoff:
-                connection.checkout = None
-                overdue.append(checkout)
-        return overdue
-
     # Limits
 
     @transition
@@ -297,6 +299,22 @@ class PoolState(Callers):
                 at_hand = shard is own or self._mobility.portable(connection)
                 self._idle.schedule_close(shard, connection, None, prompt if at_hand else None)
         self._idle.reap_ring(prompt)
+
+    def leases(self) -> list[Leased]:
+        """Like `metrics`, it changes nothing. Hits go on meanwhile, as they take no lock."""
+
+        def read() -> Iterator[Leased]:
+            for each in self.registry.snapshot():
+                uses, shard = each.uses, self.registry.shard(each.home)
+                if each.state == ConnectionState.LEASED and shard is not None:
+                    use, stack = each.taken_at
+                    details = each.task, each.pin_reason, stack if use == uses else None
+                    lease = Leased(self.config.name, each.leased_at, shard, *details)
+                    if each.uses == uses:  # else it has changed hands as we read
+                        yield lease
+
+        leases: list[Leased] | None = self.lock.run(list, read())
+        return list(read()) if leases is None else leases
 
     def metrics(self) -> Metrics:
         """No transition: it changes nothing. Where the lock cannot be taken, it does without."""

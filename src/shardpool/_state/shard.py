@@ -19,6 +19,7 @@ class Shard(ShardBase[Connection]):
     """One thread's share of a pool; for `AsyncPool`, one loop's."""
 
     lock: PoolLock
+    thread_name: str  # its owner's, kept for when that has ended; written by the owner
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from .._engine import WaitQueue, now
@@ -51,6 +52,8 @@ class Stats:
         counts["waits"] += queue.joined
         counts[f"waits_at_{self._joins_meet}"] += queue.joined - self._joined
         counts["pins"] += sum(each.pins for each in connections)
+        leased = [each.leased_at for each in connections if each.state == ConnectionState.LEASED]
+        counts["oldest_lease_seconds"] = max(now() - min(leased, default=inf), 0.0)
         for shard in shards:
             counts["live"] += shard.size - shard.reserved
             counts["idle"] += shard.idle_count

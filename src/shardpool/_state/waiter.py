@@ -34,6 +34,7 @@ class Waiter(WaiterBase[Shard]):
     failure: Failure | None = None  # of its own dial, while it awaits a return
     error: BaseException | None = None  # once REFUSED
     error_is_shared = False  # other callers get the same one
+    timed_out_at_limit = False
 
     @property
     def has_own_dial(self) -> bool:

@@ -10,6 +10,7 @@ from .._flows.checkout import NO_QUEUE
 from .._pools.async_pool import Acquiring, AsyncLease, AsyncPool
 from .._pools.awaiting import drive
 from .._pools.pool import Lease, Pool
+from .._runtime.cancellation import CancelledError
 from .._state.lock import put_off
 
 C = TypeVar("C")
@@ -68,6 +69,8 @@ def require_commit(lease: Lease[Any] | AsyncLease[Any]) -> None:
     Call it before ending a lease whose success will be reported to someone.
     """
     conn, shard = lease.conn, lease._shard
+    if lease._job is not None and lease._job.cancelled:
+        raise CancelledError("not committed: the job was cancelled")
     if isinstance(lease, Lease) and lease._shard.runner.bound and shard.owner != get_ident():
         cause = "the connection is thread_bound, and this is another thread"
     elif lease._ops:

@@ -5,6 +5,9 @@
 static int
 connection_traverse(Connection *self, visitproc visit, void *arg)
 {
+    PyObject *task = PEEK(self->task), *job = PEEK(self->job);
+    Py_VISIT(task);
+    Py_VISIT(job);
     Py_VISIT(self->conn);
     Py_VISIT(self->is_clean);
     return 0;
@@ -14,6 +17,8 @@ static void
 connection_dealloc(Connection *self)
 {
     PyObject_GC_UnTrack(self);
+    set_borrower(self, &self->task, NULL);
+    set_borrower(self, &self->job, NULL);
     Py_XDECREF(self->conn);
     Py_XDECREF(self->is_clean);
     Py_TYPE(self)->tp_free(self);
@@ -46,6 +51,29 @@ move_to(Connection *self, PyObject *argument)
     Py_RETURN_NONE;
 }
 
+static PyObject *
+get_task_or_job(Connection *self, void *offset)
+{
+    guard_borrower(self);
+    PyObject *value = PEEK(*(_Atomic(PyObject *) *)((char *)self + (size_t)offset));
+    value = Py_NewRef(value != NULL ? value : Py_None);
+    unguard_borrower(self);
+    return value;
+}
+
+static int
+set_task_or_job(Connection *self, PyObject *value, void *offset)
+{
+    if (value == NULL)
+        return refuse_delete();
+    set_borrower(self, (_Atomic(PyObject *) *)((char *)self + (size_t)offset), unless_none(value));
+    return 0;
+}
+
+#define BORROWER_FIELD(name)                                        \
+    {#name, (getter)get_task_or_job, (setter)set_task_or_job, NULL, \
+     (void *)offsetof(Connection, name)}
+
 PyTypeObject ConnectionType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardpool._engine._native.ConnectionBase",
@@ -69,7 +97,10 @@ PyTypeObject ConnectionType = {
         FLOAT_FIELD(Connection, born),
         FLOAT_FIELD(Connection, expires),
         FLOAT_FIELD(Connection, idle_since),
+        FLOAT_FIELD(Connection, leased_at),
         FLOAT_FIELD(Connection, ping_after),
+        BORROWER_FIELD(task),
+        BORROWER_FIELD(job),
         INT_FIELD(Connection, descriptor),
         INT_FIELD(Connection, state),
         INT_FIELD(Connection, uses),

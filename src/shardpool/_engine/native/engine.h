@@ -24,9 +24,36 @@ enum { IDLE, LEASED, PARKED }; /* the same numbers as ConnectionState */
 typedef struct {
     PyObject_HEAD
     PyObject *conn, *is_clean;
-    _Atomic double born, expires, idle_since, ping_after;
+    _Atomic double born, expires, idle_since, leased_at, ping_after;
     _Atomic int64_t state, uses, generation, home, opener, descriptor;
+    /* Any thread may read these two, so their references change hands only under the guard. */
+    _Atomic(PyObject *) task, job;
+    _Atomic bool guard;
 } Connection;
+
+static inline void
+guard_borrower(Connection *connection)
+{
+    while (atomic_exchange(&connection->guard, true))
+        continue; /* it is held for two stores */
+}
+
+static inline void
+unguard_borrower(Connection *connection)
+{
+    atomic_store_explicit(&connection->guard, false, memory_order_release);
+}
+
+/* Set its `task` or its `job`. Steals `value`, which may be NULL. */
+static inline void
+set_borrower(Connection *connection, _Atomic(PyObject *) *field, PyObject *value)
+{
+    guard_borrower(connection);
+    PyObject *old = PEEK(*field);
+    POKE(*field, value);
+    unguard_borrower(connection);
+    Py_XDECREF(old);
+}
 
 /* Written under the pool's lock. Padded, so that nothing else writes the line that hits read. */
 typedef struct {
@@ -44,8 +71,9 @@ conn_of(Connection *connection)
 }
 
 static inline void
-connection_lease(Connection *connection)
+connection_lease(Connection *connection, double moment)
 {
+    POKE(connection->leased_at, moment);
     POKE(connection->uses, PEEK(connection->uses) + 1);
     POKE(connection->idle_since, INFINITY);
     POKE(connection->state, LEASED);
@@ -122,12 +150,16 @@ typedef struct {
     PyTypeObject *lease_type, *meta_type, *waiter_type;
     PyObject *idle, *locking, *timeout, *mark;
     PyObject *recycle, *renew, *commit, *reset; /* NULL if not overridden */
-    PyObject *loop, *get_running_loop; /* NULL unless it is an AsyncPool's */
+    PyObject *loop;                             /* NULL unless it is an AsyncPool's */
+    PyObject *get_running_loop;
+    PyObject *task_of, *job_variable;
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
     int64_t pid;
     bool moves_freely, direct, joins, coarse;
 
-    _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle;
+    _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle, runs_jobs;
+    /* Written by the owner: a thread state, and the version of its context, with no task or job. */
+    _Atomic uint64_t plain_thread, plain_context;
     coarse_clock clock;
     queue_shard in_queue;
     cache cache;
@@ -156,6 +188,7 @@ typedef struct {
     _Atomic bool held; /* clearing it, by exchange, is the claim */
     _Atomic bool entered; /* setting it, by exchange, is the claim on the one `with` block */
     _Atomic int64_t _ops;
+    PyObject *job; /* set before it is handed out, or never */
     PyObject *weakrefs;
 } Lease;
 
@@ -193,6 +226,10 @@ PRIVATE bool waiter_sleep(Waiter *waiter, double seconds);
 PRIVATE bool try_join(Waiter *waiter, double moment);
 /* 1 if the lease's connection went to a waiter, 0 if it did not, -1 if it did and waking raised. */
 PRIVATE int hand_off(Lease *lease, bool movable);
+
+/* stacks.c */
+
+PRIVATE PyObject *read_stacks(PyObject *module, PyObject *ignored);
 
 /* pool.c */
 

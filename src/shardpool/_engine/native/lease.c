@@ -24,7 +24,26 @@ put(Shard *shard, Connection *connection)
 static inline bool
 claim(Lease *lease)
 {
-    return atomic_exchange(&lease->held, false);
+    if (!atomic_exchange(&lease->held, false))
+        return false;
+    Connection *connection = PEEK(lease->connection);
+    if (connection != NULL && PEEK(connection->job) != NULL)
+        set_borrower(connection, &connection->job, NULL);
+    if (connection != NULL && PEEK(connection->task) != NULL)
+        set_borrower(connection, &connection->task, NULL);
+    return true;
+}
+
+static inline bool
+job_is_cancelled(Lease *lease)
+{
+    if (lease->job == NULL)
+        return false;
+    PyObject *answer = PyObject_GetAttr(lease->job, names.cancelled);
+    if (answer == NULL)
+        PyErr_Clear(); /* the slow path asks again */
+    Py_XDECREF(answer);
+    return answer != Py_False;
 }
 
 /* 1 if the connection was put away or handed on, 0 if that needs a transition, -1 on an error. */
@@ -136,7 +155,7 @@ return_clean(Lease *lease, bool commit)
 {
     Shard *shard = lease->shard;
     PyObject *conn = PEEK(lease->conn), *trouble;
-    if (PEEK(lease->_ops) || !at_home(shard))
+    if (PEEK(lease->_ops) || !at_home(shard) || job_is_cancelled(lease))
         return slow_return(lease, names.leave, commit, Py_None);
     if ((conn = renew(lease, conn)) == NULL)
         return resume_return(lease, names.after_commit, take_error());
@@ -190,6 +209,7 @@ lease_traverse(Lease *self, visitproc visit, void *arg)
     Py_VISIT(self->shard);
     Py_VISIT(connection);
     Py_VISIT(conn);
+    Py_VISIT(self->job);
     return 0;
 }
 
@@ -217,6 +237,7 @@ lease_dealloc(Lease *self)
         PyObject_ClearWeakRefs((PyObject *)self);
     Py_XDECREF(connection);
     Py_XDECREF(conn);
+    Py_XDECREF(self->job);
     Py_XDECREF(self->shard);
     Py_TYPE(self)->tp_free(self);
 }
@@ -264,7 +285,8 @@ lease_set_connection(Lease *self, PyObject *value, void *Py_UNUSED(closure))
 static PyObject *
 lease_hand_out(Lease *self, PyObject *Py_UNUSED(ignored))
 {
-    return PyBool_FromLong(hand_out(self, now()));
+    int handed = hand_out(self, now());
+    return handed < 0 ? NULL : PyBool_FromLong(handed);
 }
 
 static PyObject *
@@ -320,6 +342,7 @@ PyTypeObject LeaseType = {
     },
     .tp_members = (PyMemberDef[]){
         {"_shard", T_OBJECT_EX, offsetof(Lease, shard), READONLY, NULL},
+        {"_job", T_OBJECT, offsetof(Lease, job), 0, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){

@@ -42,7 +42,8 @@ load_globals(void)
            && INTERN(await, "__await__") && INTERN(checkout, "_checkout")
            && INTERN(collected, "_collected") && INTERN(enter, "_enter")
            && INTERN(give_up, "give_up") && INTERN(return_, "_return") && INTERN(settle, "settle")
-           && INTERN(leave, "_leave")
+           && INTERN(leave, "_leave") && INTERN(cancelled, "cancelled")
+           && INTERN(note_borrower, "_note_borrower") && INTERN(current_job, "current_job")
            && INTERN(new_lock, "new_lock") && INTERN(states[0], "PENDING")
            && INTERN(states[1], "RUNNING") && INTERN(states[2], "FINISHED")
            && INTERN(states[3], "CANCELLED") && INTERN(states[4], "CANCELLED_AND_NOTIFIED")
@@ -72,6 +73,7 @@ static struct PyModuleDef definition = {
         {"now", module_now, METH_NOARGS, NULL},
         {"advance_clock", module_advance_clock, METH_O, NULL},
         {"forget_shards", module_forget_shards, METH_NOARGS, NULL},
+        {"read_stacks", read_stacks, METH_NOARGS, NULL},
         {0},
     },
     .m_slots = (PyModuleDef_Slot[]){

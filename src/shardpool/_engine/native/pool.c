@@ -102,7 +102,10 @@ check_and_hand_out(Lease *lease, PyObject *time_left, double moment, PyObject **
     if (shard->recycle != NULL && usable(flags_of(shard), connection, moment)
         && !quiet(connection, moment))
         *trouble = recycle(lease, time_left, moment);
-    return *trouble == NULL && hand_out(lease, moment);
+    int handed = *trouble == NULL ? hand_out(lease, moment) : 0;
+    if (handed < 0)
+        *trouble = take_error();
+    return handed > 0;
 }
 
 /* A waiter that has joined the queue: sleep once, and take what a return has handed it. */
@@ -139,6 +142,12 @@ miss(Pool *pool, Shard *shard, PyObject *timeout)
     if (!shard->joins || !shard->moves_freely || seconds == 0
         || !PEEK(shard->queue->queue.saturated))
         return slow_checkout(pool, timeout, started, NULL, NULL, NULL);
+    if (may_be_job(shard)) { /* only the slow path's wait ends when a job is cancelled */
+        PyObject *job = PyObject_CallMethodNoArgs((PyObject *)shard, names.current_job);
+        Py_XDECREF(job);
+        if (job != Py_None)
+            return job != NULL ? slow_checkout(pool, timeout, started, NULL, NULL, NULL) : NULL;
+    }
     Waiter *waiter = new_thread_waiter(shard);
     if (waiter == NULL)
         return NULL;
@@ -175,6 +184,8 @@ checkout(Pool *pool, const void *loop, PyObject *timeout)
             Py_SETREF(result, slow_checkout(pool, timeout, started, lease, trouble, NULL));
             Py_XDECREF(trouble);
         }
+        else if (shard->coarse)
+            POKE(PEEK(lease->connection)->leased_at, moment - coarse_tick);
     }
     Py_DECREF(shard);
     return result;

@@ -54,18 +54,18 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     static char *keywords[] = {
         "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct", "joins",
         "coarse", "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type",
-        "recycle", "renew", "commit", "reset", "locking", "mark", NULL,
+        "recycle", "renew", "commit", "reset", "locking", "mark", "task_of", "job_variable", NULL,
     };
     long long id, owner, max_size, min_idle;
     int moves_freely, direct, joins, coarse;
     PyObject *loop, *flags, *ring, *queue, *timeout, *lease_type, *meta_type, *waiter_type;
-    PyObject *recycle, *renew, *commit, *reset, *locking, *mark;
+    PyObject *recycle, *renew, *commit, *reset, *locking, *mark, *task_of, *job_variable;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOOO!O", keywords, &id, &owner, &loop, &FlagsType,
-            &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &joins, &coarse,
-            &max_size, &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type, &meta_type,
-            &PyType_Type, &waiter_type, &recycle, &renew, &commit, &reset, &PyDict_Type, &locking,
-            &mark)
+            args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOOO!OOO!", keywords, &id, &owner, &loop,
+            &FlagsType, &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &joins,
+            &coarse, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type,
+            &meta_type, &PyType_Type, &waiter_type, &recycle, &renew, &commit, &reset, &PyDict_Type,
+            &locking, &mark, &task_of, &PyContextVar_Type, &job_variable)
         || (ring != Py_None && !expect(ring, &RingType)) || !expect_subtype(lease_type, &LeaseType)
         || !expect_subtype(meta_type, &PyTuple_Type) || !expect_subtype(waiter_type, &WaiterType))
         return -1;
@@ -74,9 +74,10 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
         return -1;
     }
     if ((self->idle = PyList_New(0)) == NULL
-        || (loop != Py_None
-            && (self->get_running_loop = import_from("asyncio", "_get_running_loop")) == NULL))
+        || (self->get_running_loop = import_from("asyncio", "_get_running_loop")) == NULL)
         return -1;
+    self->task_of = Py_NewRef(task_of);
+    self->job_variable = Py_NewRef(job_variable);
     self->loop = unless_none(loop);
     self->ring = (Ring *)unless_none(ring);
     self->queue = (WaitQueue *)Py_NewRef(queue);
@@ -112,7 +113,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
                          self->lease_type,  self->meta_type, self->waiter_type, self->locking,   \
                          self->timeout,     self->mark,      self->recycle,     self->commit,    \
                          self->reset,       self->renew,     self->loop,                          \
-                         self->get_running_loop};                                                \
+                         self->task_of,     self->job_variable, self->get_running_loop};          \
         for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)                                \
             ACTION((PyObject *)fixed[i]);                                                        \
         for (int slot = 0; slot < CACHE_SLOTS; slot++) {                                         \
@@ -228,6 +229,7 @@ PyTypeObject ShardType = {
         INT_FIELD(Shard, acquires),
         INT_FIELD(Shard, unparked),
         INT_FIELD(Shard, min_idle),
+        INT_FIELD(Shard, runs_jobs),
         {"max_size", get_int, set_int, NULL, (void *)offsetof(Shard, in_queue.max_size)},
         {"size", get_int, NULL, NULL, (void *)offsetof(Shard, in_queue.size)},
         {"waiting", get_int, NULL, NULL, (void *)offsetof(Shard, in_queue.waiting)},

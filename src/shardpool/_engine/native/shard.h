@@ -145,19 +145,71 @@ lend(Shard *shard)
     return (PyObject *)lease;
 }
 
+/* Whether the owner may be in a thread pool's job. */
 static inline bool
+may_be_job(Shard *shard)
+{
+    PyObject *job = NULL;
+    if (PEEK(shard->runs_jobs))
+        return true;
+    (void)PyContextVar_Get(shard->job_variable, Py_None, &job); /* it fails only on a wrong type */
+    Py_XDECREF(job);
+    return job != Py_None;
+}
+
+/* Whether the owner of a thread's shard is in no task and no job. Either has a context of its own,
+ * so the answer holds until the thread switches context. */
+static inline bool
+is_plain_thread(Shard *shard)
+{
+    PyThreadState *thread = PyThreadState_Get();
+    uint64_t context = thread->context_ver;
+    if (PEEK(shard->plain_context) == context && PEEK(shard->plain_thread) == thread->id)
+        return true;
+    if (may_be_job(shard) || running_loop(shard->get_running_loop) != Py_None)
+        return false;
+    POKE(shard->plain_thread, thread->id);
+    POKE(shard->plain_context, context);
+    return true;
+}
+
+/* 1 if the caller may have the connection, 0 if its job is cancelled, -1 on an error. */
+static inline int
+note_borrower(Lease *lease, Connection *connection)
+{
+    Shard *shard = lease->shard;
+    if (shard->loop == NULL ? !is_plain_thread(shard) : may_be_job(shard)) {
+        PyObject *answer = PyObject_CallMethodNoArgs((PyObject *)lease, names.note_borrower);
+        Py_XDECREF(answer);
+        if (answer != Py_True)
+            return answer != NULL ? 0 : -1;
+    }
+    if (shard->loop != NULL) {
+        PyObject *task = PyObject_CallOneArg(shard->task_of, shard->loop);
+        if (task == NULL)
+            return -1;
+        set_borrower(connection, &connection->task, task);
+    }
+    return 1;
+}
+
+/* 1 if the connection is now the caller's, 0 if it may not be, -1 on an error. */
+static inline int
 hand_out(Lease *lease, double moment)
 {
     Shard *shard = lease->shard;
     Connection *connection = PEEK(lease->connection);
     if (connection == NULL || PEEK(lease->conn) != NULL
         || !usable(flags_of(shard), connection, moment))
-        return false;
-    connection_lease(connection);
+        return 0;
+    int noted = note_borrower(lease, connection);
+    if (noted <= 0)
+        return noted;
+    connection_lease(connection, moment);
     POKE(shard->acquires, PEEK(shard->acquires) + 1);
     POKE(lease->conn, Py_NewRef(conn_of(connection)));
     atomic_store_explicit(&lease->held, true, memory_order_release);
-    return true;
+    return 1;
 }
 
 #endif

@@ -10,7 +10,7 @@ from .clock import advance_clock, now
 from .connection import ConnectionBase, SharedFlags
 from .job import JobBase
 from .lease import BlockingLeaseBase, LeaseBase
-from .pool import BlockingPoolBase, PoolBase, forget_shards
+from .pool import BlockingPoolBase, PoolBase, forget_shards, read_stacks
 from .ring import Ring
 from .shard import ShardBase
 from .wait_queue import WaitQueue
@@ -35,4 +35,5 @@ __all__ = [
     "advance_clock",
     "forget_shards",
     "now",
+    "read_stacks",
 ]

@@ -15,7 +15,7 @@ class ConnectionBase:
 
     __slots__ = (
         "conn", "state", "born", "expires", "idle_since", "uses", "generation", "home", "opener",
-        "descriptor", "ping_after", "is_clean",
+        "descriptor", "ping_after", "is_clean", "leased_at", "task", "job",
     )  # fmt: skip
 
     conn: Any  # the driver's own
@@ -31,8 +31,13 @@ class ConnectionBase:
     descriptor: int
     ping_after: float
     is_clean: Any
+    # Of its present lease. Any thread may read them.
+    leased_at: float
+    task: Any  # the task that took it, or None
+    job: Any  # the `Cancellation` of the job that took it, or None
 
-    def lease(self) -> None:
+    def lease(self, moment: float) -> None:
+        self.leased_at = moment
         self.uses += 1
         self.idle_since = inf
         self.state = _LEASED

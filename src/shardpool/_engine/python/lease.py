@@ -1,5 +1,6 @@
 """A lease's one-shot state, and the clean return."""
 
+from asyncio import _get_running_loop
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -23,7 +24,7 @@ class LeaseBase(Generic[C, S]):
     the backstop.
     """
 
-    __slots__ = ("_shard", "_connection", "_held", "_unentered", "_ops", "__weakref__")
+    __slots__ = ("_shard", "_connection", "_held", "_unentered", "_ops", "_job", "__weakref__")
 
     def __init__(self, shard: S) -> None:
         self._shard = shard
@@ -32,6 +33,7 @@ class LeaseBase(Generic[C, S]):
         self._held: list[C] = []  # the connection while held; popping it is the claim
         self._unentered = [None]  # emptying it is the claim on the one `with` block
         self._ops = 0  # operations begun and not completed; written by the holder
+        self._job: Any = None  # its taker's `Cancellation`; set before it is handed out, or never
 
     @property
     def conn(self) -> C:
@@ -57,11 +59,17 @@ class LeaseBase(Generic[C, S]):
         return self.conn  # raises
 
     def _hand_out(self, moment: float | None = None) -> bool:
-        """Pass from custody to the user, unless the connection has expired."""
+        """Pass from custody to the user, unless it has expired or the user's job is cancelled."""
         shard, connection = self._shard, self._connection
-        if not shard.flags.usable(connection, now() if moment is None else moment):
+        moment, loop = now() if moment is None else moment, shard.loop
+        if not shard.flags.usable(connection, moment):
             return False
-        connection.lease()
+        unusual = shard.runs_jobs or shard.job_variable.get() or (not loop and _get_running_loop())
+        if unusual and not self._note_borrower():
+            return False
+        if loop is not None:
+            connection.task = shard.task_of(loop)
+        connection.lease(moment)
         shard.acquires += 1
         self._held.append(connection.conn)
         return True
@@ -76,6 +84,7 @@ class LeaseBase(Generic[C, S]):
             self._held.pop()
         except (IndexError, AttributeError):
             return False
+        self._connection.task = self._connection.job = None
         return True
 
     def _count_op(self, change: int) -> None:
@@ -98,10 +107,11 @@ class LeaseBase(Generic[C, S]):
             self._held.pop()  # `_claim`, without the call
         except (IndexError, AttributeError):
             return None
+        shard, connection = self._shard, self._connection
+        connection.task = connection.job = None
         if error is not None:
             return self._leave(False, error)
-        shard, connection = self._shard, self._connection
-        if self._ops or not shard.at_home():
+        if self._ops or not shard.at_home() or (self._job is not None and self._job.cancelled):
             return self._leave(commit, None)
         if shard.renew is not None:
             try:
@@ -133,6 +143,10 @@ class LeaseBase(Generic[C, S]):
             if getattr(self, "_connection", None) is not None:
                 self._collected()
             raise
+
+    def _note_borrower(self) -> bool:
+        """Record the caller's job, and a `Pool`'s caller's task. False if the job is cancelled."""
+        raise NotImplementedError
 
     # The slow paths. Those of an async lease are coroutines, but for the last.
 

@@ -19,6 +19,11 @@ def forget_shards() -> None:
     """Drop every thread's remembered shards. This engine remembers none."""
 
 
+def read_stacks() -> list[tuple[int, str, int, str]] | None:
+    """Each thread's calls, as its id, a file, a line and a function. This engine cannot tell."""
+    return None
+
+
 def _plain(timeout: Any) -> bool:
     """Whether a timeout is valid as it stands. The slow path converts or refuses the rest."""
     return timeout is None or (type(timeout) in (float, int) and 0 <= timeout <= LONGEST_PLAIN)

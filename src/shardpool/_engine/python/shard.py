@@ -2,6 +2,7 @@
 
 from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Callable, Container, Generator
+from contextvars import ContextVar
 from threading import get_ident, main_thread
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -42,7 +43,8 @@ class ShardBase(Generic[R]):
         "id", "loop", "flags", "ring", "queue", "moves_freely", "parks", "direct", "max_size",
         "min_idle", "timeout", "lease_type", "meta_type", "recycle", "renew", "commit", "reset",
         "locking", "mark", "owner", "ended", "has_owner_jobs", "idle", "waiters", "waiting",
-        "acquires", "unparked", "_cache", "_places", "_claims",
+        "acquires", "unparked", "_cache", "_places", "_claims", "task_of", "job_variable",
+        "runs_jobs",
     )  # fmt: skip
 
     # Set by a subclass. It takes the queue's lock safely, which Python code cannot do by itself.
@@ -73,6 +75,8 @@ class ShardBase(Generic[R]):
         reset: Callable[..., object] | None,
         locking: Container[int],
         mark: _Mark,
+        task_of: Callable[[AbstractEventLoop], object],
+        job_variable: ContextVar[Any],
     ) -> None:
         self.id = id
         self.loop = loop  # of an `AsyncPool`: its owner is whichever thread runs that
@@ -95,8 +99,11 @@ class ShardBase(Generic[R]):
         self.reset = reset
         self.locking = locking  # the threads that are inside a pool's lock
         self.mark = mark  # of the process that made it
+        self.task_of = task_of  # gives the task that a loop is running
+        self.job_variable = job_variable  # set in the context of a thread pool's coroutine
 
         self.owner = owner  # a thread id; zeroed by that thread as it ends, and set by an adopter
+        self.runs_jobs = False  # the owner is a thread pool's thread; written by the owner
         self.ended = False  # its thread or loop is over; written under the pool's lock
         self.has_owner_jobs = False  # work awaits the owner; set by anyone, cleared by the owner
         self.idle: list[R] = []  # older than the cache, oldest first; under the pool's lock
