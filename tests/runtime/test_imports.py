@@ -65,4 +65,4 @@ import colorsys  # which shows that the witness sees
 def test_nothing_is_imported_after_construction(tmp_path):
     script = tmp_path / "app.py"  # a file, so that tracebacks have source to show
     script.write_text(f"PATH = {str(tmp_path / 'db')!r}{SCRIPT}")
-    assert run_script(f"exec(compile(open(p := {str(script)!r}).read(), p, 'exec'))") == "colorsys"
+    assert run_script(f"import runpy; runpy.run_path({str(script)!r})") == "colorsys"
