@@ -170,7 +170,7 @@ def test_after_ordinary_work_a_return_and_a_checkout_send_nothing(db, proxy):
         async with pool.acquire() as conn:
             await conn.fetch("select array[int4range(1, 2)], now()")  # asyncpg looks the type up.
             await conn.executemany("insert into items values ($1)", [(1,)])
-            await conn.copy_to_table("items", source=io.BytesIO(b"2\n"))
+            await conn.copy_records_to_table("items", records=[(2,)])
             await conn.copy_from_table("items", output=io.BytesIO())
             async with conn.transaction(), conn.transaction():
                 await (await conn.cursor("select * from items")).forward(1)
@@ -342,6 +342,19 @@ def test_a_clean_session_is_as_configure_left_it(db):
             async with pool.acquire() as conn:
                 assert await conn.fetchval(query) == before, change
         assert await value(pool, PID) == session
+
+
+def test_lastval_is_never_another_borrowers(db):
+    db.query("create sequence if not exists tickets")
+
+    @scenario(db.url())
+    async def _(pool):
+        for _ in range(2):
+            async with pool.acquire() as conn:
+                ticket = await conn.fetchval("select nextval('tickets')")
+                assert await conn.fetchval("select lastval()") == ticket
+            with pytest.raises(asyncpg.ObjectNotInPrerequisiteStateError):
+                await value(pool, "select lastval()")
 
 
 def test_a_change_is_seen_by_every_route(db):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from shardpool import Pool, PoolError, PoolTimeout
-from shardpool.integrations.asgi import PoolMiddleware, connection
+from shardpool.integrations.asgi import PoolMiddleware, connection, release
 from tests.support.backend import CHECKS, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
@@ -46,15 +46,13 @@ class Request:
     def __init__(self, rig, actor, app, method="GET", **options):
         self.sent, self.headers, self._backend = [], {}, rig.backend
         self.scope = {"type": "http", "method": method}
+        self.scope["incoming"] = self._incoming = asyncio.Queue()
         middleware = PoolMiddleware(app, rig.pool, **options)
-        self.future = actor.start(middleware, self.scope, self._receive, self._send)
+        self.future = actor.start(middleware, self.scope, self._incoming.get, self._send)
 
     def done(self):
         self.future.result(PATIENCE)
         return self.sent
-
-    async def _receive(self):
-        return {"type": "http.disconnect"}
 
     async def _send(self, message):
         self.headers.update(message.get("headers", ()))
@@ -164,11 +162,73 @@ def test_a_transaction_that_cannot_be_committed_is_an_error(rig, serve):
     assert request.sent == []
 
 
+def hear(scope):
+    return scope["receive"]()
+
+
+async def hang_up(scope):
+    scope["incoming"].put_nowait({"type": "http.disconnect"})
+    await asyncio.sleep(0)
+
+
 @pytest.mark.parametrize("rest", [[], [body()]])
-def test_a_hang_up_rolls_back(rig, serve, rest):
-    steps = connection, start(), body(b"h", more=True), lambda scope: scope["receive"](), *rest
-    assert serve(*steps).done() == [(200, 0), (b"h", 0)]
+def test_a_hang_up_rolls_a_stream_back(rig, serve, rest):
+    steps = connection, start(), body(b"h", more=True), hang_up, hear
+    assert serve(*steps, *rest).done() == [(200, 0), (b"h", 0)]
     assert not rig.backend.calls["commit"]
+
+
+@pytest.mark.parametrize(
+    "steps", [[connection, hang_up], [hang_up, hear, connection], [connection, hang_up, release]]
+)
+def test_a_request_that_nobody_waits_for_is_rolled_back_and_goes_no_further(
+    rig, serve, steps, caplog
+):
+    background = []
+    assert serve(*steps, start(), body(), background.append).done() == [(499, 0), (b"", 0)]
+    assert (background, rig.backend.calls["commit"]) == ([], 0)
+    assert "Rolled back" in caplog.text
+
+
+def test_a_hang_up_after_the_answer_does_not_undo_background_work(rig, serve):
+    serve(connection, start(), body(), hang_up, hear, connection).done()
+    assert rig.backend.calls["commit"] == 2
+
+
+def test_the_application_gets_its_body_in_order_and_little_is_read_ahead(serve):
+    pieces = [{"type": "http.request", "body": n, "more_body": n < 99} for n in range(100)]
+
+    async def upload(scope):
+        for piece in pieces:
+            scope["incoming"].put_nowait(piece)
+        await connection(scope)
+        await asyncio.sleep(0)
+        assert 50 < scope["incoming"].qsize() < 100
+        assert [await scope["receive"]() for _ in pieces] == pieces
+
+    serve(upload, start(), body()).done()
+
+
+def test_release_commits_and_lets_another_request_have_the_connection(rig, serve):
+    wait, gate = paused()
+    slow = serve(release, connection, release, release, wait, connection, start(409), body())
+    gate.reached()
+    commits = rig.backend.calls["commit"]
+    assert commits
+    serve(connection, start(400), body()).done()
+    gate.open()
+    assert slow.done()[0] == (409, commits)
+    rig.expect(acquires=3)
+
+
+def test_a_release_whose_commit_fails_raises_and_returns_the_connection(rig, serve):
+    async def fails(scope):
+        with pytest.raises(Fault):
+            await release(scope)
+        assert rig.pool.metrics().idle == 1
+
+    rig.backend.fail("commit")
+    serve(connection, fails, start(409), body()).done()
 
 
 @pytest.mark.parametrize(("ending", "commits"), [(id, 2), (Fault(), 1)])

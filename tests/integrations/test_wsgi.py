@@ -19,7 +19,7 @@ import flask
 import pytest
 
 from shardpool import Manager, Pool, PoolError, PoolTimeout
-from shardpool.integrations.wsgi import PoolMiddleware, connection
+from shardpool.integrations.wsgi import PoolMiddleware, connection, release
 from shardpool.managers.sqlite import SQLite
 from tests.support.threads import eventually
 
@@ -136,6 +136,32 @@ SHAPES = {
     "write": (writing, [b"ab", *DONE, b"cd"]),
     "first use in the body": (lazy, [b"ab", *DONE, b"cd"]),
 }
+
+
+def test_release_commits_and_returns_the_connection_and_the_next_call_takes_another(server):
+    def app(environ, start_response):
+        release(environ)
+        connection(environ)
+        release(environ)
+        server.events.append(server.pool.metrics().idle)
+        connection(environ)
+        start_response("409 Conflict", TEXT)
+        return []
+
+    assert server.serve(app) == ["commit", "return", 1, "return"]
+
+
+def test_a_release_whose_commit_fails_raises_and_returns_the_connection(server):
+    def app(environ, start_response):
+        connection(environ)
+        with pytest.raises(CommitFailed):
+            release(environ)
+        assert server.events == ["return"]
+        start_response("409 Conflict", TEXT)
+        return []
+
+    server.manager.commits_fail = True
+    server.serve(app)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -1,13 +1,4 @@
-"""WSGI middleware that lends each request one connection, from first use to the response's end.
-
-- Only a request that succeeded is committed, and the server gets the piece that completes the
-  response only after the commit. Where there can be no commit, it gets an error instead.
-- The connection goes back exactly once, after the application's `close()`: when the body ends,
-  fails, is closed or is dropped, on whichever thread that happens.
-- A pool that is exhausted before the response starts gives a 503 with `Retry-After`.
-
-One thread at a time drives a request, as WSGI has it, so nothing here is locked.
-"""
+"""The middleware, and the functions that an application calls inside it."""
 
 import logging
 from collections.abc import Iterable
@@ -16,11 +7,10 @@ from typing import Any, TypeVar, overload
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import Pool
-from shardpool.integrations._middleware import KEY, UNAVAILABLE, Options, exhaustion
-from shardpool.integrations._wsgi_loan import Loan
-from shardpool.integrations._wsgi_response import Response
 
-__all__ = ["PoolMiddleware", "connection"]
+from ._loan import Loan
+from ._response import Response
+from ._rules import KEY, UNAVAILABLE, Options, exhaustion
 
 _C = TypeVar("_C")
 
@@ -73,10 +63,23 @@ def connection(environ: WSGIEnvironment) -> Any: ...
 @overload
 def connection(environ: WSGIEnvironment, pool: Pool[_C]) -> _C: ...
 def connection(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> Any:
-    """Return this request's connection, acquiring it if this is the first call.
+    """Return this request's connection, acquiring one if it holds none.
 
     Under several `PoolMiddleware`s, `pool` says which is meant. The default is the innermost.
     """
+    return _loan(environ, pool).connection()
+
+
+def release(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> None:
+    """Commit this request's work so far and return its connection, as before slow work.
+
+    A later `connection()` takes another. If the commit fails, the connection goes back all the
+    same, and the error is raised. `pool` is as for `connection`.
+    """
+    _loan(environ, pool).release()
+
+
+def _loan(environ: WSGIEnvironment, pool: object) -> Loan:
     if not isinstance(environ, dict):
-        raise TypeError("connection() takes the WSGI environ, such as request.environ")
-    return Loan.find(environ, pool).connection()
+        raise TypeError("pass the WSGI environ, such as request.environ")
+    return Loan.find(environ, pool)

@@ -16,7 +16,7 @@ from asyncpg.transaction import Transaction
 from shardpool.adapters.sql import CHANGES_SESSION
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
-from .tracker import InterfaceError, Tracker
+from ._tracker import InterfaceError, Tracker
 
 
 class _Returned:

@@ -17,8 +17,8 @@ from shardpool.adapters import Duration, callback, flag, ping_threshold, ping_ti
 from shardpool.adapters.sql.postgresql import PostgreSQL
 from shardpool.managers._conninfo import dialing
 
-from .connection import lend, revoke, track, tracker_of
-from .tracker import InterfaceError
+from ._connection import lend, revoke, track, tracker_of
+from ._tracker import InterfaceError
 
 _CLOSE_TIMEOUT = 2.0
 

@@ -1,20 +1,25 @@
 """An ASGI response on its way to the server. Only its loop uses it, so nothing is locked."""
 
 import logging
+import sys
+import traceback
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from shardpool.adapters import require_commit
-from shardpool.integrations._asgi_loan import Loan
-from shardpool.integrations._middleware import UNAVAILABLE, Options, RequestFailed, body_length
+from shardpool.integrations.wsgi._rules import UNAVAILABLE, Options, RequestFailed, body_length
 
-Message = MutableMapping[str, Any]
+from ._client import Client, Message
+from ._loan import Abandoned, Loan
+
 Scope = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _START, _BODY = "http.response.start", "http.response.body"
 _PIECES = (_BODY, "http.response.pathsend", "http.response.zerocopysend")
+_TIMEOUTS = (408, 503, 504)  # What a timeout answers, while the work may go on behind it.
+_CLIENT_CLOSED = 499
 
 _log = logging.getLogger("shardpool.asgi")
 
@@ -23,27 +28,20 @@ class Response:
     """Stands between application and server, and decides when the loan is committed."""
 
     def __init__(
-        self, loan: Loan, receive: Receive, send: Send, head: bool, options: Options
+        self, loan: Loan, client: Client, send: Send, head: bool, options: Options
     ) -> None:
         self._loan = loan
-        self._server_receive, self._server_send = receive, send
+        self._client, self._server_send = client, send
         self._head = head
         self._options = options
         self._status = 0
         self._left: float = 0  # The bytes that the client still expects.
         self._held: list[Message] = []  # The server has yet to get these.
-        self._client_left = False
+        self._postponed = False  # The last piece is held until the application returns.
         self._settled = False  # The response may now be completed.
         self._failure: Exception | None = None  # Of the commit, or that the request was cancelled.
         self.started = False  # The server has a status.
         self.refused = False  # That is our 503, and the application's response is dropped.
-
-    async def receive(self) -> Message:
-        if self._client_left:
-            return {"type": "http.disconnect"}
-        message = await self._server_receive()
-        self._client_left |= message["type"] == "http.disconnect"
-        return message
 
     async def send(self, message: Message) -> None:
         if self._failure is not None:
@@ -65,17 +63,28 @@ class Response:
         await self._server_send({"type": _START, "status": 503, "headers": headers})
         await self._server_send({"type": _BODY, "body": b"" if self._head else UNAVAILABLE})
 
-    def abandon(self) -> None:
+    async def answer_nobody(self) -> None:
+        """Outer middleware needs a response to finish, even one that no client will get."""
+        if not self.started:
+            with suppress(Exception):  # A server may refuse it.
+                await self._server_send({"type": _START, "status": _CLIENT_CLOSED, "headers": []})
+                await self._server_send({"type": _BODY, "body": b""})
+
+    def cut_off(self) -> None:
         """The server has stopped listening: send it no more, and commit no more."""
-        self._failure = RequestFailed("the request was cancelled")
-        self._client_left = self.started = True
+        self._failure, self.started = Abandoned(), True
         self._held.clear()
+        self._client.cut_off()
+        self._loan.abandon()
 
     async def finish(self) -> None:
         """The application has returned. Commit what it did after its response, if that was good."""
         if self._failure is not None:
             raise self._failure
-        if self._settled and self._status < self._options.commit_below:
+        if self._postponed:
+            await self._settle()
+            await self._flush()
+        if self._settled and self._succeeds():
             self._require_commit()
             await self._loan.end(None)
         else:
@@ -92,6 +101,8 @@ class Response:
                 return await self.refuse(refusal)
             if self._status == 503 and b"retry-after" not in headers:
                 start["headers"].append(_encoded(self._options.retry_after))
+        if self._status in _TIMEOUTS:
+            self._loan.abandon()
         self._left = 0 if self._head else body_length(self._status, headers.get(b"content-length"))
         self._held.append(start)
         if self._left and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
@@ -104,22 +115,28 @@ class Response:
         self._left -= size
         if size or last or self._left > 0:
             self._held.append(piece)
+        if last and self._left > 0 and self._loan.held is not None and self._succeeds():
+            self._postponed = _is_relayed()
+            if self._postponed:
+                return None
         if last or self._left < 0:  # Bytes that nobody will get may go on for ever.
-            if self._client_left and self._loan.held is not None:
-                return self._held.clear()
             await self._settle()
         elif self._left == 0 and (self._loan.held is not None or not size):
             return None  # The client would have it all, and the application has not finished.
         return await self._flush()
 
+    def _succeeds(self) -> bool:
+        return self._status < self._options.commit_below and self._status not in _TIMEOUTS
+
     async def _settle(self) -> None:
-        if self._loan.held is not None and self._status < self._options.commit_below:
+        if self._succeeds():
             try:
                 self._require_commit()
-                await self._loan.held.commit()
+                await self._loan.commit()
             except Exception as error:
                 self._failure = error
                 raise
+        self._client.stop_watching()
         self._settled = True
 
     def _require_commit(self) -> None:
@@ -131,6 +148,15 @@ class Response:
         self.started = True
         while self._held:
             await self._server_send(self._held.pop(0))
+
+
+def _is_relayed() -> bool:
+    """Whether the caller sends through Starlette's `BaseHTTPMiddleware`.
+
+    That ends the body of a stream that has failed as if it were whole, and raises only afterwards.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname == "BaseHTTPMiddleware.__call__" for frame, _ in frames)
 
 
 def _encoded(header: tuple[str, str]) -> tuple[bytes, bytes]:

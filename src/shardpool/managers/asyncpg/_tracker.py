@@ -7,7 +7,15 @@ from typing import Any
 import asyncpg
 
 from shardpool import PoolError
-from shardpool.adapters.sql import CHANGES_SESSION, COMMITS, ROLLS_BACK, UNKNOWN, Session
+from shardpool.adapters.sql import (
+    CHANGES_SESSION,
+    COMMITS,
+    RECALLS,
+    ROLLS_BACK,
+    UNKNOWN,
+    WRITES,
+    Session,
+)
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
 # The protocol's other members that leave nothing behind.
@@ -56,6 +64,7 @@ class Tracker:
         """The types whose codecs have been set. asyncpg cannot list them."""
         self._protocol = raw._protocol
         self._running = 0
+        self._has_sequences = False  # `lastval()` may give an earlier borrower's value.
         self._cancelling: asyncio.Future[None] | None = None
         self._suspect: BaseException | None = None  # An error that may have undone the transaction.
         self.mark_clean()
@@ -90,7 +99,7 @@ class Tracker:
             except asyncpg.PostgresError:
                 if self.raw.is_closed():
                     raise
-                self.catalog.load("[]")  # Every function then counts as unknown.
+                self.catalog.load(None)
 
     async def commit(self) -> None:
         """Commit a transaction that `begins` opened. Raises if any write is left unsaved."""
@@ -114,6 +123,7 @@ class Tracker:
     async def roll_back(self) -> None:
         """End whatever transaction the borrower has left."""
         self.begins, self._suspect, self.raw._top_xact = False, None, None
+        self._has_sequences |= bool(self.session.effects & WRITES)
         if self._protocol.is_in_transaction():
             await self.query("rollback", None)
 
@@ -122,6 +132,7 @@ class Tracker:
         for callbacks in self._callbacks():
             callbacks.clear()
         await self.query(self.catalog.CLEAN, None)
+        self._has_sequences = False
         self.raw._mark_stmts_as_closed()
         self.raw._pool_release_ctr += 1  # Statements and cursors that remain now refuse to run.
         while self.recoded:
@@ -152,10 +163,12 @@ class Tracker:
     close_portal = _sending("close_portal", None)
     close_statement = _sending("close_statement", None)
 
-    def prepare(self, name: str, *args: Any, **options: Any) -> Awaitable[Any]:
+    async def prepare(self, name: str, query: str, *args: Any, **options: Any) -> Any:
         if name and not name.startswith("__asyncpg_"):  # The next borrower may want that name.
             self.session.effects |= CHANGES_SESSION
-        return self._send(0, self._protocol.prepare, name, *args, **options)
+        if self._has_sequences and isinstance(query, str):  # Later, it would drop an unnamed one.
+            await self._forget_sequences(self.catalog.effects_of(query))
+        return await self._send(0, self._protocol.prepare, name, query, *args, **options)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._protocol, name)
@@ -169,6 +182,8 @@ class Tracker:
         session, protocol = self.session, self._protocol
         if effects & COMMITS and not effects & ROLLS_BACK and self._suspect and session.unsaved:
             await self._probe()
+        if self._has_sequences and effects & (WRITES | RECALLS):
+            await self._forget_sequences(effects)
         session.sending(effects)
         self._running += 1
         try:
@@ -190,6 +205,15 @@ class Tracker:
             self._suspect = None
         session.succeeded(effects, protocol.is_in_transaction())
         return result
+
+    async def _forget_sequences(self, effects: int) -> None:
+        """Only a program that asks for `lastval()` pays for this, before a borrower's first use."""
+        if effects & RECALLS:
+            self.catalog.recalls = True
+        if self.catalog.recalls and effects & (WRITES | RECALLS):
+            if not self.session.effects & WRITES:
+                await self._send(0, self._protocol.query, "discard sequences", None)
+            self._has_sequences = False
 
     async def _probe(self) -> None:
         """Find out whether an error of the client's, such as a timeout, undid the transaction.

@@ -1,14 +1,7 @@
-"""ASGI middleware that lends each request one connection, from a `Pool` or an `AsyncPool`.
-
-- Only a request that succeeded is committed, and the server gets the piece that completes the
-  response only after the commit. Where there can be no commit, it gets an error instead.
-- The connection goes back exactly once, when the application returns, raises or is cancelled. That
-  is after its background tasks, which may have been given it.
-- A pool that is exhausted before the response starts gives a 503 with `Retry-After`.
-- Nothing here blocks the loop, and a request that waits for a connection holds no thread.
-"""
+"""The middleware, and the functions that an application calls inside it."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import copy_context
 from datetime import timedelta
@@ -16,13 +9,15 @@ from typing import Any, TypeVar, overload
 
 from shardpool import AsyncPool, Pool, PoolError
 from shardpool.adapters import TaskLease
-from shardpool.integrations._asgi_loan import Loan
-from shardpool.integrations._asgi_response import Receive, Response, Scope, Send
-from shardpool.integrations._middleware import KEY, Options, exhaustion
+from shardpool.integrations.wsgi._rules import KEY, Options, exhaustion
 
-__all__ = ["PoolMiddleware", "connection"]
+from ._client import Client, Receive
+from ._loan import Abandoned, Loan
+from ._response import Response, Scope, Send
 
 _C = TypeVar("_C")
+
+_log = logging.getLogger("shardpool.asgi")
 
 
 class PoolMiddleware:
@@ -49,29 +44,35 @@ class PoolMiddleware:
         self._app = app
         self._pool = pool
         self._options = Options(commit_below, retry_after)
+        self._shields = isinstance(pool, Pool) and not TaskLease.revokes(pool)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        loan = Loan(self._pool, scope.get(KEY))
-        response = Response(loan, receive, send, scope["method"] == "HEAD", self._options)
-        request = self._serve(scope, loan, response)
-        return await (
-            _shielded(request, loan, response) if isinstance(self._pool, Pool) else request
-        )
+        client = Client(receive)
+        loan = Loan(self._pool, scope.get(KEY), client)
+        response = Response(loan, client, send, scope["method"] == "HEAD", self._options)
+        request = self._serve(scope, client, loan, response)
+        return await (_shielded(request, loan, response) if self._shields else request)
 
-    async def _serve(self, scope: Scope, loan: Loan, response: Response) -> None:
+    async def _serve(self, scope: Scope, client: Client, loan: Loan, response: Response) -> None:
         scope[KEY] = loan  # Not in a copy, as outer middleware reads what the router adds to it.
         try:
-            await self._app(scope, response.receive, response.send)
+            await self._app(scope, client.receive, response.send)
             await response.finish()
         except BaseException as error:
             await loan.end(error)
-            if (refusal := exhaustion(error)) is None or (
+            if loan.denied and isinstance(error, Exception):  # Losing its connection stops it.
+                _log.warning(
+                    "Rolled back a request that had timed out, or whose client had gone",
+                    exc_info=not isinstance(error, Abandoned),
+                )
+                await response.answer_nobody()
+            elif (refusal := exhaustion(error)) is None or (
                 response.started and not response.refused
             ):
                 raise
-            if not response.refused:
+            elif not response.refused:
                 await response.refuse(refusal)
         finally:
             scope[KEY] = loan.outer or loan
@@ -80,8 +81,8 @@ class PoolMiddleware:
 async def _shielded(request: Coroutine[Any, Any, None], loan: Loan, response: Response) -> None:
     """Run a request in a task of its own, which is not cancelled once it has a connection.
 
-    A cancellation does not stop the thread that is using the connection, and to close that under
-    a running command can crash the process. So the request runs on, and is rolled back.
+    This is for a manager with no `renew`. A cancellation does not stop the thread that is using the
+    connection, and nothing else can either. So the request runs on, and is then rolled back.
     """
     context = copy_context()
     task = asyncio.create_task(request, context=context)
@@ -92,7 +93,7 @@ async def _shielded(request: Coroutine[Any, Any, None], loan: Loan, response: Re
             task.cancel()
             await task
         else:
-            response.abandon()
+            response.cut_off()
             task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Unheard.
         raise
     for variable, value in context.items():  # Outer middleware may read them.
@@ -105,16 +106,29 @@ async def connection(scope: Mapping[str, Any]) -> Any: ...
 @overload
 async def connection(scope: Mapping[str, Any], pool: Pool[_C] | AsyncPool[_C]) -> _C: ...
 async def connection(scope: Mapping[str, Any], pool: object = None) -> Any:
-    """Return this request's connection, acquiring it if this is the first call.
+    """Return this request's connection, acquiring one if it holds none.
 
     `scope` may also be Starlette's `Request`. Under several `PoolMiddleware`s, `pool` says which is
     meant. The default is the innermost.
     """
+    return await _loan(scope, pool).connection()
+
+
+async def release(scope: Mapping[str, Any], pool: Pool[Any] | AsyncPool[Any] | None = None) -> None:
+    """Commit this request's work so far and return its connection, as before slow work.
+
+    A later `connection()` takes another. If the commit fails, the connection goes back all the
+    same, and the error is raised. `scope` and `pool` are as for `connection`.
+    """
+    await _loan(scope, pool).commit(release=True)
+
+
+def _loan(scope: Mapping[str, Any], pool: object) -> Loan:
     if not isinstance(scope, Mapping):
-        raise TypeError("connection() takes the ASGI scope, such as request.scope")
+        raise TypeError("pass the ASGI scope, such as request.scope")
     if (kind := scope.get("type", "http")) != "http":
         raise PoolError(
             f"a {kind} would hold its connection for as long as it lasts: "
             "use pool.acquire() for each piece of work"
         )
-    return await Loan.find(scope, pool).connection()
+    return Loan.find(scope, pool)

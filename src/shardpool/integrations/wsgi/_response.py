@@ -11,9 +11,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import PoolError
 from shardpool.adapters import require_commit
-from shardpool.integrations._middleware import Options, RequestFailed
-from shardpool.integrations._wsgi_loan import Loan
-from shardpool.integrations._wsgi_pieces import Pieces
+
+from ._loan import Loan
+from ._pieces import Pieces
+from ._rules import Options, RequestFailed
 
 _SERVER_ERROR = "500 Internal Server Error"
 
