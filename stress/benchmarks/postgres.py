@@ -141,6 +141,36 @@ def select(sheet):
             sheet.ratio(what, peer, us, against=peer, at_least=on_two(threads, target))
 
 
+def one_read(sheet):
+    """Both sides are in psycopg's default mode, and end each block with a commit."""
+    for threads in sheet.plan.threads:
+        url = sheet.plan.url
+        with (
+            Pool(Psycopg(url)) as plain,
+            Pool(Psycopg(url, lazy_begin=True)) as lazy,
+            ConnectionPool(url, min_size=threads, open=True) as theirs,
+        ):
+            sides = {
+                "shardpool": plain.acquire,
+                "shardpool, lazy_begin": lazy.acquire,
+                "psycopg_pool": theirs.connection,
+            }
+            us, lazily, peer = (
+                Side(name, holding(_blocks, borrow=borrow), threads)
+                for name, borrow in sides.items()
+            )
+            sheet.race([us, lazily, peer], seconds=0.15)
+        what = f"rate on {threads} threads, over psycopg_pool's"
+        sheet.ratio(what, peer, us)
+        sheet.ratio(f"with lazy_begin: {what}", peer, lazily, at_least=on_two(threads, 2))
+
+
+def _blocks(count):
+    for _ in range(count):
+        with borrow() as conn:  # noqa: F821 (`holding` supplies it)
+            select_one(conn)
+
+
 def timing_waits(side):
     """The same side, whose percentiles are of the wait for a connection alone."""
 

@@ -35,6 +35,7 @@ ROWS = {
     ),
     "psycopg": Row("postgres:checkout", "Checkout of a psycopg connection", needs_postgres=True),
     "select": Row("postgres:select", "select 1 on PostgreSQL", needs_postgres=True),
+    "one-read": Row("postgres:one_read", "A block that makes one read", needs_postgres=True),
     "crowd": Row("postgres:crowd", "8 threads to each connection", needs_postgres=True),
     "async": Row("async_pools:checkout", "AsyncPool checkout", needs_postgres=True),
     "async-crowd": Row("async_crowd:crowd", "AsyncPool at its cap"),

@@ -7,11 +7,13 @@ import weakref
 from datetime import timedelta
 
 import psycopg
+import psycopg_pool
 import pytest
 
 from shardpool import Budget
 from shardpool._manager import has_fast_path
 from shardpool.adapters import TUNING
+from shardpool.integrations import psycopg_pool as stand_in
 from shardpool.integrations.psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 from tests.faults.scripts import block
 from tests.integration.helpers import on_threads, python
@@ -283,3 +285,32 @@ def test_a_bad_argument_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name) as caught:
         ConnectionPool(**{"open": False, name: value})
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("prefix", ["", "Null", "Async", "AsyncNull"])
+def test_libraries_take_it_for_psycopg_pools_own(db, prefix):
+    name = f"{prefix}ConnectionPool"
+    pool = getattr(stand_in, name)(db.url, kwargs={"autocommit": True}, open=False)
+
+    async def resolved():
+        return await done(pool._resolve_conninfo()), await done(pool._resolve_kwargs())
+
+    assert isinstance(pool, getattr(psycopg_pool, name))
+    assert asyncio.run(resolved()) == (db.url(), {"autocommit": True})
+
+
+@both_kinds
+def test_a_null_pool_keeps_a_connection_only_for_a_caller_who_waits(db, kind):
+    async def case(side):
+        side.pool_class = getattr(stand_in, f"{'Async' * side.awaited}NullConnectionPool")
+        with pytest.raises(ValueError, match="min_size"):
+            side.make()
+        pool = await side.opened(min_size=0, max_size=1)
+        await until(lambda: not db.sessions())
+        conn = await done(pool.getconn())
+        pid, waiter = conn.info.backend_pid, side.elsewhere(request(pool))
+        await gauge(pool, "requests_waiting", 1)
+        await done(pool.putconn(conn))
+        return await waiter == pid, pool.get_stats()["pool_size"]
+
+    assert Side("ours", kind, db).run(case) == (True, 0)

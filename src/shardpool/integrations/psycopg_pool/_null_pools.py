@@ -25,9 +25,11 @@ class _KeepsNone(BasePool[Any]):
         *,
         min_size: int = 0,
         max_size: int | None = None,
+        max_idle: float | None = 600.0,
         **options: Any,
     ) -> None:
         """The arguments are psycopg_pool's, where a `max_size` of 0 or None is no limit."""
+        self._max_idle = max_idle
         ours = {"max_total": _cap(min_size, max_size), "idle_timeout": _LINGER}
         super().__init__(conninfo, min_size=0, **(ours | options))
 
@@ -35,6 +37,11 @@ class _KeepsNone(BasePool[Any]):
     def max_size(self) -> int:
         """The cap for the process, or 0 if there is none."""
         return self._pool.config.max_total or 0
+
+    @property
+    def max_idle(self) -> float | None:
+        """As it was given. It has no effect."""
+        return self._max_idle
 
     def _resize(self, min_size: int, max_size: int | None) -> Steps[None]:
         yield self._pool.resize(max_total=_cap(min_size, max_size))

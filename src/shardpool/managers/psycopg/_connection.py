@@ -19,13 +19,15 @@ from shardpool.managers.psycopg._tracking import Tracker
 
 _Driver: Any = BaseConnection
 _DRIVER_PACKAGES = frozenset({"psycopg", "psycopg.types", "psycopg.pq", "psycopg.crdb"})
+_ENDED = "this connection went back to its pool when its lease ended: acquire another"
 
 
 class LeaseEnded(PoolError, InterfaceError, AttributeError):
     """It is an `AttributeError` so that `hasattr` can still be asked."""
 
-    def __str__(self) -> str:
-        return "this connection went back to its pool when its lease ended: acquire another"
+    def __init__(self, text: str = _ENDED) -> None:
+        super().__init__(text)
+        self.name = ""  # Or a traceback would suggest another attribute.
 
 
 class Pooled:
