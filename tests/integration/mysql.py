@@ -55,11 +55,11 @@ class MySQLDatabase:
         wait_until(lambda: not self.sessions(), "the sessions to end")
 
     @contextmanager
-    def account(self, password="secret", limits=""):
+    def account(self, password="secret", limits="", privileges="all"):
         """Gives the login of a user who has this database and no other privilege."""
         user = f"{self.name}_user"
         self.admin(f"create user {user} identified by '{password}' {limits}")
-        self.admin(f"grant all on {self.name}.* to {user}")
+        self.admin(f"grant {privileges} on {self.name}.* to {user}")
         try:
             yield self.login() | {"user": user, "password": password}
         finally:
@@ -86,3 +86,13 @@ def column(conn, statement):
 
 def value(conn, statement=ID):
     return column(conn, statement)[0]
+
+
+def ask(pool, *statement):
+    with pool.acquire() as conn:
+        return value(conn, *statement)
+
+
+def run(conn, *statements):
+    for statement in statements:
+        column(conn, statement)

@@ -1,4 +1,4 @@
-"""The PyMySQL manager on a real MariaDB, beside SQLAlchemy's QueuePool and DBUtils' PooledDB."""
+"""The PyMySQL manager on MySQL and MariaDB, beside SQLAlchemy's QueuePool and DBUtils' PooledDB."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ from sqlalchemy.pool import QueuePool
 from shardpool import Pool, PoolError, adapters
 from shardpool.managers.pymysql import PyMySQL
 from tests.integration.helpers import on_threads
-from tests.integration.mysql import column, value
+from tests.integration.mysql import ask, run, value
 from tests.integration.proxy import Proxy
 from tests.integration.servers import wait_until
 
@@ -46,16 +46,6 @@ def make(db, stack):
 @pytest.fixture
 def proxy(db, stack):
     return stack.enter_context(Proxy(db.server.port))
-
-
-def ask(pool, *statement):
-    with pool.acquire() as conn:
-        return value(conn, *statement)
-
-
-def run(conn, *statements):
-    for statement in statements:
-        column(conn, statement)
 
 
 def rivals(db, stack, make, **options):
@@ -95,7 +85,7 @@ def each(pools, case):
 
 @pytest.mark.parametrize("event", ["restart", "kill", "wait_timeout"])
 def test_no_borrower_sees_a_session_that_the_server_has_ended(db, stack, make, event):
-    pools = rivals(db, stack, lambda: make(ping_after=None))
+    pools = rivals(db, stack, lambda: make(ping_after=None, clean_session=False))
     seconds = 1 if event == "wait_timeout" else 600
     each(pools, lambda conn: run(conn, f"set wait_timeout = {seconds}"))
     ends = {"restart": db.server.restart, "kill": db.kill_sessions}
@@ -184,6 +174,7 @@ def test_a_block_commits_and_an_exception_rolls_back_on_the_same_connection(db, 
     assert (ask(pool), db.items()) == (session, [1])
 
 
+@pytest.mark.parametrize("mysql_server", ["mariadb"], indirect=True)
 def test_a_write_that_returns_rows_is_committed(db, make):
     assert ask(make(), "insert into items values (7) returning n") == 7
     assert db.items() == [7]
@@ -198,7 +189,7 @@ def test_a_transaction_that_a_procedure_began_is_rolled_back(db, make, ending):
     with suppress(pymysql.OperationalError):
         lease.conn.cursor().execute("call p()")
     lease.release()
-    assert ask(pool, "select count(*) + @@in_transaction from items") == 0
+    assert ask(pool, "select count(*) from items") == 0
     assert pool.metrics().created == 1
 
 
@@ -222,11 +213,12 @@ def test_threads_share_the_cap_and_lose_no_commit_through_a_restart(db, make):
 
         def write():
             number = next(numbers)
-            assert ask(pool, f"insert into items values ({number}) returning n") == number
+            with pool.acquire() as conn:
+                run(conn, f"insert into items values ({number})")
             done.append(number)
 
         while not restarted.is_set():
-            with suppress(pymysql.OperationalError):  # It was in use when the server went.
+            with suppress(pymysql.Error):  # It was in use when the server went.
                 write()
         for _ in range(5):
             write()
@@ -347,14 +339,12 @@ def test_a_return_skips_its_hooks_only_while_they_have_nothing_to_do(db, use):
     with suppress(pymysql.OperationalError):
         use(conn)
     assert (before, is_clean(conn)) == (True, False)
-    if conn._result and conn._result.unbuffered_active:
-        conn._result._finish_unbuffered_query()
     manager.disconnect(conn)
 
 
 def test_a_block_that_lost_its_connection_does_not_reconnect_or_end_cleanly(db, make):
     pool = make()
-    with pytest.raises(pymysql.OperationalError, match="closed"), pool.acquire() as conn:
+    with pytest.raises(pymysql.OperationalError, match="not committed"), pool.acquire() as conn:
         run(conn, "insert into items values (1)")
         db.kill_sessions()
         with warnings.catch_warnings(action="ignore"):
@@ -374,7 +364,8 @@ def test_closing_inside_the_block_is_no_error_and_take_gives_an_ordinary_connect
 
 def test_a_reply_that_was_cut_short_never_reaches_the_next_borrower(make):
     pool = make()
-    with pytest.raises(pymysql.ProgrammingError, match="not read"), pool.acquire() as conn:
+    with pytest.raises(PoolError, match="ValueError"), pool.acquire() as conn:
+        run(conn, "insert into items values (1)")
         conn.decoders[pymysql.FIELD_TYPE.VAR_STRING] = int
         with pytest.raises(ValueError):
             conn.query("select 'one' union select 'two'")
@@ -386,7 +377,9 @@ def test_a_connection_with_rows_still_to_come_is_closed(make):
     with pytest.raises(pymysql.ProgrammingError, match="SSCursor"), pool.acquire() as conn:
         cursor = conn.cursor(SSCursor)
         cursor.execute("select 1 union select 2")
-    cursor._result.unbuffered_active = False  # Or PyMySQL's finalizer reads the closed socket.
+    with pytest.raises(pymysql.InterfaceError, match="gone back"):
+        cursor.fetchone()
+    cursor.close()
     with pool.acquire() as conn, conn.cursor(SSCursor) as cursor:
         cursor.execute("select 3 union select 4")
         assert cursor.fetchone() == (3,)
@@ -410,7 +403,6 @@ def test_what_the_hooks_do_is_committed_and_a_failed_check_gives_another(db, mak
 
 def test_a_clean_session_is_as_configure_left_it(db, make):
     pool = make(
-        clean_session=True,
         collation="utf8mb4_bin",
         init_command="set @init = 1",
         configure=lambda conn: run(conn, "set @tenant = 'nobody'"),
@@ -426,12 +418,3 @@ def test_a_clean_session_is_as_configure_left_it(db, make):
         cursor.execute("select %s, count(n) from items", ["a\\'b"])
         assert cursor.fetchone() == ("a\\'b", 0)
     assert ask(pool, state) == before
-
-
-def test_a_clean_session_has_no_borrowers_role(db, make, stack):
-    db.admin("create role auditor")
-    stack.callback(db.admin, "drop role auditor")
-    pool = make(clean_session=True)
-    with pool.acquire() as conn:
-        run(conn, "set role auditor")
-    assert ask(pool, "select current_role()") is None

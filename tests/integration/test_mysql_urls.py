@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import closing
+from ssl import create_default_context
 from urllib.parse import quote
 
 import pymysql
@@ -69,6 +70,31 @@ def test_tls_is_used_as_the_url_asks(mariadb):
     assert not manager.retryable(raised.value)
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "ssl-mode=VERIFY_IDENTITY",
+        "ssl_verify_cert=true",
+        'ssl={"rejectUnauthorized":true}',
+        "sslaccept=strict",
+    ],
+)
+def test_verifying_uses_the_systems_authorities_or_one_given_by_keyword(
+    mariadb, monkeypatch, query
+):
+    url, ca = f"{mariadb.url().partition('?')[0]}?{query}", str(mariadb.certificate)
+    with pytest.raises(pymysql.OperationalError, match="certificate verify failed"):
+        ask(url)
+    for keywords in {"ssl_ca": ca}, {"ssl": {"ca": ca}}, {"ssl": create_default_context(cafile=ca)}:
+        assert ask(url, CIPHER, **keywords)
+    monkeypatch.setenv("SSL_CERT_FILE", ca)
+    assert ask(url, CIPHER)
+    with pytest.raises(pymysql.OperationalError, match="mismatch"):
+        ask(url, host="localhost")
+    with pytest.raises(pymysql.OperationalError, match="mismatch"):
+        ask(url, host="localhost", ssl={"ca": ca})
+
+
 def test_a_url_that_requires_tls_never_falls_back_to_plain_text():
     """PyMySQL did before 1.2, which is why the extra asks for that."""
     with MariaDB(ssl=0) as server:
@@ -91,8 +117,7 @@ def test_a_url_that_requires_tls_never_falls_back_to_plain_text():
         ("mysql://{server}/app?user=me;password=hunter2", "holds a URL, a login or a password"),
         ("mysql://{server}/app;password=hunter2", "holds a URL, a login or a password"),
         ("mysql://{server}/app?autocommit=hunter2", "autocommit in url must be true or false"),
-        ("mysql://me:hunter2@{server}/app?ssl-mode=strict", "must be one of DISABLED"),
-        ("mysql://me:hunter2@{server}/app?ssl-mode=VERIFY_IDENTITY", "needs ssl_ca"),
+        ("mysql://me:hunter2@{server}/app?ssl-mode=always", "must be one of DISABLED"),
     ],
 )
 def test_a_slip_is_named_without_the_password(mariadb, url, cause):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from ssl import CERT_REQUIRED, SSLContext
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
@@ -12,6 +13,7 @@ from shardpool.managers._conninfo import raise_alone, refuse_misplaced_password,
 
 _SCHEME = re.compile(r"^(jdbc:)?(mysql(2|gis|-connector)?|mariadb)(\+\w+)?://", re.IGNORECASE)
 _QUOTED_IN_ERRORS = "host", "user", "database", "charset", "collation"
+_VERIFIES = re.compile(r'{\s*"rejectUnauthorized"\s*:\s*true\s*}')
 _YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
@@ -43,6 +45,8 @@ _OTHER_NAMES = {
     "passwd": "password",
     "socket": "unix_socket",
     "sslmode": "ssl_mode",
+    "sslaccept": "ssl_mode",
+    "sslrootcert": "ssl_ca",
     "ssl_check_hostname": "ssl_verify_identity",
 }
 _TLS_MODES: dict[str, dict[str, Any]] = {
@@ -52,12 +56,20 @@ _TLS_MODES: dict[str, dict[str, Any]] = {
     "VERIFY_CA": {"ssl_verify_cert": True, "ssl_verify_identity": False},
     "VERIFY_IDENTITY": {"ssl_verify_cert": True, "ssl_verify_identity": True},
 }
+_OTHER_MODES = {  # libpq's and Prisma's
+    **dict.fromkeys(("VERIFY_FULL", "STRICT"), "VERIFY_IDENTITY"),
+    **dict.fromkeys(("REQUIRE", "ACCEPT_INVALID_CERTS"), "REQUIRED"),
+}
+_TLS_FILES = {"ssl_ca": "ca", "ssl_cert": "cert", "ssl_key": "key", "ssl_key_password": "password"}
 
 
 def connect_keywords(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return what the URL says, overridden by what is `given`, or raise `ProgrammingError`."""
     try:
         keywords = _parse(without_wrapping(url)) | dict(given)
+        if given.get("ssl_ca") and given.get("ssl_verify_cert") and "ssl_mode" not in keywords:
+            keywords.setdefault("ssl_verify_identity", False)  # as with `pymysql.connect`
+        keywords = _tls(keywords)
         refuse_misplaced_password({name: keywords.get(name) for name in _QUOTED_IN_ERRORS})
     except UnicodeError:
         raise_alone(ProgrammingError("url is not valid UTF-8: percent-encode a % as %25"))
@@ -81,7 +93,7 @@ def _parse(text: str) -> dict[str, Any]:
         "port": url.port,
         "database": _decode(url.path.strip("/")),
     }
-    return {name: value for name, value in found.items() if value} | _tls(_parameters(url.query))
+    return {name: value for name, value in found.items() if value} | _parameters(url.query)
 
 
 def _parameters(query: str) -> dict[str, Any]:
@@ -101,27 +113,45 @@ def _parameters(query: str) -> dict[str, Any]:
         read, wanted = _PARAMETERS[name]
         # A + stands for a space, as in `urlencode`, but in a password it is far likelier a +.
         text = _decode(text if "password" in name else text.replace("+", " "))
+        if name == "ssl" and _VERIFIES.fullmatch(text):  # Hosts hand this out for Node's driver.
+            name = "ssl_verify_identity"
+            text = "true"
         try:
             found[name] = read(text)
         except ValueError:
             raise ValueError(f"{name} in url must be {wanted}") from None
     found.pop("reconnect", None)  # Some hosts add it for Ruby's driver. The pool does that job.
+    if "ssl_ca" in found:
+        found.setdefault("ssl_verify_cert", True)
     return found
 
 
 def _tls(found: dict[str, Any]) -> dict[str, Any]:
-    """Spell out the TLS parameters. Left to itself, PyMySQL verifies less than they seem to ask."""
-    mode = found.pop("ssl_mode", "PREFERRED").upper().replace("-", "_")
-    if mode not in _TLS_MODES:
-        raise ValueError(f"ssl-mode in url must be one of {', '.join(_TLS_MODES)}")
+    """Spell out the TLS keywords. Left to itself, PyMySQL verifies less than they seem to ask."""
+    mode = (found.pop("ssl_mode", None) or "PREFERRED").upper().replace("-", "_")
+    if (mode := _OTHER_MODES.get(mode, mode)) not in _TLS_MODES:
+        raise ValueError(f"ssl-mode must be one of {', '.join(_TLS_MODES)}")
     found = _TLS_MODES[mode] | found
-    if "ssl_ca" in found:
-        found.setdefault("ssl_verify_identity", found.setdefault("ssl_verify_cert", True))
-    elif found.get("ssl_verify_cert") or found.get("ssl_verify_identity"):
-        raise ValueError("url asks to verify the server, so it needs ssl_ca, the authority's file")
-    if (required := found.pop("ssl", None)) is not None:
-        found |= {"ssl": {"check_hostname": False}} if required else {"ssl_disabled": True}
-    return found
+    given = found.get("ssl")
+    if isinstance(given, bool):
+        found |= {"ssl": {"check_hostname": False}} if given else {"ssl_disabled": True}
+    elif isinstance(given, dict) and given.get("check_hostname"):
+        found.setdefault("ssl_verify_identity", True)
+    if not (found.get("ssl_verify_cert") or found.get("ssl_verify_identity")):
+        return found
+    found.pop("ssl_verify_cert", None)
+    identity = found.pop("ssl_verify_identity", True)
+    files = {name: found.pop(keyword, None) for keyword, name in _TLS_FILES.items()}
+    if isinstance(given, SSLContext):
+        if given.verify_mode != CERT_REQUIRED or (identity and not given.check_hostname):
+            raise ValueError("the server is to be verified, but the context given as ssl does not")
+        return found
+    options = {name: file for name, file in files.items() if file}
+    options |= given if isinstance(given, dict) else {}
+    if not options.get("ca"):
+        # PyMySQL would use the system's authorities anyway, but would not check the host's name.
+        options.setdefault("capath", "")
+    return found | {"ssl": options | {"verify_mode": True, "check_hostname": bool(identity)}}
 
 
 def _decode(text: str) -> str:
