@@ -208,11 +208,10 @@ def read_busy_threads(seconds):
         thread.start()
     readings, deadline = 0, time.monotonic() + seconds
     try:
-        while readings < 20 or time.monotonic() < deadline:
+        while time.monotonic() < deadline + (PATIENCE if readings < 20 else 0):
             found = stacks.of_threads()
-            readings += all(
-                any(call.function == "churn" for call in found[each.ident]) for each in threads
-            )
+            seen = [[call.function for call in found.get(each.ident, [])] for each in threads]
+            readings += all("churn" in functions for functions in seen)
     finally:
         stop.set()
         for thread in threads:

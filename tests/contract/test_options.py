@@ -173,3 +173,25 @@ def test_a_reservoir_belongs_to_one_pool_and_a_refused_pool_does_not_claim_it():
 def test_a_bad_capacity_is_refused(capacity):
     with pytest.raises((TypeError, ValueError), match="capacity"):
         Reservoir(capacity)
+
+
+@pytest.mark.kinds("threads")
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        (
+            Exception('relation "scratch" does not exist\nLINE 1: hunter2'),
+            'relation "scratch" does',
+        ),
+        (Exception(1146, "Table 'shop.scratch' doesn't exist"), "Table 'shop.scratch' doesn't"),
+        (OSError(2, "hunter2", "hunter2"), "No such file or directory"),
+        (Exception('syntax error at or near "hunter2"'), "syntax error\n"),
+        (ValueError("the login hunter2 failed"), "ValueError at "),
+    ],
+)
+def test_a_failed_hook_is_logged_with_its_cause_and_no_secret(rig, error, shown, caplog):
+    a = rig.start(hooks=CHECKS)
+    rig.backend.fail("reset", error=error)
+    a.use()
+    assert shown in caplog.text
+    assert "hunter2" not in caplog.text

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardpool import Pool, Reservoir
-from shardpool._engine import Ring
+from shardpool._engine import Ring, python
 from tests.support.backend import Backend, make_manager
 from tests.support.threads import Thing, collected, eventually
 
@@ -74,3 +75,12 @@ def test_a_pool_collected_in_a_cycle_can_still_empty_its_ring():
     manager.pool.acquire().release()
     del manager
     eventually(lambda: (gc.collect(), not backend.open)[1])
+
+
+def test_the_python_engines_ring_needs_no_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "atomics", None)
+    ring = python.Ring(2)
+    for item in "ab":
+        ring.publish(ring.reserve(), item)
+    assert (ring.reserve(), ring.count()) == (None, 2)
+    assert [ring.pop() for _ in range(3)] == ["a", "b", None]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from prometheus_client.openmetrics import parser as open_parser
 from shardpool import (
     AsyncPool,
     Budget,
+    KeyedPool,
     Metrics,
     Pool,
     PoolTimeout,
@@ -29,6 +31,7 @@ from shardpool import (
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
 from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
+from tests.support.pages import ROOT
 from tests.support.threads import collected, eventually, run_script
 
 
@@ -63,7 +66,7 @@ class OpenMetrics(Prometheus):
 
 
 class OpenTelemetry:
-    acquires, cap = "shardpool.acquires", "db.client.connection.max"
+    acquires, cap = "shardpool.acquires", "db.client.connection.limit"
     waits, backend = "shardpool.waits", "shardpool.backend"
     rejected, budget = "shardpool.rejected", "shardpool.budget.limit"
     buckets, waited = "shardpool.wait_time.bucket", "shardpool.wait_time.sum"
@@ -148,7 +151,9 @@ def test_waits_by_limit_and_by_length(exporter):
         with threads(1) as [other]:
             for seconds in (1.1, 1.1, 11, 100):
                 queue_once(pool, other, seconds)
-        assert exporter.read(exporter.waits) == {"max_size": 0, "max_total": 4, "max_connecting": 0}
+        assert exporter.read(exporter.waits) == {
+            "max_size": 0, "max_total": 4, "max_connecting": 0, "budget": 0, "backend": 0,
+        }  # fmt: skip
         buckets = exporter.read(exporter.buckets)
         assert len(buckets) == len(Metrics.WAIT_BOUNDS)
         assert [buckets[bound] for bound in ("1.0", "10.0", "30.0", "+Inf")] == [0, 2, 3, 4]
@@ -210,8 +215,74 @@ def test_a_dropped_pool_is_freed_and_leaves_the_export(exporter):
     assert exporter.read(exporter.acquires) == {}
 
 
+@pytest.mark.parametrize("part", [lambda engine: engine])
+def test_an_engine_is_followed_across_dispose(part, tmp_path):
+    from sqlalchemy import create_engine
+
+    from shardpool.integrations.sqlalchemy import ShardPool
+
+    exporter = Prometheus()
+    engine = create_engine(f"sqlite:///{tmp_path / 'db'}", poolclass=ShardPool)
+    exporter.add(part(engine))
+    [name] = exporter.read(exporter.acquires)
+    for close in (False, True):
+        engine.dispose(close=close)
+        engine.connect().close()
+        assert exporter.read(exporter.acquires) == {name: 1}
+    engine.dispose()
+
+
+def test_a_django_alias_is_followed_across_close_pool():
+    printed = run_script("""
+        import django
+        from django.conf import settings
+        from django.db import connection
+        from shardpool.integrations.prometheus import PoolCollector
+
+        settings.configure(DATABASES={
+            "default": {"ENGINE": "shardpool.integrations.django", "NAME": "shop"},
+            "plain": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+        })
+        django.setup()
+        collector = PoolCollector("default", connection)
+        for limit in (3, 5):
+            connection.close_pool()
+            connection.pool.shardpool.resize(max_total=limit, min_total=0)
+            [family] = [f for f in collector.collect() if f.name == "shardpool_max_connections"]
+            print(*(sample.value for sample in family.samples))
+        try:
+            collector.add("plain")
+        except TypeError as error:
+            print(str(error).endswith("not 'plain'"))
+    """)
+    assert printed.split() == ["3", "5", "True"]
+
+
+def test_each_pool_of_a_keyed_pool_is_published_once_it_exists(exporter):
+    with KeyedPool(lambda key: Pool(Backend(), name="tenant")) as pools:
+        exporter.add(pools)
+        for key in "abb":
+            pools.acquire(key).release()
+        assert exporter.read(exporter.acquires) == {"tenant": 1, "tenant#2": 2}
+
+
+def test_the_dashboard_and_the_alerts_query_only_what_is_published():
+    exporter, folder = Prometheus(), ROOT / "docs" / "monitoring"
+    with Pool(Backend(), max_total=1, budget=Budget(1)) as pool, ThreadPool(1) as workers:
+        exporter.add(pool)
+        exporter.add(workers)
+        published = {each.name for family in exporter.families() for each in family.samples}
+    dashboard = json.loads((folder / "dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    alerts = re.findall(r"expr: (.*)", (folder / "alerts.yml").read_text())
+    assert queries
+    assert alerts
+    for query in [*queries, *alerts, dashboard["templating"]["list"][-1]["query"]]:
+        assert set() < set(re.findall(r"shardpool_\w+", query)) <= published, query
+
+
 def test_only_pools_are_accepted(exporter):
-    with pytest.raises(TypeError, match="a Pool or an AsyncPool, not list"):
+    with pytest.raises(TypeError, match="a Django alias that uses one, not list"):
         exporter.add([])
 
 
@@ -310,7 +381,8 @@ def test_the_names_are_those_of_the_latest_conventions():
         found = {name: each for name, each in exporter.metrics().items() if name.startswith("db.")}
     labels = [label for each in found.values() for label in each.data.data_points[0].attributes]
     assert found
-    assert all(name in vars(db_metrics).values() for name in found)
+    # The conventions have renamed `max` to `limit`, and the Python package may not have followed.
+    assert set(found) <= {*map(str, vars(db_metrics).values()), "db.client.connection.limit"}
     assert all(label in vars(db_attributes).values() for label in labels)
 
 
@@ -335,7 +407,6 @@ def test_opentelemetry_follows_the_conventions():
     assert found == {
         "db.client.connection.count": ("{connection}", False, [0, 1]),
         "db.client.connection.limit": ("{connection}", False, [1]),
-        "db.client.connection.max": ("{connection}", False, [1]),
         "db.client.connection.pending_requests": ("{request}", False, [1]),
         "db.client.connection.timeouts": ("{timeout}", True, [2]),
     }

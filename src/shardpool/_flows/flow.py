@@ -5,14 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from inspect import iscoroutinefunction
 from threading import get_ident, main_thread
-from traceback import walk_tb
 from typing import Any, TypeVar
 
 from .._config import Config
 from .._engine import now
 from .._engine.waker import Waker
+from .._errors import safe_text
 from .._events import Event, EventKind
 from .._manager import PLAIN_HOOKS, AsyncManager, Manager, has_fast_path, override
+from .._runtime import stacks
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Mobility
 from .._state.lock import put_off
@@ -101,13 +102,15 @@ class Overdue(Exception):
 def report(runner: Runner, what: str, error: BaseException, level: int = logging.WARNING) -> None:
     """Deal with an error that no caller will see, on the thread that met it, and log it.
 
-    Its text may hold a password, so only its type and place are shown. Handlers find it in
-    `record.error`.
+    The log has its type, the application's line that led to it, and its text where that is known
+    to hold no secret. Handlers find the error itself in `record.error`.
     """
     recover_from_tls(error)
     detail = type(error).__name__
-    for frame, line in list(walk_tb(error.__traceback__))[-1:]:
-        detail += f" at {frame.f_code.co_filename}:{line}"
+    if call := stacks.innermost(calls := stacks.of_error(error)) or next(iter(calls), None):
+        detail += f" at {call.file}:{call.line}, in {call.function}"
+    if text := safe_text(error):
+        detail += f": {text}"
     if isinstance(error, TypeError | AttributeError | NameError):  # a bug, not a bad connection
         level = logging.WARNING
         hook = getattr(runner.hooks.manager, what, None) if runner.mobility.on_loops else None

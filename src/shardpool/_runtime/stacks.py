@@ -17,8 +17,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from time import monotonic
-from traceback import walk_stack
+from time import monotonic, sleep
+from traceback import walk_stack, walk_tb
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -47,6 +47,12 @@ Stack = list[Call]
 
 def of_caller() -> Stack:
     return _walk(sys._getframe(1))
+
+
+def of_error(error: BaseException) -> Stack:
+    """The calls that it has left so far."""
+    calls = [_call(frame)._replace(line=line) for frame, line in walk_tb(error.__traceback__)]
+    return calls[::-1]
 
 
 def of_threads() -> dict[int, Stack]:
@@ -81,10 +87,14 @@ def _dumped_calls() -> Iterator[tuple[int, str, int, str]]:
     """For an engine that cannot read stacks. `faulthandler` shows the 100 newest threads."""
     if sys.version_info < (3, 13, 2):  # it did not yet stop the threads
         return
-    with tempfile.TemporaryFile("w+", encoding="latin-1") as dump:
-        faulthandler.dump_traceback(dump, all_threads=True)
-        dump.seek(0)
-        text = _ESCAPE.sub(lambda code: chr(int(code[0][2:], 16)), dump.read())
+    for _ in range(5):
+        with tempfile.TemporaryFile("w+", encoding="latin-1") as dump:
+            faulthandler.dump_traceback(dump, all_threads=True)
+            dump.seek(0)
+            text = _ESCAPE.sub(lambda code: chr(int(code[0][2:], 16)), dump.read())
+        if "<freed thread state>" not in text:  # it stops at a thread that is just starting
+            break
+        sleep(0.001)
     thread = 0
     for heading, file, line, function in _DUMPED.findall(text):
         if heading:
@@ -163,13 +173,18 @@ _PLUMBING = {
 }  # fmt: skip
 
 
-def place(stack: Stack) -> str | None:
+def innermost(stack: Stack) -> Call | None:
     """The innermost call in the application's code; failing that, in an installed package's.
 
     None if it is all the standard library's or ours, as in a worker that has no job.
     """
     ranked = [(rank, depth) for depth, call in enumerate(stack) if (rank := _rank(call.file))]
-    return str(stack[min(ranked)[1]]) if ranked else None
+    return stack[min(ranked)[1]] if ranked else None
+
+
+def place(stack: Stack) -> str | None:
+    """The same, as text."""
+    return None if (call := innermost(stack)) is None else str(call)
 
 
 def _rank(file: str) -> int | None:

@@ -9,6 +9,7 @@ Memory-Efficient Lock-Free FIFO Queue" (2019).
 """
 
 import weakref
+from collections import deque
 from typing import Any, Protocol
 
 
@@ -24,13 +25,8 @@ class _Word(Protocol):
 
 def _word(value: int) -> _Word:
     """A sequentially consistent 64-bit integer."""
-    try:
-        import atomics
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "without the native engine, a Reservoir needs the 'atomics' package: install "
-            "shardpool's [atomics] extra, or install shardpool again with a C compiler present"
-        ) from error
+    import atomics
+
     word: _Word = atomics.atomic(width=8, atype=atomics.UINT)
     word.store(value)
     return word
@@ -82,12 +78,33 @@ class _IndexQueue:
         return max(0, tail - self._head.load())
 
 
+class _LockingIndexQueue:
+    """The same on a deque, whose own lock guards each step, for where `atomics` is missing."""
+
+    def __init__(self, size: int, *, full: bool) -> None:
+        self._numbers = deque(range(size if full else 0))
+        self.put, self.count = self._numbers.append, self._numbers.__len__
+
+    def get(self) -> int | None:
+        try:
+            return self._numbers.popleft()
+        except IndexError:
+            return None
+
+
+def _index_queue(size: int, *, full: bool) -> _IndexQueue | _LockingIndexQueue:
+    try:
+        return _IndexQueue(size, full=full)
+    except ImportError:
+        return _LockingIndexQueue(size, full=full)
+
+
 class Ring:
     """A push is two steps, `reserve` and `publish`, so that admission can come before the work."""
 
     def __init__(self, capacity: int) -> None:
-        self._free = _IndexQueue(capacity, full=True)
-        self._filled = _IndexQueue(capacity, full=False)
+        self._free = _index_queue(capacity, full=True)
+        self._filled = _index_queue(capacity, full=False)
         self._slots: list[Any] = [None] * capacity  # each written by the holder of its number
 
     def reserve(self) -> int | None:

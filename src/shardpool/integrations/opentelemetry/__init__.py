@@ -18,7 +18,7 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from ._exported import (
+from .._exporters.figures import (
     BACKEND,
     BUDGET,
     CAP,
@@ -27,10 +27,9 @@ from ._exported import (
     THREAD_COUNTERS,
     THREAD_GAUGES,
     WAITS,
-    AnyPool,
     Reading,
-    Registry,
 )
+from .._exporters.registry import Registry
 
 __all__ = ["instrument"]
 
@@ -45,9 +44,10 @@ _registries: WeakKeyDictionary[MeterProvider, Registry] = WeakKeyDictionary()  #
 _global_registry = Registry()
 
 
-def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> None:
+def instrument(*pools: object, meter_provider: MeterProvider | None = None) -> None:
     """Publish pools through `meter_provider`, or the global one. Call it again to add more.
 
+    It takes what `PoolCollector` does, such as a pool, a SQLAlchemy engine or a Django alias.
     Pools are held weakly. One whose name another open pool already has appears as `name#2`.
     """
     provider = meter_provider or get_meter_provider()
@@ -63,8 +63,7 @@ def instrument(*pools: AnyPool, meter_provider: MeterProvider | None = None) -> 
 
 def _create_instruments(meter: Meter, registry: Registry) -> None:
     def level(name: str, measure: _Measure, unit: str, text: str) -> None:
-        callback = partial(_observe, registry, measure)
-        meter.create_observable_up_down_counter(name, [callback], unit, text)
+        _level(meter, name)(name, [partial(_observe, registry, measure)], unit, text)
 
     def total(name: str, measure: _Measure, unit: str, text: str) -> None:
         meter.create_observable_counter(name, [partial(_observe, registry, measure)], unit, text)
@@ -72,12 +71,13 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
     db = "db.client.connection"
     level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
     level(f"{db}.limit", _cap, "{connection}", CAP)
-    level(f"{db}.max", _cap, "{connection}", CAP)  # The conventions' earlier name for it.
     level(f"{db}.pending_requests", _figure("pending"), "{request}", GAUGES["pending"])
     total(f"{db}.timeouts", _figure("timeouts"), "{timeout}", COUNTERS["timeouts"])
 
     level("shardpool.waiting", _figure("waiting"), "{request}", GAUGES["waiting"])
     level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
+    oldest = "oldest_lease_seconds"
+    level(f"shardpool.{oldest}", _figure(oldest), "s", GAUGES[oldest])
     level("shardpool.budget.limit", _budget, "{connection}", BUDGET)
     level("shardpool.backend", _backend, "", BACKEND)
     for figure, text in COUNTERS.items():
@@ -87,13 +87,18 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
     total("shardpool.wait_time.bucket", _buckets, "{wait}", "Waits of at most `le` seconds.")
     total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
 
-    for create, figures in (
-        (meter.create_observable_up_down_counter, THREAD_GAUGES),
-        (meter.create_observable_counter, THREAD_COUNTERS),
-    ):
-        for figure, text in figures.items():
-            callback = partial(_observe_thread_pools, registry, figure)
-            create(f"shardpool.threadpool.{figure}", [callback], "", text)
+    for figure, text in (THREAD_GAUGES | THREAD_COUNTERS).items():
+        counts = figure in THREAD_COUNTERS
+        create = meter.create_observable_counter if counts else _level(meter, figure)
+        callback = partial(_observe_thread_pools, registry, figure)
+        create(f"shardpool.threadpool.{figure}", [callback], "", text)
+
+
+def _level(meter: Meter, name: str) -> Callable[..., object]:
+    """Counts may be added up across pools, and ages may not."""
+    if name.endswith("_seconds"):
+        return meter.create_observable_gauge
+    return meter.create_observable_up_down_counter
 
 
 def _observe_thread_pools(

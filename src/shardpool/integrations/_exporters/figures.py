@@ -1,15 +1,10 @@
-"""What the exporters share: the figures to publish, and the pools to read them from."""
+"""The figures that the exporters publish, and what is said of each."""
 
-import threading
-import weakref
-from itertools import accumulate, count
+from itertools import accumulate
 from math import inf
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from shardpool import AsyncPool, Metrics, Pool, ThreadPool, ThreadPoolMetrics
-
-AnyPool = Pool[Any] | AsyncPool[Any] | ThreadPool
-P = TypeVar("P", bound=AnyPool)
+from shardpool import Metrics, ThreadPoolMetrics
 
 GAUGES = {
     "live": "Connections that threads own, idle or leased.",
@@ -17,6 +12,7 @@ GAUGES = {
     "parked": "Connections in the reservoir.",
     "waiting": "Callers queued at a limit.",
     "pending": "Callers who wait for a connection, queued or awaiting a dial.",
+    "oldest_lease_seconds": "How long the oldest lease has been held.",
 }
 COUNTERS = {
     "created": "Dials that succeeded.",
@@ -33,6 +29,7 @@ COUNTERS = {
     "skewed": "Acquires that queued or dialled while another thread had an idle connection.",
     "taken": "Connections given up, by take() or a leak.",
     "leaked": "Leases collected without a release.",
+    "pins": "Leases that an adapter kept between statements.",
     "connect_failures": "Dials that raised.",
     "refused_as_full": "Dials that the backend refused because it was full.",
     "retries": "Dials begun when the last to end had failed.",
@@ -78,9 +75,7 @@ class Reading(NamedTuple):
     metrics: Metrics
 
     def waits_by_limit(self) -> list[tuple[str, int]]:
-        limits: tuple[str, ...] = ("max_size", "max_total", "max_connecting")
-        limits += ("budget",) if self.budget else ()
-        limits += ("backend",) if self.metrics.waits_at_backend else ()
+        limits = "max_size", "max_total", "max_connecting", "budget", "backend"
         return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
 
     def backend_states(self) -> list[tuple[str, int]]:
@@ -91,55 +86,3 @@ class Reading(NamedTuple):
         """For each upper bound, as Prometheus spells it, the waits that were no longer."""
         bounds = ["+Inf" if bound == inf else str(bound) for bound in Metrics.WAIT_BOUNDS]
         return list(zip(bounds, accumulate(self.metrics.wait_counts), strict=True))
-
-
-class Registry:
-    """The pools that one exporter publishes."""
-
-    def __init__(self) -> None:
-        self._pools = _Named[Pool[Any] | AsyncPool[Any]]()
-        self._thread_pools = _Named[ThreadPool]()
-
-    def add(self, pool: AnyPool) -> None:
-        if isinstance(pool, ThreadPool):
-            self._thread_pools.add(pool, pool.name)
-        elif isinstance(pool, Pool | AsyncPool):
-            self._pools.add(pool, pool.config.name)
-        else:
-            kind = type(pool).__name__
-            raise TypeError(f"expected a ThreadPool, a Pool or an AsyncPool, not {kind}")
-
-    def read(self) -> list[Reading]:
-        readings = []
-        for name, pool in self._pools.living().items():
-            budget = None if pool.config.budget is None else pool.config.budget.limit
-            readings.append(Reading(name, pool.config.max_total, budget, pool.metrics()))
-        return readings
-
-    def read_thread_pools(self) -> list[ThreadReading]:
-        pools = self._thread_pools.living()
-        return [ThreadReading(name, pool.metrics()) for name, pool in pools.items()]
-
-
-class _Named(Generic[P]):
-    """Pools, held weakly, each under a name that no other has and that it keeps."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._pools: dict[str, weakref.ref[P]] = {}  # replaced whole, under the lock
-
-    def add(self, pool: P, wanted: str) -> None:
-        # One lone surrogate, as from a file name, would make a whole export fail to encode.
-        name = wanted = wanted.encode(errors="backslashreplace").decode()
-        with self._lock:
-            living = self.living()
-            if pool in living.values():
-                return
-            numbers = count(2)
-            while name in living and not living[name].closed:
-                name = f"{wanted}#{next(numbers)}"
-            living[name] = pool
-            self._pools = {name: weakref.ref(pool) for name, pool in living.items()}
-
-    def living(self) -> dict[str, P]:
-        return {name: pool for name, ref in self._pools.items() if (pool := ref()) is not None}
