@@ -1,11 +1,12 @@
 """The interface between a pool and one kind of connection."""
 
 import inspect
-import re
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from ._dial_errors import is_full
 
 C = TypeVar("C")
 
@@ -15,16 +16,6 @@ PLAIN_HOOKS = (
     "survives", "can_commit", "disown", "detach", "retryable", "backend_full", "outdated",
     "socket_of", "fast_path", "begin", "renew",
 )  # fmt: skip
-
-_FULL = re.compile(
-    r"too many (clients|connections)"  # PostgreSQL: the server, a role, a database. MySQL too
-    r"|connection slots are reserved"  # PostgreSQL
-    r"|no more connections allowed"  # PgBouncer
-    r"|max_user_connections"  # MySQL
-    r"|max number of clients",  # Redis
-    re.IGNORECASE,
-)
-_TOO_MANY_CONNECTIONS = "53300"
 
 
 class Meta(NamedTuple):
@@ -78,10 +69,9 @@ class _Hooks(ABC, Generic[C]):
     def backend_full(self, error: Exception) -> bool:
         """Say whether a `retryable` error means that the backend is at its limit of connections.
 
-        By default, the wordings of PostgreSQL, PgBouncer, MySQL and Redis do.
+        By default, the codes and wordings of PostgreSQL, its poolers, MySQL and Redis do.
         """
-        code = getattr(error, "sqlstate", None)
-        return code == _TOO_MANY_CONNECTIONS or bool(_FULL.search(str(error)))
+        return is_full(error)
 
     def outdated(self, conn: C, error: Exception) -> Outdated:
         """Say what must be replaced to cure a borrower's `error`: "connection", "all" or None."""

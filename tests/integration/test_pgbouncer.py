@@ -3,9 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from shardpool import AsyncPool, Budget, Pool
+from shardpool._engine import advance_clock
 from shardpool.managers.asyncpg import Asyncpg
 from shardpool.managers.psycopg import Psycopg
 from tests.integration.clients import AsyncpgClient, PsycopgClient
@@ -73,3 +75,25 @@ def test_its_limit_of_clients_is_a_full_backend(db):
         slow = "select 1 from pg_sleep(0.1)"
         assert on_threads(6, lambda _: client.at_once(1, slow)) == [[1]] * 6
         assert client.pool.metrics().refused_as_full
+
+
+@pytest.mark.parametrize("client_class", [Unprepared, Uncached])
+def test_a_ping_that_waits_in_its_queue_condemns_nothing(db, monkeypatch, client_class):
+    monkeypatch.setattr("shardpool.adapters._liveness.LONGEST_PING", 0.05)
+    monkeypatch.setattr(
+        "shardpool.adapters._liveness._HIGHEST_PID", 0
+    )  # Its id is random.
+    with (
+        PgBouncer(db.server, "transaction", 1) as bouncer,
+        closing(client_class(db.url(port=bouncer.port))) as client,
+        psycopg.connect(db.url(port=bouncer.port)) as other,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        thread.submit(client.at_once, 1).result()
+        advance_clock(2)
+        other.execute("select 1")  # It now has the server's only connection.
+        waiting = thread.submit(client.at_once, 1, "select 1")
+        other.execute("select pg_sleep(0.3)")
+        other.commit()
+        assert waiting.result() == [1]
+        assert client.pool.metrics().closed == 0

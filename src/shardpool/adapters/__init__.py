@@ -3,11 +3,11 @@
 from .._manager import Outdated
 from .._runtime.process import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
-from ._any_driver import check_connection, closing_fully, socket_of
+from ._any_driver import check_connection, closing_fully, cut_off_if_silent, socket_of
 from ._borrowing import acquire, drain, pin, report_error, require_commit
-from ._dialing import CONNECT_TIMEOUT, libpq_timeout, retryable
+from ._dialing import CONNECT_TIMEOUT, RetriesOutages, libpq_timeout, retryable
 from ._from_loop import TaskLease
-from ._liveness import LONGEST_PING, ping_threshold, ping_timeout, watch
+from ._liveness import LONGEST_PING, ping_is_due, ping_threshold, ping_timeout, ping_waits, watch
 from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
 from ._pep249 import PEP249Guard
@@ -31,6 +31,7 @@ __all__ = [
     "CONNECT_TIMEOUT",
     "libpq_timeout",
     "retryable",
+    "RetriesOutages",
     "Outdated",
     "OutdatedErrors",
     "report_error",
@@ -38,6 +39,9 @@ __all__ = [
     "watch",
     "ping_threshold",
     "ping_timeout",
+    "ping_is_due",
+    "ping_waits",
+    "cut_off_if_silent",
     "check_connection",
     "closing_fully",
     "socket_of",

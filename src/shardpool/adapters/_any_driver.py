@@ -10,8 +10,11 @@ from io import BufferedRWPair, UnsupportedOperation
 from typing import Any
 
 from .._manager import Meta
+from .._runtime.loops import shared_claim
+from .._runtime.threads import unless_short
+from .._runtime.ticker import Ticker
 from .._runtime.tls import recover_from_tls
-from ._liveness import ping_timeout, watch
+from ._liveness import ping_is_due, ping_waits, watch
 
 _CLOSED = -1  # As a closed socket has it.
 
@@ -25,14 +28,31 @@ def check_connection(
     the socket is out of sight, input goes unseen and the ping has no deadline.
     """
     descriptor = _descriptor(conn)
-    due = meta.idle_for >= ping_after
-    if descriptor == _CLOSED:
-        ping(conn)
-    elif descriptor is not None and (due or watch(descriptor)(0)) and _is_socket(descriptor):
-        with _cut_off(descriptor, after=ping_timeout(meta.time_left)):
+    if descriptor == _CLOSED or ping_is_due(conn, meta, ping_after) or _has_input(descriptor):
+        with cut_off_if_silent(conn, meta.time_left):
             ping(conn)
-    elif due:
-        ping(conn)
+
+
+@contextmanager
+def cut_off_if_silent(conn: Any, time_left: float | None) -> Iterator[None]:
+    """Give a block as long as a ping gets. Then shut the socket down, so that any read fails.
+
+    The timer is on a loop that the pool already has. Without one, the block has no deadline.
+    """
+    descriptor = socket_of(conn)
+    if descriptor is None or (identity := _identify(descriptor)) is None:
+        yield
+        return
+    alarm = _Alarm(descriptor, identity, ping_waits(conn, descriptor, time_left))
+    try:
+        yield
+    except Exception:
+        if alarm.stop() is None:
+            raise
+    finally:
+        failure = alarm.stop()
+    if failure is not None:
+        raise failure
 
 
 @contextmanager
@@ -59,7 +79,9 @@ def socket_of(conn: Any) -> int | None:
 
 
 def _descriptor(conn: Any) -> int | None:
-    """Return the socket of a connection that has `fileno()`, or is pg8000's or PyMySQL's."""
+    """Return the socket of a connection that has `fileno()`, or is of a driver that we know."""
+    if hasattr(conn, "get_server_pid") and conn._transport is not None:  # asyncpg
+        conn = conn._transport.get_extra_info("socket")
     for name in None, "_usock", "_sock":
         holder = conn if name is None else getattr(conn, name, None)
         if callable(fileno := getattr(holder, "fileno", None)):
@@ -73,38 +95,55 @@ def _descriptor(conn: Any) -> int | None:
     return None
 
 
-def _is_socket(descriptor: int) -> bool:
-    """A `fileno()` may be that of a file or a pipe, whose being readable says nothing."""
-    try:
-        return os.name == "nt" or stat.S_ISSOCK(os.fstat(descriptor).st_mode)
-    except OSError:
-        return False
+def _has_input(descriptor: int | None) -> bool:
+    return descriptor is not None and bool(watch(descriptor)(0)) and bool(_identify(descriptor))
 
 
-@contextmanager
-def _cut_off(descriptor: int, *, after: float) -> Iterator[None]:
-    """Shut a socket down if the block lasts too long, which makes any driver's read fail."""
-    # A duplicate, because a driver that fails closes its descriptor and the number is reused.
-    duplicate = socket.dup(descriptor)
-    expired = threading.Event()
+def _identify(descriptor: int) -> tuple[int] | None:
+    """What tells a socket from a later one with its number. None for a file or a pipe."""
+    if os.name == "nt":
+        return (descriptor,)
+    with suppress(OSError):
+        if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+            return (status.st_ino,)
+    return None
 
-    def expire() -> None:
-        expired.set()
-        with suppress(OSError), socket.socket(fileno=socket.dup(duplicate)) as sock:
-            sock.shutdown(socket.SHUT_RDWR)
 
-    timer = threading.Timer(after, expire)
-    try:
-        timer.start()
-        try:
-            yield
-        except Exception:
-            if not expired.is_set():
-                raise
-        finally:
-            timer.cancel()
-            timer.join()
-    finally:
-        socket.close(duplicate)
-    if expired.is_set():
-        raise TimeoutError("the server did not answer a ping in time")
+class _Alarm:
+    """Shuts a socket down when `waits` raises, unless it has been stopped."""
+
+    def __init__(self, descriptor: int, identity: tuple[int], waits: Iterator[float]) -> None:
+        self._descriptor, self._identity, self._waits = descriptor, identity, waits
+        self._claim = unless_short(shared_claim)
+        self._lock = threading.Lock()  # guards the three fields below
+        self._ticker: Ticker | None = None
+        self._failure: OSError | None = None
+        self._stopped = False
+        self._ring()
+
+    def stop(self) -> OSError | None:
+        with self._lock:
+            if self._ticker is not None and not self._stopped:
+                self._ticker.stop()
+            self._stopped = True
+            return self._failure
+
+    def _ring(self) -> None:
+        with self._lock:
+            if self._stopped or self._claim is None:
+                return
+            try:
+                self._ticker = Ticker(self._claim, next(self._waits), self._ring, once=True)
+            except OSError as failure:
+                self._failure = failure
+                self._shut_down()
+
+    def _shut_down(self) -> None:
+        # A driver that fails closes its descriptor, and the number is reused.
+        if _identify(self._descriptor) == self._identity:
+            with suppress(OSError):
+                sock = socket.socket(fileno=self._descriptor)
+                try:
+                    sock.shutdown(socket.SHUT_RDWR)
+                finally:
+                    sock.detach()

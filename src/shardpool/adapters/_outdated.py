@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from .._dial_errors import sqlstate
 from .._manager import Outdated
-from ._dialing import sqlstate
 
 RARELY = 60.0
 """Seconds between replacements for read-only errors that look intended, in case they are not."""
 
 _LONGEST_CHAIN = 8
 
-# PostgreSQL's messages are matched from their start, as a user's data can follow.
+# PostgreSQL's errors are known by their code and, where that is a general one, by their routine.
 _READ_ONLY_STATE = "25006"
+_SHARED_ROUTINES = {("0A000", "RevalidateCachedQuery"), ("0A000", "call_bool_check_hook")}
+_UNDEFINED_OBJECT, _PREPARED_STATES = "42704", ("26000", "42P05")
+_DRIVERS_STATEMENT = re.compile(r"_pg3_\d|__asyncpg_")
+# Where there is only a message, it is matched from its start, as a user's data can follow.
 _READ_ONLY = re.compile(r"cannot execute .* in a read-only transaction")
 _SHARED = re.compile(  # a standby; a change of schema under a prepared statement, or a known type
     r"cannot set transaction read-write mode during recovery"
@@ -25,8 +29,8 @@ _SHARED = re.compile(  # a standby; a change of schema under a prepared statemen
 # The driver and the server disagree on what is prepared.
 _ALONE = re.compile(r'prepared statement "(_pg3_|__asyncpg_)\w+" (does not exist|already exists)')
 _ASYNCPG_KINDS = {"OutdatedSchemaCacheError", "InvalidCachedStatementError"}
-# Redis's, for a master that is now a replica and a server that now wants a password.
-_REDIS_KINDS = {"ReadOnlyError", "MasterDownError", "AuthenticationError"}
+# Redis's: a master that is now a replica, a server that now wants a password or is reloading.
+_REDIS_KINDS = {"ReadOnlyError", "MasterDownError", "AuthenticationError", "BusyLoadingError"}
 _MYSQL_CODES = 1615, 1792, 1836  # prepare it again; a read-only transaction, and server
 _MYSQL_OPTION_FORBIDS = 1290
 _SQLITE_FILE_MOVED = 1032
@@ -48,11 +52,17 @@ class OutdatedErrors:
         for each in _chain(error):
             kinds = {kind.__name__ for kind in type(each).__mro__}
             text = _message(each) if "DatabaseError" in kinds or sqlstate(each) else ""
-            if sqlstate(each) == _READ_ONLY_STATE or _READ_ONLY.match(text):
+            if (state := sqlstate(each)) == _READ_ONLY_STATE or _READ_ONLY.match(text):
                 return "all" if self._was_demoted(conn) or self._is_time_to_try() else None
             if _SHARED.match(text) or kinds & _ASYNCPG_KINDS or _is_anothers(each, kinds):
                 return "all"
-            if _ALONE.match(text):
+            if state and (state, _routine(each)) in _SHARED_ROUTINES:
+                return "all"
+            if state == _UNDEFINED_OBJECT and "OID" in text:
+                return "all"
+            if _ALONE.match(text) or (
+                state in _PREPARED_STATES and _DRIVERS_STATEMENT.search(text)
+            ):
                 return "connection"
         return None
 
@@ -72,6 +82,15 @@ def _message(error: BaseException) -> str:
     """What PostgreSQL said, from any of its drivers."""
     first = error.args[0] if error.args else ""
     return str(first.get("M") if isinstance(first, dict) else first).removeprefix("ERROR:").lstrip()
+
+
+def _routine(error: Any) -> object:
+    """The function of the server's that raised it."""
+    if error.args and isinstance(error.args[0], dict):  # pg8000
+        return error.args[0].get("R")
+    if hasattr(error, "diag"):  # psycopg 2 and 3
+        return error.diag.source_function
+    return getattr(error, "server_source_function", None)
 
 
 def _is_anothers(error: BaseException, kinds: set[str]) -> bool:

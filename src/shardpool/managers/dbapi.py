@@ -31,7 +31,7 @@ class _Spent(Exception):
     """From `reset`: nothing has gone wrong, but the connection cannot be lent again."""
 
 
-class DBAPI(Manager[_C]):
+class DBAPI(adapters.RetriesOutages, Manager[_C]):
     """Pools what `connect` returns.
 
     Args:
@@ -95,9 +95,6 @@ class DBAPI(Manager[_C]):
         self._outdated.opened(conn)
         proxy: _C = guard.proxy(conn)
         return proxy
-
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
 
     def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
         if isinstance(error, _Spent) or (guard := PEP249Guard.of(conn)).overrun:

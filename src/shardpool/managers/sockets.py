@@ -64,15 +64,12 @@ class _ForFile:
         sock._io_refs += 1
 
 
-class _Sockets(Manager[socket.socket]):
+class _Sockets(adapters.RetriesOutages, Manager[socket.socket]):
     def __init__(
         self, connect_timeout: float | timedelta | None, timeout: float | timedelta | None
     ) -> None:
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._timeout = adapters.time_limit("timeout", timeout)
-
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
 
     def recycle(self, conn: socket.socket, meta: Meta) -> None:
         # Read rather than poll: a healthy TLS socket is readable while session tickets wait on it.

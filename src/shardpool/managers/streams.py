@@ -25,15 +25,12 @@ _CLOSE_TIMEOUT = 1.0
 _TURNS_TO_SETTLE = 8
 
 
-class _Streams(AsyncManager[_Stream]):
+class _Streams(adapters.RetriesOutages, AsyncManager[_Stream]):
     def __init__(self, connect_timeout: float | timedelta | None, limit: int) -> None:
         if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
             raise ValueError("limit must be a whole number of bytes, at least 1")
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._limit = limit
-
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
 
     async def recycle(self, conn: _Stream, meta: Meta) -> None:
         # The kernel may hold what the loop has yet to see. Only the loop can tell a TLS session

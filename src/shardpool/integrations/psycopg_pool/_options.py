@@ -32,6 +32,7 @@ def pool_options(
     limits = [duration(name, options[name]) for name in ("idle_timeout", "max_lifetime")]
     soonest = min(reconnect_timeout, *(limit or math.inf for limit in limits))
     options.setdefault("reap_interval", min(max(soonest / 4, _SHORTEST_REAP), _USUAL_REAP))
+    options.setdefault("retry_for", None)  # psycopg_pool's callers wait out their whole timeout.
     return min_size, options | {"max_total": cap, "max_size": None}
 
 

@@ -6,14 +6,14 @@ it. While nothing is amiss, a checkout and a return send nothing.
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import asyncpg
 
 from shardpool import AsyncManager, Meta, adapters
-from shardpool.adapters import Duration, callback, flag, ping_threshold, ping_timeout, watch
+from shardpool.adapters import Duration, callback, flag, ping_threshold, watch
 from shardpool.adapters.sql.postgresql import PostgreSQL
 from shardpool.managers._conninfo import dialing
 
@@ -25,7 +25,7 @@ _CLOSE_TIMEOUT = 2.0
 _Hook = Callable[[asyncpg.Connection], object] | None
 
 
-class Asyncpg(AsyncManager[asyncpg.Connection]):
+class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
     """Pools `asyncpg.Connection`s. Outside a transaction, each statement commits itself.
 
     Each function may be plain or `async`, and what it does is committed.
@@ -86,15 +86,12 @@ class Asyncpg(AsyncManager[asyncpg.Connection]):
     async def recycle(self, conn: asyncpg.Connection, meta: Meta) -> None:
         _require_at_rest(conn)
         # asyncpg reads whenever the loop turns, but the loop may not have turned since a close.
-        readable = watch(conn._transport.get_extra_info("socket").fileno())
-        if readable(0) or meta.idle_for >= self._ping_after:
-            await _ping(conn.tracker.raw, ping_timeout(meta.time_left))
+        raw, descriptor = conn.tracker.raw, conn._transport.get_extra_info("socket").fileno()
+        if watch(descriptor)(0) or adapters.ping_is_due(raw, meta, self._ping_after):
+            await _ping(raw, adapters.ping_waits(raw, descriptor, meta.time_left))
         await conn.tracker.load_catalog()
         if self._check:
             await _run_hook("check", self._check, conn)
-
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
 
     def outdated(self, conn: asyncpg.Connection, error: Exception) -> adapters.Outdated:
         return self._outdated(conn, error)
@@ -184,9 +181,13 @@ async def _run_hook(option: str, hook: _Hook, conn: asyncpg.Connection) -> None:
     conn.tracker.mark_clean()
 
 
-async def _ping(conn: asyncpg.Connection, seconds: float) -> None:
+async def _ping(conn: asyncpg.Connection, waits: Iterator[float]) -> None:
+    answer = asyncio.ensure_future(conn.execute("select"))
+    answer.add_done_callback(lambda done: done.cancelled() or done.exception())  # Never "unread".
     try:
-        await conn.execute("select", timeout=seconds)
-    except (TimeoutError, asyncio.CancelledError):
+        while not answer.done():
+            await asyncio.wait([answer], timeout=next(waits))
+        answer.result()
+    except (OSError, asyncio.CancelledError):
         conn.terminate()  # A polite close would wait on the same silent network.
         raise

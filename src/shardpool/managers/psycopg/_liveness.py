@@ -1,5 +1,6 @@
 """What state a psycopg connection is in, and how it ends. Both managers call these."""
 
+import asyncio
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -70,6 +71,19 @@ def ping(conn: _AnyConnection) -> Iterator[None]:
         if result.status != ExecStatus.EMPTY_QUERY:
             raise error_from_result(result)
     deliver_notifications(conn)
+
+
+async def await_input(descriptor: int, timeout: float) -> bool:
+    """It is watched only meanwhile, as a read that fails closes the descriptor."""
+    loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, arrived.set)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await arrived.wait()
+    finally:
+        loop.remove_reader(descriptor)
+    return arrived.is_set()
 
 
 def at_rest(conn: _AnyConnection) -> bool:

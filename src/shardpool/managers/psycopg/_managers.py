@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from psycopg import AsyncConnection, Connection, ProgrammingError
@@ -13,15 +13,17 @@ from shardpool.adapters import (
     Steps,
     await_steps,
     callback,
+    ping_is_due,
     ping_threshold,
-    ping_timeout,
+    ping_waits,
     run_steps,
 )
 from shardpool.managers._conninfo import dialing, require_text
-from shardpool.managers.psycopg._connection import disown, renew
+from shardpool.managers.psycopg._connection import disown, pgconn_of, renew
 from shardpool.managers.psycopg._conninfo import parse
 from shardpool.managers.psycopg._liveness import (
     at_rest,
+    await_input,
     cancel,
     close,
     needs_commit,
@@ -39,7 +41,7 @@ else:
     _C, _A = TypeVar("_C"), TypeVar("_A")
 
 
-class _Common:
+class _Common(adapters.RetriesOutages):
     """What does not depend on whether the driver blocks."""
 
     _conninfo: Callable[[], Any]
@@ -71,8 +73,13 @@ class _Common:
         yield from self.adopt(conn)
         return conn
 
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
+    def _ping_waits(self, conn: Any, meta: Meta) -> Iterator[float] | None:
+        """None if it needs no ping."""
+        pgconn = pgconn_of(conn)
+        has_news = conn._tracker.readable(0) and not read_notifications(conn)
+        if has_news or ping_is_due(pgconn, meta, self._ping_after):
+            return ping_waits(pgconn, pgconn.socket, meta.time_left)
+        return None
 
     def fast_path(self, conn: Any) -> FastPath:
         return self._sessions.fast_path(conn, self._ping_after)
@@ -141,13 +148,11 @@ class Psycopg(_Common, Manager[_C]):
         return run_steps(self._connect())  # type: ignore[no-any-return]
 
     def recycle(self, conn: Any, meta: Meta) -> None:
-        readable = conn._tracker.readable
-        if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
-            deadline = time.monotonic() + ping_timeout(meta.time_left)
+        if (waits := self._ping_waits(conn, meta)) is not None:
+            wait = next(waits)
             for _ in ping(conn):
-                left = deadline - time.monotonic()
-                if left <= 0 or not readable(left * 1000):
-                    raise TimeoutError("the server did not answer a ping in time")
+                while not conn._tracker.readable(wait * 1000):
+                    wait = next(waits)
         if self._sessions.always_checks:
             run_steps(self._sessions.check(conn))
 
@@ -199,18 +204,11 @@ class AsyncPsycopg(_Common, AsyncManager[_A]):
         return await await_steps(self._connect())  # type: ignore[no-any-return]
 
     async def recycle(self, conn: Any, meta: Meta) -> None:
-        readable = conn._tracker.readable
-        if (readable(0) and not read_notifications(conn)) or meta.idle_for >= self._ping_after:
-            loop, descriptor, arrived = asyncio.get_running_loop(), conn.fileno(), asyncio.Event()
-            async with asyncio.timeout(ping_timeout(meta.time_left)):
-                for _ in ping(conn):
-                    # Watched only while waiting: a read that fails closes the descriptor.
-                    loop.add_reader(descriptor, arrived.set)
-                    try:
-                        await arrived.wait()
-                    finally:
-                        loop.remove_reader(descriptor)
-                    arrived.clear()
+        if (waits := self._ping_waits(conn, meta)) is not None:
+            wait = next(waits)
+            for _ in ping(conn):
+                while not await await_input(conn.fileno(), wait):
+                    wait = next(waits)
         if self._sessions.always_checks:
             await await_steps(self._sessions.check(conn))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from psycopg import DatabaseError, Error, ProgrammingError
+from psycopg import Error, ProgrammingError
 
 from shardpool import FastPath
 from shardpool.adapters import PerProcess, Steps, flag, watch
@@ -72,8 +72,8 @@ class Sessions(SessionRules):
         baseline: Baseline = conn._tracker
         require_at_rest(conn)
         pgconn, changed = pgconn_of(conn), baseline.session.changed or bool(baseline.held_cursors)
-        if caught := pgconn.error_message:
-            self._raise_if_outdated(conn, DatabaseError(caught.decode(errors="replace")))
+        if baseline.caught is not None:
+            self._raise_if_outdated(conn, baseline.caught)
         if changed or conn._num_transactions or conn._tpc:
             yield conn.rollback()
         elif pgconn.transaction_status:  # `rollback` would also drop the prepared statements.

@@ -68,11 +68,12 @@ class Tracker:
         self.held_cursors: set[str] = set()  # those `WITH HOLD`, which outlast their transaction
         self._has_sequences = False  # whether `lastval()` could give an earlier borrower's value
         self.owes_begin = False  # The borrower counts as in a transaction that has not been begun.
+        self.caught: Exception | None = None  # the server's latest error
         self._unanswered = 0  # the effects of a statement whose result is yet to come
 
     def forget_borrower(self) -> None:
         self._has_sequences |= bool(self.session.effects & WRITES)
-        self.owes_begin, self._unanswered = False, 0
+        self.owes_begin, self._unanswered, self.caught = False, 0, None
         self.session.clear()
 
     def watch(self, conn: Any, operation: Any) -> Operation:
@@ -98,6 +99,7 @@ class Tracker:
             result = yield from operation
         except Exception as error:
             from_server = getattr(error, "sqlstate", None) is not None
+            self.caught = error if from_server else self.caught
             session.failed(
                 effects, error, undone=from_server or pgconn.transaction_status in DOOMED
             )

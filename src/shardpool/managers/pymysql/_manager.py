@@ -23,7 +23,7 @@ else:
     _Connection = pymysql.connections.Connection
 
 
-class PyMySQL(Manager[_Connection]):
+class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     """Pools PyMySQL's connections. A `with` block commits on a clean exit, and else rolls back.
 
     Args:
@@ -110,9 +110,6 @@ class PyMySQL(Manager[_Connection]):
             limits = dict.fromkeys(("connect_timeout", "read_timeout"), _CANCEL_TIMEOUT)
             with closing(self._dial(init_command=None, **limits)) as side:
                 conn.baseline.cancel(conn, side)
-
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
 
     def fast_path(self, conn: Any) -> FastPath:
         return FastPath(
