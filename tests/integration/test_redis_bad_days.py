@@ -1,5 +1,6 @@
 """The same events on Redis, with a client that retries nothing itself."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -99,3 +100,15 @@ def test_writes_to_a_replica_do_not_churn(server, monkeypatch):
     with client_of(server.url()) as (client, pool):
         assert failed_writes(client, 50) == 50
         assert pool.metrics().created == 2
+
+
+def test_a_server_that_is_loading_is_not_back(server):
+    with client_of(server.url(), retry_for=30) as (client, _), ThreadPoolExecutor() as thread:
+        client.mset({f"key{n}": os.urandom(100) for n in range(300)})
+        client.save()
+        server.stop()
+        slowly = ["--key-load-delay", "1000", "--loading-process-events-interval-bytes", "1024"]
+        command, server._command = server._command(), lambda: [*command, *slowly]
+        waiting = thread.submit(client.exists, "key1")
+        server.start()
+        assert waiting.result() == 1

@@ -4,10 +4,12 @@ They are typed `Any` here: `connection_class` can be any class, and redis-py's o
 """
 
 import asyncio
+import inspect
 import socket
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,18 +20,23 @@ from redis.asyncio import SSLConnection
 from shardpool import AsyncManager, Manager, Meta, adapters
 from shardpool.adapters import PerProcess
 from shardpool.integrations._on_loops import shutdown_of
-from shardpool.integrations._redis_metrics import IDLE, Tally, record_dial
+from shardpool.integrations.redis._metrics import IDLE, Tally, record_dial
+from shardpool.integrations.redis._session import Session
 
 _UNENCRYPTED = redis.Connection, redis.UnixDomainSocketConnection
 _UNFIT = "the connection is closed, or has an unread reply"
 _SILENT = "the server did not answer a ping in time"
 
 
-class BaseConnections:
+class _Spent(Exception):
+    """From `reset`: the session cannot be cleaned, so the connection is to be replaced."""
+
+
+class BaseConnections(adapters.RetriesOutages):
     """Gets each connection from its owner's `make_connection()`, and knows which are open."""
 
-    def __init__(self, owner: Any, ping_after: float) -> None:
-        self._ping_after = ping_after
+    def __init__(self, owner: Any, ping_after: float, clean_session: bool | None) -> None:
+        self._ping_after, self._clean_session = ping_after, clean_session
         self._owner = weakref.ref(owner)  # so that dropping the owner closes its connections
         self._class, self._kwargs = owner.connection_class, owner.connection_kwargs
         # An entry is added by the dial, and removed by whoever closes the connection, gives it
@@ -45,11 +52,8 @@ class BaseConnections:
         if tally := self._open().get(weakref.ref(conn)):
             tally.count_as(state)
 
-    def retryable(self, error: Exception) -> bool:
-        return adapters.retryable(error)
-
     def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
-        return self._outdated(conn, error)
+        return "connection" if isinstance(error, _Spent) else self._outdated(conn, error)
 
     def disown(self, conn: Any) -> None:
         self._unlist(weakref.ref(conn))
@@ -69,7 +73,18 @@ class BaseConnections:
         self._open()[weakref.ref(conn, self._unlist)] = Tally(owner)
         return conn
 
+    def _must_clean(self, conn: Any) -> bool:
+        """Raises if `RESET` and a new handshake would not give a session like a new one."""
+        session = _session_of(conn)
+        if not (self._clean_session or (session and session.changed)):
+            return False
+        if session is None or session.beyond_reset or not _has_usual_set_up(conn):
+            raise _Spent
+        return True
+
     def _opened(self, conn: Any, started: float) -> Any:
+        if self._clean_session is not False and hasattr(conn, "send_packed_command"):
+            conn._shardpool_session = Session(conn)
         self.count_as(conn, IDLE)
         if (owner := self._owner()) is not None:
             record_dial(owner, started)
@@ -81,6 +96,8 @@ class Connections(BaseConnections, Manager[Any]):
         started, conn = time.monotonic(), self._make()
         try:
             conn.connect()
+            if isinstance(getattr(conn, "_sock", None), socket.socket):
+                self._ping(conn, adapters.CONNECT_TIMEOUT)  # A server that is loading refuses it.
         except BaseException:
             self.disconnect(conn)
             raise
@@ -93,12 +110,24 @@ class Connections(BaseConnections, Manager[Any]):
             raise redis.ConnectionError(_UNFIT)
         due = meta.idle_for >= self._ping_after
         if due and isinstance(getattr(conn, "_sock", None), socket.socket):
-            conn.send_command("PING", check_health=False)
-            if not conn.can_read(timeout=adapters.ping_timeout(meta.time_left)):
-                raise TimeoutError(_SILENT)
-            with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
-                conn.read_response()
+            self._ping(conn, adapters.ping_timeout(meta.time_left))
         conn.re_auth()
+
+    def _ping(self, conn: Any, timeout: float) -> None:
+        conn.send_command("PING", check_health=False)
+        if not conn.can_read(timeout=timeout):
+            raise TimeoutError(_SILENT)
+        with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
+            conn.read_response()
+
+    def reset(self, conn: Any) -> None:
+        if self._must_clean(conn):
+            with _or_replaced(), adapters.cut_off_if_silent(conn, None):
+                conn.send_command("RESET", check_health=False)
+                while conn.read_response(disable_decoding=True) != b"RESET":
+                    pass  # A subscriber's messages come first.
+                _shake_hands(conn)
+            _forget(conn)
 
     def _has_input(self, conn: Any) -> Any:
         """`can_read`, which raises if the server has closed, and would dial if we had.
@@ -128,6 +157,8 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
             vars(conn)["_connect"] = partial(_connect_and_note, weakref.ref(conn))
         try:
             await conn.connect()
+            if _transport(conn) is not None:
+                await self._ping(conn, adapters.CONNECT_TIMEOUT)
         except GeneratorExit:  # Its loop has gone.
             raise
         except BaseException:
@@ -139,11 +170,25 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
         if not is_reusable(conn) or await self._has_input(conn):
             raise redis.ConnectionError(_UNFIT)
         if meta.idle_for >= self._ping_after and _transport(conn) is not None:
-            await conn.send_command("PING", check_health=False)
-            with suppress(redis.ResponseError):
-                if await conn.read_response(timeout=adapters.ping_timeout(meta.time_left)) is None:
-                    raise TimeoutError(_SILENT)
+            await self._ping(conn, adapters.ping_timeout(meta.time_left))
         await conn.re_auth()
+
+    async def _ping(self, conn: Any, timeout: float) -> None:
+        await conn.send_command("PING", check_health=False)
+        with suppress(redis.ResponseError):
+            if await conn.read_response(timeout=timeout) is None:
+                raise TimeoutError(_SILENT)
+
+    async def reset(self, conn: Any) -> None:
+        if self._must_clean(conn):
+            with _or_replaced():
+                async with asyncio.timeout(adapters.LONGEST_PING):
+                    await conn.send_command("RESET", check_health=False)
+                    while await conn.read_response(disable_decoding=True) != b"RESET":
+                        pass
+                    if inspect.isawaitable(handshake := _shake_hands(conn)):
+                        await handshake
+            _forget(conn)
 
     async def _has_input(self, conn: Any) -> bool:
         """Look in the parser, in the stream, which redis-py 7 does not, and in the socket.
@@ -175,6 +220,38 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
         if (transport := _transport(conn)) is None or transport.is_closing():
             return None
         return adapters.socket_of(transport.get_extra_info("socket"))
+
+
+def _session_of(conn: Any) -> Session | None:
+    return getattr(conn, "_shardpool_session", None)
+
+
+def _forget(conn: Any) -> None:
+    """What the pool itself has sent is no borrower's change."""
+    if session := _session_of(conn):
+        session.clear()
+
+
+def _has_usual_set_up(conn: Any) -> bool:
+    """Whether the handshake is all that is done to a new connection."""
+    owners = (getattr(conn, name, None) for name in ("connect", "connect_check_health"))
+    is_stock = all(getattr(each, "__module__", "").startswith("redis.") for each in owners)
+    return is_stock and not conn._connect_callbacks
+
+
+def _shake_hands(conn: Any) -> Any:
+    if conn.redis_connect_func is not None:
+        return conn.redis_connect_func(conn)
+    return conn.on_connect_check_health(check_health=False)
+
+
+@contextmanager
+def _or_replaced() -> Iterator[None]:
+    """Servers before 6.2 and most proxies have no `RESET`."""
+    try:
+        yield
+    except redis.ResponseError as error:
+        raise _Spent from error
 
 
 async def _connect_and_note(reference: weakref.ref[Any]) -> None:

@@ -17,9 +17,9 @@ from shardpool import AsyncLease, AsyncPool, PoolClosed, PoolTimeout, TooManyWai
 from shardpool.adapters import Duration, acquire, drain, from_text
 from shardpool.integrations._loop_watch import LoopWatch
 from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
-from shardpool.integrations._redis_connections import AsyncConnections, is_reusable
-from shardpool.integrations._redis_metrics import IDLE, record_wait
-from shardpool.integrations._redis_pool import BasePool, Loan, read_cap, refuse_notifications
+from shardpool.integrations.redis._base import BasePool, Loan, read_cap, refuse_notifications
+from shardpool.integrations.redis._connections import AsyncConnections, is_reusable
+from shardpool.integrations.redis._metrics import IDLE, record_wait
 
 _HAS_NOTIFICATIONS = "maint_notifications_config" in inspect.signature(PlainPool).parameters
 
@@ -44,9 +44,10 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         queue_class: type[Any] = asyncio.LifoQueue,
         *,
         ping_after: Duration | str | None = 1.0,
+        clean_session: bool | str | None = None,
         **kwargs: Any,
     ) -> None:
-        self._take_options(ping_after, kwargs, PlainPool)
+        self._take_options(ping_after, clean_session, kwargs, PlainPool)
         if _HAS_NOTIFICATIONS:
             kwargs["maint_notifications_config"] = MaintNotificationsConfig(enabled=False)
         super().__init__(
@@ -62,7 +63,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         if hasattr(self._event_dispatcher, "_async_lock"):
             self._event_dispatcher._async_lock = nullcontext()
         self._loops = LoopWatch(self._reclaim)
-        self._start(AsyncConnections(self, self._ping_after))
+        self._start(AsyncConnections(self, self._ping_after, self._clean_session))
 
     @property
     def shardpool(self) -> AsyncPool[Connection]:

@@ -11,16 +11,16 @@ from redis.maint_notifications import MaintNotificationsConfig
 from shardpool import PoolError
 from shardpool.adapters import (
     TUNING,
-    Duration,
     PerProcess,
     all_from_text,
     clean_url,
     from_text,
     ping_threshold,
     report_error,
+    unwrap,
 )
-from shardpool.integrations._redis_connections import BaseConnections
-from shardpool.integrations._redis_metrics import USED, record_timeout
+from shardpool.integrations.redis._connections import BaseConnections
+from shardpool.integrations.redis._metrics import USED, record_timeout
 
 _DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
 _NO_CAP = 2**31  # redis-py wants a number, and has used this one for no limit.
@@ -31,6 +31,7 @@ _CALLED_HERE = {
     "acquire_timeout": "timeout",
 }
 _CACHING = "cache", "cache_config", "cache_factory"
+_SWITCH = {"true": True, "1": True, "false": False, "0": False, "none": None}
 _SHOWN = "host", "port", "path", "db", "client_name"
 _WHOLE_REPLY = redis.ResponseError, redis.WatchError  # Raised once every reply has been read.
 
@@ -63,10 +64,13 @@ class BasePool(ABC):
     _pool: Any  # Replaced whole, by `reset`.
 
     def _take_options(
-        self, ping_after: Duration | str | None, kwargs: dict[str, Any], plain: type[Any]
+        self, ping_after: Any, clean_session: Any, kwargs: dict[str, Any], plain: type[Any]
     ) -> None:
         """Remove ours from `kwargs`, and leave what is for redis-py."""
         self._ping_after = ping_threshold(from_text("ping_after", ping_after))
+        self._clean_session = _SWITCH.get(unwrap(str(clean_session)).lower(), clean_session)
+        if isinstance(self._clean_session, str):
+            raise ValueError("clean_session must be True, False or None")
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
                 raise ValueError(f"in the Redis pool, {ours} is called {theirs}")

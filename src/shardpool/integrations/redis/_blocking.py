@@ -1,0 +1,165 @@
+"""The pool for blocking clients."""
+
+import sys
+import threading
+import time
+from queue import LifoQueue
+from typing import Any
+
+from redis import BlockingConnectionPool, Connection
+from redis import ConnectionPool as PlainPool
+from redis.event import AfterConnectionReleasedEvent, EventDispatcher
+from redis.maint_notifications import MaintNotificationsConfig
+
+from shardpool import Lease, Pool, PoolClosed, PoolTimeout, TooManyWaiters
+from shardpool.adapters import Duration, acquire, drain, from_text
+from shardpool.integrations.redis._base import BasePool, Loan, read_cap, refuse_notifications
+from shardpool.integrations.redis._connections import Connections, is_reusable
+from shardpool.integrations.redis._metrics import IDLE, record_wait
+
+
+class ConnectionPool(BasePool, BlockingConnectionPool):
+    """Takes the arguments of `redis.BlockingConnectionPool`, directly or through `from_url`.
+
+    Args:
+        max_connections: The cap for the process. None is 50, and the text "None" is no limit.
+        timeout: How long a caller waits for a connection before `redis.ConnectionError`. With 0,
+            a caller waits for a new connection to open, but not for a busy one.
+        connection_class: What `make_connection` makes.
+        queue_class: Ignored, since idle connections are kept by thread and not in one queue.
+        ping_after: A connection idle for this long is pinged at checkout. None never pings.
+        clean_session: None cleans a connection after a command that changes its session, such as
+            `SELECT`. True cleans at every return, and False never.
+        kwargs: `min_idle`, `max_lifetime`, `idle_timeout`, `max_uses`, `reap_interval`,
+            `max_waiters`, `max_connecting`, `retry_for`, `min_total`, `budget`, `leak_timeout`,
+            `on_event` and `name` go to `shardpool.Pool`, and the rest to each connection.
+    """
+
+    _pool: Pool[Connection]
+    _manager: Connections
+    _event_dispatcher: EventDispatcher
+
+    def __init__(
+        self,
+        max_connections: int | str | None = None,
+        timeout: Duration | str | None = 20,
+        connection_class: type[Any] = Connection,
+        queue_class: type[Any] = LifoQueue,
+        *,
+        ping_after: Duration | str | None = 1.0,
+        clean_session: bool | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._take_options(ping_after, clean_session, kwargs, PlainPool)
+        self._this_thread = threading.local()
+        super().__init__(  # type: ignore[no-untyped-call]
+            max_connections=read_cap(max_connections),
+            timeout=from_text("timeout", timeout),
+            connection_class=connection_class,
+            queue_class=queue_class,
+            maint_notifications_config=MaintNotificationsConfig(enabled=False),
+            **kwargs,
+        )
+
+    @property
+    def shardpool(self) -> Pool[Connection]:
+        """The pool underneath, for `metrics()` and `invalidate()`."""
+        return self._pool
+
+    def make_connection(self) -> Connection:
+        """Make a connection without connecting it. The pool calls this on a helper thread."""
+        connection: Connection = self.connection_class(**self.connection_kwargs)
+        return connection
+
+    def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Connection:
+        started = time.monotonic()
+        self._checkpid()
+        connection: Connection = self._lend(Loan(self._acquire(), sys.exception()))
+        if self._overrides_ensure:
+            try:
+                self.ensure_connection(connection)
+            except BaseException:
+                self.release(connection)
+                raise
+        record_wait(self, started)
+        return connection
+
+    def _acquire(self) -> Lease[Connection]:
+        while True:
+            pool = self._pool
+            try:
+                return acquire(pool, self.timeout)
+            except (PoolTimeout, TooManyWaiters) as error:
+                raise self._exhausted(error) from error
+            except PoolClosed:
+                if pool is self._pool:  # Otherwise `reset` replaced it meanwhile.
+                    raise
+
+    def release(self, connection: Any) -> None:
+        if (loan := self._loans().pop(connection, None)) is None:
+            return
+        keep = False
+        try:
+            if not (finished := loan.is_finished(sys.exception())):
+                connection.disconnect()  # Before a listener can take the late reply for its own.
+            if self.owns_connection(connection):
+                self._announce_release(connection)
+                keep = finished and is_reusable(connection)
+        finally:
+            if keep:
+                self._manager.count_as(connection, IDLE)
+                loan.lease.release()
+            else:
+                loan.lease.discard()
+
+    def _announce_release(self, connection: Any) -> None:
+        # The collector can release a pipeline in here, and redis-py 7.0 holds a plain lock.
+        if getattr(self._this_thread, "announcing", False):
+            return
+        try:
+            self._this_thread.announcing = True
+            event = AfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
+            self._event_dispatcher.dispatch(event)
+        finally:
+            self._this_thread.announcing = False
+
+    def reset(self) -> None:
+        """Start afresh, with `max_connections` as it is now. Those in use are left to their users.
+
+        redis-py also calls this to set a pool up, and on a forked child's first use of it.
+        """
+        if not hasattr(self, "_pool"):
+            self._start(Connections(self, self._ping_after, self._clean_session))
+        else:
+            drain(self._pool)
+            if (replaced := self._start_afresh()) is not None:
+                replaced.close()
+        PlainPool.reset(self)  # Sets `pid`. The blocking pool's version would also fill a queue.
+
+    def _make_pool(self, options: dict[str, Any]) -> Pool[Connection]:
+        return Pool(self._manager, **options)
+
+    def disconnect(self, inuse_connections: bool = True) -> None:
+        """Close the idle connections, and those in use now or on return. The pool stays usable."""
+        self._checkpid()
+        drain(self._pool)
+        if inuse_connections:
+            for connection in self._get_in_use_connections():
+                connection.disconnect()
+
+    def disconnect_free_connections(self, moving_address_src: str | None = None) -> None:
+        """`disconnect(inuse_connections=False)`, unless an address is given and none is there."""
+        peers = (connection.getpeername() for connection in self._get_free_connections())
+        if not moving_address_src or moving_address_src in peers:
+            self.disconnect(inuse_connections=False)
+
+    def re_auth_callback(self, token: Any) -> None:
+        """Have each connection send the token when it is next returned or handed out."""
+        self._set_token(token)
+
+    def update_maint_notifications_config(
+        self,
+        maint_notifications_config: MaintNotificationsConfig,
+        oss_cluster_maint_notifications_handler: object = None,
+    ) -> None:
+        refuse_notifications(maint_notifications_config)
