@@ -1,4 +1,4 @@
-"""What docs/mysql.md shows, run against a real MariaDB."""
+"""What docs/mysql.md shows, run against real servers."""
 
 from tests.integration.helpers import python
 from tests.integration.mysql import MySQLDatabase

@@ -160,7 +160,8 @@ def test_a_server_whose_default_is_no_autocommit(db, make, other, stack, autocom
         assert ask(pool, "select @a := @@autocommit") == bool(autocommit)
 
 
-def test_a_double_byte_character_does_not_hide_a_statement(make):
+def test_a_double_byte_character_does_not_hide_a_statement(make, other):
+    run(other, "create view v as select '中' a")  # whose definition then arrives in GBK
     pool = make(init_command="set names gbk")
     with pool.acquire() as conn:
         conn.query(b"select hex('\xbf\\') a, @tenant := 1 -- '")
@@ -190,6 +191,12 @@ def test_what_a_statement_leaves_for_the_next_is_only_ever_the_borrowers_own(mak
     assert after_another("select 1 union select 2", "select found_rows()") == [2]
     assert after_another("show warnings") == after_another("select 1", "show warnings") == []
     assert after_another("do cast('mine' as signed)", "show warnings") == ["Warning"]
+    read = "get diagnostics condition 1 @text = message_text"
+    assert "mine" in after_another("do cast('mine' as signed)", read, "select @text")[0]
+    if "MariaDB" in other.server_version:
+        for given, made in ("8", False), ("", True):
+            insert = f"insert into made values ({given}) returning id"
+            assert after_another(insert, "select last_insert_id() > 0") == [made]
     both = "select row_count() + last_insert_id() - max(id) from made"
     assert after_another("insert into made values ()", both) == [1]
     with pytest.raises(pymysql.ProgrammingError, match="statement of its own"):
@@ -297,20 +304,24 @@ def test_what_was_kept_from_a_lease_cannot_touch_the_next(db, make):
     assert db.items() == [1]
 
 
-def test_a_thread_that_outlives_the_lease_keeps_the_session_to_itself(db, make, other):
-    pool, blocked, found = make(), "select get_lock('gate', 20)", []
-    run(other, "do get_lock('gate', 0)")
+def test_a_thread_that_outlives_the_lease_is_interrupted_and_its_session_closed(db, make, other):
+    pool, blocked, errors = make(), "delete from items where n = 2", []
+    run(other, "begin", "insert into items values (2)")
+
+    def work():
+        with pytest.raises(pymysql.OperationalError) as raised:
+            run(conn, blocked)
+        errors.append(raised.value.args[1])
+
     with pytest.raises(PoolError, match="another thread"), pool.acquire() as conn:
         session = value(conn)
         run(conn, "insert into items values (1)")
-        thread = threading.Thread(target=lambda: found.append(value(conn, blocked)))
-        thread.start()
+        (thread := threading.Thread(target=work)).start()
         wait_until(lambda: is_running(db, blocked), "the statement")
     assert ask(pool) != session
-    run(other, "do release_lock('gate')")
     thread.join()
     wait_until(lambda: session not in db.sessions(), "the session to end")
-    assert (found, db.items()) == ([1], [])
+    assert (errors, db.items()) == (["Query execution was interrupted"], [])
 
 
 # Cancelling, and tracers

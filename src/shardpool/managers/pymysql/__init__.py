@@ -10,5 +10,6 @@ make a `Baseline` of it, and at each return call `Connection.renew` and `Baselin
 from shardpool.managers.pymysql._baseline import Baseline
 from shardpool.managers.pymysql._connection import SESSION_TRACK, Connection
 from shardpool.managers.pymysql._manager import PyMySQL
+from shardpool.managers.pymysql._url import connect_keywords
 
-__all__ = ["PyMySQL", "Connection", "Baseline", "SESSION_TRACK"]
+__all__ = ["PyMySQL", "Connection", "Baseline", "SESSION_TRACK", "connect_keywords"]

@@ -3,7 +3,6 @@
 import re
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from pymysql import Error, OperationalError
@@ -37,9 +36,9 @@ class Baseline:
     def __init__(self, conn: Connection, configure: Hook, clean_session: bool | None) -> None:
         self._configure, self._clean_session = configure, clean_session
         conn.finish()  # Or the first rollback would undo what `init_command` wrote.
-        self._database, self._role, autocommit, init_connect = conn.ask(
-            f"SELECT {_KEPT_BY_RESET}, 0 + @@autocommit, @@global.init_connect"
-        )[0]
+        login = conn.ask(f"SELECT {_KEPT_BY_RESET}, 0 + @@autocommit")
+        self._database, self._role, autocommit = login[0]
+        [(init_connect,)] = _optional(conn, "SELECT @@global.init_connect") or [("",)]
         self._init_connect = init_connect if init_connect and _gets_init_connect(conn) else ""
         wanted = conn.autocommit_mode
         self._dialed_autocommit = autocommit == "1" if wanted is None else bool(wanted)
@@ -135,11 +134,12 @@ class Baseline:
     def _restore_login(self, conn: Connection) -> None:
         database, role = conn.ask(f"SELECT {_KEPT_BY_RESET}")[0]
         if database != self._database:
-            if self._database is None:
+            if self._database:
+                conn.select_db(self._database)
+            else:
                 _log_in_again(conn)
                 conn.set_character_set(*self._dialed_characters)
-            else:
-                conn.select_db(self._database)
+                _, role = conn.ask(f"SELECT {_KEPT_BY_RESET}")[0]
         if role != self._role:
             bare = "MariaDB" in conn.server_version and self._role != "NONE"  # MySQL quotes it.
             quoted = "`{}`".format(self._role.replace("`", "``")) if bare else self._role
@@ -160,11 +160,14 @@ def _set_attributes(conn: Connection, attributes: tuple[Any, ...]) -> None:
     conn.encoders, conn.decoders = encoders.copy(), decoders.copy()
 
 
-def _optional(conn: Connection, sql: str) -> list[tuple[Any, ...]]:
+def _optional(conn: Connection, sql: str) -> list[tuple[str, ...]]:
     """Run a statement that a proxy, or another make of server, may refuse."""
-    with suppress(Error):
+    try:
         return conn.ask(sql)
-    return []
+    except Error:
+        if not conn.open:
+            raise
+        return []
 
 
 def _gets_init_connect(conn: Connection) -> bool:

@@ -48,7 +48,7 @@ class Returned(PoolError, InterfaceError):
 class Connection(_Driver):  # type: ignore[misc]
     """One lease's handle on a session. Whoever talks to the server holds `_lock`, and owns it all.
 
-    Other threads only set `_returned` and `_closing`, and read `running`.
+    Other threads only set `_returned` and `_closing`, and read `waiting` and `running`.
     """
 
     session: Session
@@ -64,6 +64,10 @@ class Connection(_Driver):  # type: ignore[misc]
     """The character set in which the server reads statements."""
     has_temporary_tables = False
     """Whether the baseline has any. Ordinary writes can then change the session."""
+    waiting = False
+    """Whether an exchange with the server is under way."""
+    busy_predecessor: "Connection | None" = None
+    """The last lease's object, if it kept the socket because a thread was working on it."""
     cancelling: threading.Lock
     """Held while a KILL is on its way. No statement ends meanwhile, so it cannot hit the next."""
 
@@ -77,7 +81,7 @@ class Connection(_Driver):  # type: ignore[misc]
     _tracer: Any
     _lock: threading.RLock
     _effects = 0  # of the latest text, whose results may still be coming
-    _waiting = _returned = _closing = False
+    _returned = _closing = False
 
     @classmethod
     def wrap(cls, dialed: Any, catalog: MySQL) -> "Connection":
@@ -103,7 +107,7 @@ class Connection(_Driver):  # type: ignore[misc]
         locked = self._lock.acquire(blocking=False)
         try:
             fresh = self._copy_of(self)
-            if locked and not self._waiting:
+            if locked and not self.waiting:
                 fresh._result, fresh._affected_rows = self._result if self.has_more else None, 0
                 self._sock = self._rfile = None
                 self._abandon_results()
@@ -113,7 +117,7 @@ class Connection(_Driver):  # type: ignore[misc]
                 self._lock.release()
         # The thread that is still working keeps the socket, and closes it when it has finished.
         fresh._sock = fresh._rfile = fresh._result = None
-        fresh._waiting = False
+        fresh.waiting, fresh.busy_predecessor = False, self
         fresh.session = Session(self.catalog, WritesLost)
         fresh.session.lost = Returned(
             "the lease ended while another thread was running a statement"
@@ -135,7 +139,7 @@ class Connection(_Driver):  # type: ignore[misc]
     def running(self) -> bool:
         """Whether a reply is on its way, or an `SSCursor` has rows to come."""
         result = self._result
-        return self._waiting or (result is not None and result.unbuffered_active)
+        return self.waiting or (result is not None and result.unbuffered_active)
 
     @property
     def has_more(self) -> bool:
@@ -161,17 +165,17 @@ class Connection(_Driver):  # type: ignore[misc]
         while self.has_more:
             self.next_result()
 
-    def ask(self, sql: str) -> list[tuple[Any, ...]]:
-        """Run a statement of the pool's own. Values come as text, whatever the converters."""
+    def ask(self, sql: str) -> list[tuple[str, ...]]:
+        """Run a statement of the pool's own. Every value comes as text, which for NULL is empty."""
         with self._lock:
             usual = self.decoders, self.use_unicode
-            self.decoders, self.use_unicode = {}, True
+            self.decoders, self.use_unicode = {}, False
             try:
                 self._talk(0, _Driver.query, sql, trusted=True)
             finally:
                 self.decoders, self.use_unicode = usual
             rows = self._result.rows or ()
-        return [tuple(v.decode() if isinstance(v, bytes) else v for v in row) for row in rows]
+        return [tuple((v or b"").decode(self.encoding, "replace") for v in row) for row in rows]
 
     def send(self, command: int, payload: bytes = b"") -> None:
         """Send a command for which PyMySQL has no method, and log in again if the server asks."""
@@ -218,17 +222,17 @@ class Connection(_Driver):  # type: ignore[misc]
         finally:
             self._read_timeout, self._write_timeout = usual
 
-    def close(self) -> None:
+    def close(self, wait: float = 0) -> None:
         """Under a thread that is working, it takes effect when that one's statement has ended."""
         self._closing = True
-        if self._lock.acquire(blocking=False):
+        if self._lock.acquire(timeout=wait):
             try:
-                if self.open and not self._waiting:
+                if self.open and not self.waiting:
                     closed = InterfaceError("the connection was closed before a commit")
                     self.session.failed(0, closed, undone=True)
                     self._abandon_results()
                     super().close()
-                    self._waiting = False
+                    self.waiting = False
             finally:
                 self._lock.release()
 
@@ -271,12 +275,12 @@ class Connection(_Driver):  # type: ignore[misc]
             return self._result.rows
 
     def _write_bytes(self, data: bytes) -> None:
-        self._waiting = True
+        self.waiting = True
         super()._write_bytes(data)
 
     def _read_packet(self, packet_type: Any = MysqlPacket) -> Any:
         """PyMySQL drops the status that follows rows, and so misses a SELECT's transaction."""
-        self._waiting = True
+        self.waiting = True
         packet = _Driver._read_packet(self, packet_type)
         if len(data := packet._data) == 5 and data[0] == 0xFE:
             self.server_status = data[3] | data[4] << 8
@@ -352,11 +356,11 @@ class Connection(_Driver):  # type: ignore[misc]
         try:
             result = method(self, *args)
         except BaseException as error:
-            if self._waiting:  # Otherwise nothing was sent.
+            if self.waiting:  # Otherwise nothing was sent.
                 self._failed(effects, error, text)
             raise
         finally:
-            self._waiting = False
+            self.waiting = False
             if self.cancelling.locked():
                 with self.cancelling:
                     pass
@@ -375,9 +379,9 @@ class Connection(_Driver):  # type: ignore[misc]
                 self.caught = copy(error)  # which leaves out the borrower's frames
                 with suppress(Error):
                     _Driver.ping(self, False)  # It leaves the error for SHOW WARNINGS.
-                    self._waiting = False
+                    self.waiting = False
         finally:
-            if self._waiting:  # The rest of a reply may yet come.
+            if self.waiting:  # The rest of a reply may yet come.
                 self._force_close()
             undone = not (self.open and self.in_transaction)
             if undone and self.open and self.catalog.commits_first(text):

@@ -1,7 +1,7 @@
 """The manager's hooks."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import pymysql
@@ -57,9 +57,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         if connect_kwargs.get("defer_connect"):
             raise ValueError("defer_connect is not supported: the pool connects on demand")
         self._url = callback("url", url) if callable(url) else require_text("url", url)
-        self._clean_session = clean_session
-        cleans = False if clean_session is None else clean_session
-        self._rules = SessionRules(configure, reset, check, cleans, awaited=False)
+        self._sessions = _Sessions(configure, reset, check, clean_session, awaited=False)
         self._catalog = PerProcess(MySQL)
         self._ping_after = ping_threshold(ping_after)
         self._connect_kwargs = connect_kwargs
@@ -68,7 +66,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def connect(self) -> _Connection:
         conn = self._dial()
         try:
-            Baseline(conn, self._rules._configure, self._clean_session)
+            self._sessions.set_up(conn)
         except BaseException:
             conn.close()
             raise
@@ -76,9 +74,8 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
 
     def _dial(self, **overrides: Any) -> Connection:
         url = require_text("url", self._url()) if callable(self._url) else self._url
-        keywords = (
-            connect_keywords(url, {**self._connect_kwargs, **self._more_kwargs()}) | overrides
-        )
+        given = {**self._connect_kwargs, **self._more_kwargs(), **overrides}
+        keywords = connect_keywords(url, given)
         if callable(password := keywords.get("password")):
             keywords["password"] = password = password()
         if isinstance(password, str):  # PyMySQL would try Latin-1, and fail with it in the error.
@@ -91,7 +88,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
 
     def recycle(self, conn: Any, meta: Meta) -> None:
         adapters.check_connection(conn, meta, Connection.ping, self._ping_after)
-        conn.baseline.run(self._rules._check, conn)
+        self._sessions.check(conn)
 
     def renew(self, conn: Any) -> Any:
         return conn.renew()
@@ -100,10 +97,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         conn.finish()
 
     def reset(self, conn: Any) -> None:
-        if conn.caught is not None:
-            self._rules._raise_if_outdated(conn, conn.caught)
-        conn.baseline.restore(conn)
-        conn.baseline.run(self._rules._reset, conn)
+        self._sessions.reset(conn)
 
     def cancel(self, conn: Any) -> None:
         if conn.running:
@@ -114,12 +108,12 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def fast_path(self, conn: Any) -> FastPath:
         return FastPath(
             conn._sock.fileno(),
-            0 if self._rules.always_checks else self._ping_after,
-            None if self._rules.always_resets else conn.baseline.holds_for,
+            0 if self._sessions.always_checks else self._ping_after,
+            None if self._sessions.always_resets else conn.baseline.holds_for,
         )
 
     def outdated(self, conn: _Connection, error: Exception) -> adapters.Outdated:
-        return self._rules.outdated(conn, error)
+        return self._sessions.outdated(conn, error)
 
     def survives(self, conn: Any, error: Exception) -> bool:
         return conn.open and not conn.running
@@ -132,3 +126,25 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
 
     def disown(self, conn: Any) -> None:
         conn.pooled = False
+
+    def disconnect(self, conn: Any) -> None:
+        """A statement that another thread has left running would keep its session and its locks."""
+        holder = conn.busy_predecessor or conn
+        if holder.waiting:
+            with suppress(pymysql.Error):
+                self.cancel(holder)
+        holder.close(wait=_CANCEL_TIMEOUT)
+
+
+class _Sessions(SessionRules):
+    def set_up(self, conn: Connection) -> None:
+        Baseline(conn, self._configure, self._clean)
+
+    def check(self, conn: Connection) -> None:
+        conn.baseline.run(self._check, conn)
+
+    def reset(self, conn: Connection) -> None:
+        if conn.caught is not None:
+            self._raise_if_outdated(conn, conn.caught)
+        conn.baseline.restore(conn)
+        conn.baseline.run(self._reset, conn)

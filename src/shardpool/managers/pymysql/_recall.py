@@ -8,9 +8,12 @@ import re
 from typing import Any
 
 from pymysql import ProgrammingError
-from pymysql.constants import CR
+from pymysql.constants import CR, FLAG
 
-_ASKED_FOR = re.compile(rb"last_insert_id|identity|found_rows|row_count|warning|error")
+_ASKED_FOR = re.compile(
+    rb"(?P<id>last_insert_id|identity|\bcall\b)|(?P<found>found_rows)"
+    rb"|(?P<count>row_count(?!\s*+[=`]))|(?P<warnings>warning|error|diagnostics)"
+)
 _MOST_IDS = 1000
 
 # MariaDB keeps its warnings until a statement uses a table.
@@ -40,10 +43,11 @@ class Recall:
         self._changed_rows = not result.field_count and bool(result.affected_rows)
         if result.field_count:
             self._selected = True
-            if wrote:  # INSERT ... RETURNING reports no id.
-                self._ids = None
-        elif self._ids is not None:
-            self._ids.add(result.insert_id)
+        if self._ids is not None:
+            if not result.field_count:
+                self._ids.add(result.insert_id)
+            elif wrote:
+                self._ids = _with_returned_id(self._ids, result)
 
     def failed(self) -> None:
         self.started = self._warned = True
@@ -54,12 +58,12 @@ class Recall:
         if not self.started:
             self._ids, self._selected, self._warned = None, True, True
             return [_CLEAR_ALL]
-        asked = set(_ASKED_FOR.findall(sql.lower()))
-        ids = self._ids if not asked or asked & {b"last_insert_id", b"identity"} else None
-        rows = b"found_rows" in asked and not self._selected
-        warnings = bool(asked & {b"warning", b"error"}) and not self._warned
-        if b"row_count" in asked and self._changed_rows:  # Any statement would overwrite it.
-            if rows or ids == {0}:
+        asked = {found.lastgroup for found in _ASKED_FOR.finditer(sql.lower())}
+        ids = self._ids if not asked or "id" in asked else None
+        rows = "found" in asked and not self._selected
+        warnings = "warnings" in asked and not self._warned
+        if "count" in asked and self._changed_rows:  # Any statement would overwrite it.
+            if rows or (ids == {0} and b"last_insert_id" in sql.lower()):
                 raise ProgrammingError(
                     CR.CR_UNKNOWN_ERROR,
                     "beside ROW_COUNT(), this asks for a value that no statement has set since the "
@@ -74,3 +78,12 @@ class Recall:
             self._ids = None
             statements.append(_CLEAR_ID_UNLESS.format(",".join(map(str, ids))))
         return statements
+
+
+def _with_returned_id(ids: set[int], result: Any) -> set[int] | None:
+    """MariaDB's INSERT ... RETURNING reports no id, unless that is among the columns."""
+    for at, field in enumerate(result.fields):
+        if field.flags & FLAG.AUTO_INCREMENT and result.rows:
+            ids.add(int(result.rows[0][at]))
+            return ids
+    return None
