@@ -11,7 +11,7 @@ from shardpool.integrations._pool_options import FOR_POOL, RENAMED
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
 _NUMBERS = *FOR_POOL, "ping_after", "min_size", "max_size", *RENAMED
-_HOOKS = "reset", "clean_session"
+_MODES = "transaction", "session"
 _SET_BY_DJANGO = "Django sets it itself"
 _UNSUPPORTED = {
     "conninfo": "give the connection's parameters in the database's own settings",
@@ -43,23 +43,27 @@ def pool_options(
     more_numbers: Collection[str] = (),
     more_hooks: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Return the options, always with `max_total`, `check` and `ping_after`, or raise `ValueError`.
+    """Return the options, always with `max_total`, `check` and `pool_mode`, or raise `ValueError`.
 
     `more_numbers` and `more_hooks` name those that only the caller's `ENGINE` has.
     """
-    if max_age(alias, settings) != 0:
+    if "pool" in settings["OPTIONS"] and max_age(alias, settings) != 0:  # as Django's own does
         raise ImproperlyConfigured(
             f"Pooling doesn't support persistent connections. DATABASES[{alias!r}]['CONN_MAX_AGE'] "
-            "must be 0, or threads would keep their connections between requests."
+            "must be 0, as the pool keeps connections open."
         )
-    hook_names = *_HOOKS, *more_hooks
-    given = _given(settings, (*_NUMBERS, *more_numbers, *hook_names, "check"))
+    hook_names = "reset", *more_hooks
+    others = "check", "clean_session", "pool_mode"
+    given = _given(settings, (*_NUMBERS, *more_numbers, *hook_names, *others))
     hooks = {name: hook for name in hook_names if (hook := _from_word(given.pop(name, None)))}
     check = _from_word(given.pop("check", bool(_from_word(settings["CONN_HEALTH_CHECKS"]))))
+    if (mode := unwrap(str(given.pop("pool_mode", None) or _MODES[0])).lower()) not in _MODES:
+        raise ValueError(f"pool_mode must be {_MODES[0]!r} or {_MODES[1]!r}")
     options = {
         "name": f"django-{alias}",
-        "check": None if isinstance(check, int) else check,
-        "ping_after": 0 if check and not callable(check) else 1.0,
+        "check": bool(check) if isinstance(check, int) else check,
+        "clean_session": _from_word(given.pop("clean_session", None)),
+        "pool_mode": mode,
     }
     return options | hooks | _numbers(given)
 

@@ -17,6 +17,6 @@ from django.db.backends.mysql.base import Database, DatabaseWrapper  # noqa: E40
 
 if Database is not pymysql:
     raise ImproperlyConfigured(
-        "shardpool's MySQL ENGINE needs PyMySQL, but Django has already loaded mysqlclient. "
+        "shardpool's pool for MySQL needs PyMySQL, but Django has already loaded mysqlclient. "
         "Call pymysql.install_as_MySQLdb() at the top of your settings."
     )
