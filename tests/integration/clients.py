@@ -116,6 +116,7 @@ class DjangoClient(Client):
 
     def __init__(self, url, *, timeout=10, ping_after=1):
         options = {"max_total": 20, "timeout": timeout, "ping_after": ping_after}
+        options["pool_mode"] = "session"  # so that each wrapper holds a connection
         self._wrapper = django_connections(url, options)["default"]
         self.pool = self._wrapper.pool.shardpool
 

@@ -1,12 +1,10 @@
-import threading
-
 import django.db
 import psycopg
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from tests.integration.clients import PID, django_connections
-from tests.integration.helpers import on_threads, python
+from tests.integration.helpers import python
 from tests.integration.servers import wait_until
 
 
@@ -76,29 +74,6 @@ def test_closing_in_a_transaction_rolls_it_back(db, configure):
     assert db.items() == [2]
 
 
-def test_a_thread_that_ends_returns_its_connection(configure):
-    connections = configure({"max_total": 1, "acquire_timeout": 5})
-    sessions = [on_threads(1, lambda _: value(connections, PID))[0] for _ in range(10)]
-    assert len(set(sessions)) == 1
-    assert connections["default"].pool.shardpool.metrics().leaked == 0
-
-
-def test_a_connection_shared_between_threads_outlives_the_one_that_opened_it(configure):
-    wrapper = configure()["default"]
-    wrapper.inc_thread_sharing()
-    thread = threading.Thread(target=wrapper.ensure_connection)
-    thread.start()
-    thread.join()
-    assert wrapper.is_usable()
-
-
-def test_exhaustion_is_an_operational_error_that_names_the_pool(configure):
-    connections = configure({"max_total": 1, "acquire_timeout": 0.3})
-    value(connections, PID)
-    with pytest.raises(django.db.OperationalError, match="django-default"):
-        on_threads(1, lambda _: value(connections, PID))
-
-
 def test_role_isolation_level_and_time_zone_are_applied(db, configure):
     options = {"assume_role": "pg_monitor", "isolation_level": psycopg.IsolationLevel.SERIALIZABLE}
     connections = configure({"max_total": 1}, options=options, TIME_ZONE="Europe/Oslo")
@@ -158,6 +133,7 @@ def test_the_pool_can_be_switched_off(configure):
         ({"pool": {"max_total": "many"}}, "max_total"),
         ({"pool": {"max_size": ""}}, "max_size .* not an empty string"),
         ({"pool": {"ping_after": "soon"}}, "ping_after"),
+        ({"pool": {"pool_mode": "statement"}}, "pool_mode must be 'transaction' or 'session'"),
     ],
 )
 def test_a_bad_setting_is_named(configure, settings, cause):

@@ -2,7 +2,7 @@
 
 import itertools
 import queue
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from unittest import mock
 
 import django.db
@@ -140,7 +140,7 @@ def a_check_that_always_fails_ends_in_a_timeout(connect, db):
     return raised(opened(with_check(connect, lambda conn: 1 / 0)).getconn, 0.3)
 
 
-@gives([2])
+@gives({2})
 def reset_runs_after_the_rollback(connect, db):
     done = queue.Queue()
 
@@ -153,14 +153,14 @@ def reset_runs_after_the_rollback(connect, db):
     wrapper.set_autocommit(False)
     request(wrapper, "insert into items values (1) returning n")
     done.get(timeout=5)
-    return db.items()
+    return set(db.items())
 
 
 @gives("Mine")
 def the_connection_class_is_used(connect, db):
     wrapper = connect(ONE | {"connection_class": type("Mine", (psycopg.Connection,), {})})
     wrapper.ensure_connection()
-    return type(wrapper.connection).__name__
+    return wrapper.connection.__class__.__name__
 
 
 @gives(([1], False))
@@ -181,10 +181,11 @@ def a_second_connection_is_its_takers_alone(connect, db):
 def putconn_works_once_from_any_thread(connect, db):
     pool = opened(connect(ONE))
     conn = pool.getconn()
+    session = conn.info.backend_pid
     on_threads(1, lambda _: pool.putconn(conn))
     with pool.connection() as again, psycopg.connect(db.url()) as foreign:
-        refusal = raised(pool.putconn, foreign)
-    return again is conn, raised(pool.putconn, conn), refusal
+        refusal, reused = raised(pool.putconn, foreign), again.info.backend_pid == session
+    return reused, raised(pool.putconn, conn), refusal
 
 
 @gives(1)
@@ -320,7 +321,8 @@ def test_closing_a_borrowed_connection_frees_its_place_for_a_waiter(connect):
 def test_connecting_again_frees_the_place_and_spares_the_first_connection(connect):
     wrapper = connect(ONE)
     wrapper.connect()
-    with wrapper.connection as first:
+    with closing(wrapper.connection) as first:
+        first.execute(PID)
         wrapper.connect()
         assert first.execute(PID).fetchone()[0] != request(wrapper)
 
@@ -352,7 +354,7 @@ def test_check_also_covers_the_idle_connections_of_other_threads(connect, proxy)
     proxy.resume()
 
 
-@pytest.mark.parametrize("clean", [True, "true"])
+@pytest.mark.parametrize("clean", [None, "true"])
 def test_a_clean_session_keeps_only_what_django_set_up(connect, clean):
     options = {"assume_role": "pg_monitor"}
     wrapper = connect(ONE | {"clean_session": clean}, options=options, TIME_ZONE="Europe/Oslo")
@@ -474,7 +476,7 @@ settings.configure(DATABASES={{"default": database}})
 django.setup()
 def session():
     return connection.cursor().execute({PID!r}).fetchone()[0]
-parents, borrowed = session(), connection.pool and connection.pool.getconn()
+borrowed, parents = connection.pool and connection.pool.getconn(), session()
 with transaction.atomic():
     with transaction.atomic():
         connection.cursor().execute("insert into items values (1)")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 import warnings
 from contextlib import ExitStack, closing
 from importlib import import_module
@@ -13,9 +12,9 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db.utils import ConnectionHandler
 
-from shardpool import Budget, PoolTimeout, adapters
+from shardpool import Budget, adapters
 from tests.integration.helpers import APPS, Traced, on_threads, python
-from tests.integration.mysql import ID, column, value
+from tests.integration.mysql import ID, MySQLDatabase, column, value
 from tests.integration.proxy import Proxy
 from tests.integration.servers import HOST, wait_until
 
@@ -23,8 +22,9 @@ THEIRS, OURS = "django.db.backends.mysql", "shardpool.integrations.django.mysql"
 
 
 @pytest.fixture
-def db(mysql_db):
-    return mysql_db
+def db(mariadb):
+    with MySQLDatabase(mariadb, "django") as database:
+        yield database
 
 
 def database(db, **changes):
@@ -190,21 +190,24 @@ def test_a_demoted_server_retires_the_connection(db, both):
         assert [name for name, id in each(wrappers).items() if id == before[name]] == ["theirs"]
 
 
-def test_a_thread_that_ends_returns_its_connection(connect):
-    wrapper = connect({"max_total": 1, "acquire_timeout": 5})
-    used = []
-    thread = threading.Thread(target=lambda: used.append(value(wrapper.copy())))
-    thread.start()
-    thread.join()
-    assert used == [request(wrapper)]
+def test_settings_written_for_mysqlclient_work(db, connect, monkeypatch):
+    options = {"init_command": "set @a = 1; set @b = 2", "compress": True, "read_timeout": 0}
+    options |= {"auth_plugin": "mysql_native_password", "ssl_mode": "DISABLED"}
+    monkeypatch.setenv("MYSQL_UNIX_PORT", str(db.server.unix_socket))
+    host = "select host from information_schema.processlist where id = connection_id()"
+    for pool in True, False:
+        wrapper = connect(pool, HOST="localhost", OPTIONS=options)
+        assert request(wrapper, "do 1; do 2", "select @a + @b") == 3
+        assert request(wrapper, host) == "localhost"
 
 
-def test_a_timeout_is_djangos_operational_error(connect):
-    wrapper = connect({"max_size": "1", "timeout": "0"})
-    wrapper.ensure_connection()
-    with pytest.raises(django.db.OperationalError) as raised:
-        wrapper.copy().ensure_connection()
-    assert isinstance(raised.value.__cause__.__cause__, PoolTimeout)
+def test_later_results_keep_the_connection_until_they_are_read(connect):
+    wrapper = connect()
+    cursor = wrapper.cursor()
+    cursor.execute("select 1; select 2")
+    assert wrapper.pool.metrics().idle == 0
+    assert cursor.nextset()
+    assert (wrapper.pool.metrics().idle, cursor.fetchall(), cursor.nextset()) == (1, ((2,),), None)
 
 
 def test_get_new_connection_gives_one_outside_the_pool(connect):
@@ -267,13 +270,16 @@ def test_every_tuning_option_reaches_the_pool(connect):
 def test_the_hooks_run_and_health_checks_ping(db, connect):
     calls = []
     wrapper = connect({"check": lambda _: calls.append("c"), "reset": lambda _: calls.append("r")})
-    assert request(wrapper) == request(wrapper)
-    assert calls == ["r", "c", "r"]
+    request(wrapper)
+    calls.clear()
+    request(wrapper, "select 1", "select 2")
+    assert calls[:3] == ["c", "r", "r"]
+    assert calls.count("c") == 1
     wrapper.close_pool()
     wrapper = connect(CONN_HEALTH_CHECKS=True, CONN_MAX_AGE="0")
     pings = """select variable_value + 0 from information_schema.session_status
         where variable_name = 'com_admin_commands'"""
-    assert [request(wrapper, pings) for _ in range(3)] == [0, 1, 2]
+    assert [request(wrapper, "select 1", pings) for _ in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def check_databases(**_: Any) -> list[Any]:
         if stock := _STOCK.get(wrapper.settings_dict["ENGINE"]):
             found += [
                 checks.Warning(
-                    f"{tool} chooses what to do by the ENGINE of {alias!r}, and does not know ours.",
+                    f"{tool} goes by the ENGINE of {alias!r}, and does not know this one.",
                     hint=f"Set it to {stock!r}, and add {_APP!r} to INSTALLED_APPS.",
                     id="shardpool.W001",
                 )

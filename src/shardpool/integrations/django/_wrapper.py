@@ -89,7 +89,9 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def init_connection_state(self) -> None:
         # The pool sets up each session once, when it opens.
-        (self._django if self._borrower is None else BaseDatabaseWrapper).init_connection_state(self)
+        (self._django if self._borrower is None else BaseDatabaseWrapper).init_connection_state(
+            self
+        )
 
     def ensure_connection(self) -> None:
         if not self._process[0]:
