@@ -1,6 +1,7 @@
 """How long a Django request holds a connection, and that it cannot tell, on both databases."""
 
 import asyncio
+import socket
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
@@ -18,6 +19,7 @@ from psycopg.types.string import TextLoader
 from tests.integration.clients import django_connections
 from tests.integration.helpers import on_threads
 from tests.integration.mysql import MySQLDatabase, column, value
+from tests.integration.servers import HOST
 
 ENGINE = "shardpool.integrations.django"
 ALIAS = "site"
@@ -347,11 +349,13 @@ def test_a_subclass_is_asked_for_the_login_at_each_dial(site):
 
 @on_postgresql
 def test_a_request_waits_for_a_server_that_has_yet_to_answer_and_a_command_does_not(
-    site, proxy, monkeypatch
+    site, monkeypatch
 ):
     monkeypatch.setattr(f"{ENGINE}._pool._serving", False)
-    wrapper = site.connect({"timeout": 0.5}, PORT=proxy.port)
-    proxy.refuse()
+    unused = site._stack.enter_context(socket.socket())
+    unused.bind((HOST, 0))  # It does not listen, so dials are refused.
+    port = unused.getsockname()[1]
+    wrapper = site.connect({"timeout": 0.5}, PORT=port)
     with pytest.raises(OperationalError, match="^connection failed"):
         wrapper.ensure_connection()
     monkeypatch.setattr(f"{ENGINE}._pool._serving", True)

@@ -50,6 +50,7 @@ class _StandIn(psycopg_pool.ConnectionPool[Any]):
 
     _manager_type = _Manager
     _waits_for_a_late_server = False
+    alias: str  # by which an exporter finds the pool that follows `close_pool()`
 
     def __init__(self, **options: Any) -> None:
         super().__init__(open=False, **options)
@@ -81,6 +82,7 @@ class PostgreSQLPool(DatabasePool):
             check=self.check,
             **options,
         )
+        self.public.alias = wrapper.alias
         self.pool, self.manager = self.public.shardpool, self.public._manager
         self.manager.new_wrapper = self.new_wrapper
         self.connection_class = self.public.connection_class
