@@ -65,6 +65,7 @@ def _web(row, name):
 CHARTS = {
     "flask": _web("flask", "Flask"),
     "django": _web("django", "Django"),
+    "django-waiting": _web("django-waiting", "A view that waits 50 ms"),
     "fastapi": _web("fastapi", "FastAPI"),
     "checkout": [
         Panel("hit", "The pool alone", TIME),

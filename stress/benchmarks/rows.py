@@ -22,7 +22,8 @@ class Row(NamedTuple):
 
 ROWS = {
     "flask": Row("web:flask", "Flask under gunicorn", needs_postgres=True),
-    "django": Row("web:django", "Django under gunicorn", needs_postgres=True),
+    "django": Row("web:django", "Django, three ORM reads", needs_postgres=True),
+    "django-waiting": Row("web:django_waiting", "Django, a view that waits", needs_postgres=True),
     "fastapi": Row("web:fastapi", "FastAPI under uvicorn", needs_postgres=True, since=(3, 14)),
     "hit": Row("checkout:hit", "Checkout and return"),
     "limits": Row("checkout:limits", "Checkout with limits set"),

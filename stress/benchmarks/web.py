@@ -10,8 +10,10 @@ import tempfile
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
-from tests.integration.servers import HOST
+from tests.integration.servers import HOST, PgBouncer
 from tests.integration.web_servers import web_server
 
 from .measure import Side, one_by_one
@@ -44,32 +46,48 @@ def client(stack, port):
     return one_by_one(get)
 
 
-def race(sheet, server, app, peer):
-    for load, clients in LOADS.items():
+def race(sheet, server, app, targets, loads=LOADS, seconds=0.7, **variables):
+    """`targets` has, for each peer, the least that our rate should be over its."""
+    for load, clients in loads.items():
         words = server.format(clients=clients, address="{host}:{port}").split()
         with ExitStack() as stack:
             logs, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-            for name in "shardpool", peer:
-                variables = {"DATABASE_URL": sheet.plan.url, "POOL": name, "SIZE": str(SIZE)}
+            for name in "shardpool", *targets:
+                url = pgbouncer(stack, sheet.plan.url) if name == "PgBouncer" else sheet.plan.url
+                variables |= {"DATABASE_URL": url, "POOL": name, "SIZE": str(SIZE)}
                 command = [sys.executable, "-Werror::RuntimeWarning", "-m", *words, app]
                 port = stack.enter_context(web_server(command, APPS, variables, logs / name))
                 sides.append(Side(name, None, clients, client(stack, port)))
-            sheet.race(sides, seconds=0.7)
-        ours, theirs = sides
-        rates = [1e9 / ns for ns in ours.figures("ns")]
-        sheet.check(f"{load}: requests a second", rates, "")
-        sheet.ratio(f"{load}: rate, over {peer}'s", theirs, ours)
+            sheet.race(sides, seconds)
+        ours, *peers = sides
+        sheet.check(f"{load}: requests a second", [1e9 / ns for ns in ours.figures("ns")], "")
         sheet.check(f"{load}: p99 latency", [ns / 1e6 for ns in ours.figures("p99")], "ms")
-        sheet.ratio(f"{load}: p99 latency, over {peer}'s", ours, theirs, "p99")
+        for peer in peers:
+            least = targets[peer.name]
+            sheet.ratio(f"{load}: rate, over {peer.name}'s", peer, ours, at_least=least)
+            sheet.ratio(f"{load}: p99 latency, over {peer.name}'s", ours, peer, "p99")
+
+
+def pgbouncer(stack, url):
+    """Start it in transaction mode before the server at `url`, and give its own."""
+    parts = urlsplit(url)
+    server = SimpleNamespace(user=parts.username, password=parts.password, port=parts.port)
+    proxy = stack.enter_context(PgBouncer(server, "transaction", SIZE))
+    return url.replace(f":{parts.port}/", f":{proxy.port}/")
 
 
 def flask(sheet):
-    race(sheet, GUNICORN, "on_flask:app", "psycopg_pool")
+    race(sheet, GUNICORN, "on_flask:app", {"psycopg_pool": None})
 
 
 def django(sheet):
-    race(sheet, GUNICORN, "on_django:app", "Django's pool")
+    race(sheet, GUNICORN, "on_django:app", {"Django's pool": 1, "PgBouncer": 1.05}, VIEW="reads")
+
+
+def django_waiting(sheet):
+    targets, loads = {"Django's pool": 8, "PgBouncer": 1.1}, {"64 clients": 64}
+    race(sheet, GUNICORN, "on_django:app", targets, loads, seconds=3, VIEW="waits")
 
 
 def fastapi(sheet):
-    race(sheet, UVICORN, "on_fastapi:app", "psycopg_pool")
+    race(sheet, UVICORN, "on_fastapi:app", {"psycopg_pool": None})
