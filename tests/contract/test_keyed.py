@@ -21,7 +21,7 @@ from shardpool._engine import advance_clock
 from tests.faults.checks import OFTEN
 from tests.faults.scripts import block, done, run_here
 from tests.support.backend import Backend, Fault, make_manager
-from tests.support.threads import PATIENCE, eventually
+from tests.support.threads import PATIENCE, eventually, run_script
 
 
 class Tenants:
@@ -120,7 +120,7 @@ def test_a_managers_own_pool_closed_is_not_taken_for_that(tenants):
 def test_the_timer_goes_with_the_last_pool(tenants):
     tenants.options = {"reap_interval": OFTEN}
     tenants.visit("a")
-    eventually(lambda: (advance_clock(601), not tenants.pools._turns().ticker)[1])
+    eventually(lambda: (advance_clock(601), not tenants.pools._table().ticker)[1])
     assert tenants.pools.pools == {}
 
 
@@ -172,3 +172,26 @@ def test_a_wrong_make_pool_is_named():
         pools.acquire("a")
     with KeyedPool(str) as pools, pytest.raises(TypeError, match="must return a new Pool, not str"):
         pools.acquire("a")
+
+
+def test_a_forked_child_drops_its_unused_pools_too():
+    script = """
+        import os, warnings
+        from shardpool import KeyedPool, Pool
+        from shardpool._engine import advance_clock
+        from tests.support.backend import Backend, make_manager
+        from tests.support.threads import eventually
+
+        warnings.simplefilter("ignore")
+        pools = KeyedPool(lambda key: Pool(make_manager(Backend()), reap_interval=0.01))
+        pools.acquire("a").release()
+        if os.fork() == 0:
+            try:
+                pools.acquire("a").release()
+                eventually(lambda: (advance_clock(601), not pools.pools)[1])
+                print("dropped", flush=True)
+            finally:
+                os._exit(0)
+        os.wait()
+    """
+    assert run_script(script) == "dropped"

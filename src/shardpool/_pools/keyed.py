@@ -13,6 +13,7 @@ from .._copying import NeverCopied
 from .._engine import now
 from .._errors import PoolClosed
 from .._flows.lifecycle import resolve_wait
+from .._ops.holders import Holder, holders_of
 from .._runtime.loops import shared_claim
 from .._runtime.process import PerProcess
 from .._runtime.threads import unless_short
@@ -28,14 +29,21 @@ UNUSED_FOR = 600.0
 """Seconds after which a pool with no `idle_timeout` of its own is dropped, if nobody uses it."""
 
 
-class _Turns:
-    """One process's locks and timer."""
+class _Table(Generic[K, P]):
+    """One process's pools. A forked child starts with none, and makes its own."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # guards the rest, and each replacement of the table
-        self.making: dict[Hashable, threading.RLock] = {}  # held while that key's pool is made
+        self.lock = threading.RLock()  # guards the rest; but a lookup of a pool needs no lock
+        self.pools: dict[K, P] = {}
+        self.making: dict[K, threading.RLock] = {}  # held while that key's pool is made
         self.ticker: Ticker | None = None
         self.period = inf
+        self.activity: dict[P, tuple[int, float]] = {}  # replaced whole, by the timer
+
+    def stop_ticker(self) -> None:
+        if self.ticker is not None:
+            self.ticker.stop()
+        self.ticker, self.period = None, inf
 
 
 class _Keyed(NeverCopied, Generic[K, P]):
@@ -46,10 +54,8 @@ class _Keyed(NeverCopied, Generic[K, P]):
         if not callable(make_pool) or inspect.iscoroutinefunction(make_pool):
             raise TypeError("make_pool must be a plain function, which takes a key")
         self._make_pool = make_pool
-        self._pools: dict[K, P] = {}  # replaced whole, so that a lookup needs no lock
         self._closed = False  # set once, under the lock
-        self._turns = PerProcess(_Turns)
-        self._activity: dict[P, tuple[int, float]] = {}  # replaced whole, by the timer
+        self._table = PerProcess(_Table[K, P])
 
     @property
     def closed(self) -> bool:
@@ -59,43 +65,45 @@ class _Keyed(NeverCopied, Generic[K, P]):
     @property
     def pools(self) -> dict[K, P]:
         """A copy of the table of pools, for their `metrics()`."""
-        return self._pools.copy()
+        return self._table().pools.copy()
+
+    def holders(self) -> list[Holder]:
+        """`Pool.holders`, for all the pools together. Each holder's `pool` is its pool's name."""
+        return holders_of(*(pool._runner.state for pool in self.pools.values()))
 
     def _pool(self, key: K) -> P:
-        if (pool := self._pools.get(key)) is not None and not pool.closed:
+        table = self._table()
+        if (pool := table.pools.get(key)) is not None and not pool.closed:
             return pool
-        turns = self._turns()
         while True:
-            with turns.lock:
+            with table.lock:
                 self._require_open()
-                making = turns.making.setdefault(key, threading.RLock())
+                making = table.making.setdefault(key, threading.RLock())
             with making:  # not the shared lock, so that a slow key holds up no other
-                if (pool := self._pools.get(key)) is not None and not pool.closed:
+                if (pool := table.pools.get(key)) is not None and not pool.closed:
                     return pool
-                if (
-                    turns.making.get(key) is making
-                ):  # else its maker failed, and another may be next
+                if table.making.get(key) is making:  # else its maker failed, and another is next
                     try:
-                        return self._add(turns, key, self._make_pool(key))
+                        return self._add(table, key, self._make_pool(key))
                     finally:
-                        with turns.lock:
-                            turns.making.pop(key, None)
+                        with table.lock:
+                            table.making.pop(key, None)
 
-    def _add(self, turns: _Turns, key: K, pool: P) -> P:
+    def _add(self, table: _Table[K, P], key: K, pool: P) -> P:
         if not isinstance(pool, self._pool_type):
             wanted, given = self._pool_type.__name__, type(pool).__name__
             raise TypeError(f"make_pool must return a new {wanted}, not {given}")
         if pool.closed:
             raise PoolClosed("make_pool returned a pool that is closed")
-        with turns.lock:
+        with table.lock:
             if self._closed:
                 pool._runner.shut(None, None, None)
             self._require_open()
-            self._pools = self._pools | {key: pool}
+            table.pools[key] = pool
             period = pool.config.reap_interval
-            if period < turns.period and (claim := unless_short(shared_claim)) is not None:
-                self._stop_ticker(turns)
-                turns.ticker, turns.period = Ticker(claim, period, self._drop_unused), period
+            if period < table.period and (claim := unless_short(shared_claim)) is not None:
+                table.stop_ticker()
+                table.ticker, table.period = Ticker(claim, period, self._drop_unused), period
         return pool
 
     def _require_open(self) -> None:
@@ -104,40 +112,34 @@ class _Keyed(NeverCopied, Generic[K, P]):
 
     def _drop_unused(self) -> None:
         """A caller who has just looked one of them up gets `PoolClosed`, and looks again."""
-        moment, activity, dropped = now(), {}, set()
-        for pool in self._pools.values():
+        table, moment, activity, dropped = self._table(), now(), {}, set()
+        for pool in table.pools.copy().values():
             metrics = pool.metrics()
             calls = metrics.acquires + metrics.timeouts + metrics.rejected
-            seen, since = self._activity.get(pool, (calls, moment))
+            seen, since = table.activity.get(pool, (calls, moment))
             if seen != calls or metrics.pending or metrics.live > metrics.idle:
                 since = moment
             if pool.closed or moment - since >= (pool.config.idle_timeout or UNUSED_FOR):
                 dropped.add(pool)
             else:
                 activity[pool] = calls, since
-        self._activity = activity
-        turns = self._turns()
-        with turns.lock:
-            self._pools = {key: pool for key, pool in self._pools.items() if pool not in dropped}
-            if not self._pools:
-                self._stop_ticker(turns)
+        table.activity = activity
+        with table.lock:
+            pools = table.pools.copy()
+            table.pools = {key: pool for key, pool in pools.items() if pool not in dropped}
+            if not table.pools:
+                table.stop_ticker()
         for pool in dropped:
             pool._runner.shut(None, None, None)
 
     def _shut(self) -> list[P]:
-        turns = self._turns()
-        with turns.lock:
+        table = self._table()
+        with table.lock:
             self._closed = True
-            self._stop_ticker(turns)
-        for pool in self._pools.values():
+            table.stop_ticker()
+        for pool in (pools := list(self.pools.values())):
             pool._runner.shut(None, None, None)
-        return list(self._pools.values())
-
-    @staticmethod
-    def _stop_ticker(turns: _Turns) -> None:
-        if turns.ticker is not None:
-            turns.ticker.stop()
-        turns.ticker, turns.period = None, inf
+        return pools
 
 
 class KeyedPool(_Keyed[K, Pool[C]]):
