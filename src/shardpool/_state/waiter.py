@@ -1,5 +1,6 @@
 """Callers who wait: for a connection, or for the end of background work."""
 
+from contextvars import copy_context
 from math import inf
 
 from .._engine import WaiterBase, now
@@ -102,10 +103,11 @@ class Waiter(WaiterBase[Shard]):
 class Completion:
     """Lets a caller wait for background work. Written under the pool's lock."""
 
-    __slots__ = ("waker", "pending", "error")
+    __slots__ = ("waker", "context", "pending", "error")
 
     def __init__(self, waker: Waker) -> None:
         self.waker = waker
+        self.context = copy_context()  # its caller's, for a dial
         self.pending = 0
         self.error: BaseException | None = None
 

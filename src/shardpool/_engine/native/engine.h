@@ -209,7 +209,7 @@ what_left(PyObject *const *args)
 typedef struct {
     PyObject_HEAD
     Shard *shard;
-    PyObject *lease, *waker;
+    PyObject *lease, *waker, *context;
     waiter in_queue;
 } Waiter;
 

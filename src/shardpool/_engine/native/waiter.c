@@ -94,6 +94,8 @@ new_waiter(PyTypeObject *type, Lease *lease, PyObject *waker)
         self->lease = Py_NewRef(lease);
         self->waker = Py_NewRef(waker);
         self->in_queue.shard = &self->shard->in_queue;
+        if ((self->context = PyContext_CopyCurrent()) == NULL)
+            Py_CLEAR(self);
     }
     return self;
 }
@@ -190,6 +192,7 @@ waiter_traverse(Waiter *self, visitproc visit, void *arg)
     Py_VISIT(self->shard);
     Py_VISIT(self->lease);
     Py_VISIT(self->waker);
+    Py_VISIT(self->context);
     return 0;
 }
 
@@ -199,6 +202,7 @@ waiter_dealloc(Waiter *self)
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->lease);
     Py_XDECREF(self->waker);
+    Py_XDECREF(self->context);
     Py_XDECREF(self->shard);
     Py_TYPE(self)->tp_free(self);
 }
@@ -267,6 +271,7 @@ PyTypeObject WaiterType = {
         {"shard", T_OBJECT_EX, offsetof(Waiter, shard), READONLY, NULL},
         {"lease", T_OBJECT_EX, offsetof(Waiter, lease), READONLY, NULL},
         {"waker", T_OBJECT_EX, offsetof(Waiter, waker), READONLY, NULL},
+        {"context", T_OBJECT_EX, offsetof(Waiter, context), READONLY, NULL},
         {"turn", T_LONGLONG, offsetof(Waiter, in_queue.node.turn), 0, NULL},
         {"waits", T_LONGLONG, offsetof(Waiter, in_queue.waits), READONLY, NULL},
         {0},

@@ -1,6 +1,7 @@
 """What the queue knows of a waiter, and how a thread sleeps."""
 
 import threading
+from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -32,7 +33,7 @@ class ThreadWaker(SimpleQueue[None]):
 class WaiterBase(Generic[S]):
     """While it is in the queue it is written under the pool's lock; otherwise by its caller."""
 
-    __slots__ = ("shard", "lease", "waker", "state", "turn", "queued_at", "waits")
+    __slots__ = ("shard", "lease", "waker", "context", "state", "turn", "queued_at", "waits")
 
     def __init__(self, lease: "LeaseBase[Any, S]", waker: Waker) -> None:
         self.shard: S = lease._shard
@@ -40,6 +41,7 @@ class WaiterBase(Generic[S]):
         # on another thread than its maker's, and that would delay the report of a leak.
         self.lease = lease
         self.waker = waker
+        self.context = copy_context()  # its caller's, for a dial
         self.state = WaiterState.NEW  # read by its caller without the lock, so written last
         self.turn = 0  # its place in the order of arrival, kept if a grant is rejected
         self.queued_at: float | None = None  # while its wait is being timed
