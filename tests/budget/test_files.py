@@ -1,6 +1,7 @@
 """A budget's file: what is refused, what is mended, and the format that must go on being read."""
 
 import copy
+import fcntl
 import gc
 import os
 import pickle
@@ -8,12 +9,14 @@ import shutil
 import signal
 import stat
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
-from shardpool import Budget, Pool, PoolError
-from shardpool._budget.file import BudgetFile, Header, Record
+from shardpool import Budget, Pool, PoolError, PoolTimeout
+from shardpool._budget.file import Header, Record
+from shardpool._budget.location import Location
 from shardpool._ops.cli import main
 from tests.support.backend import Backend, make_manager
 from tests.support.threads import eventually, run_script
@@ -33,22 +36,30 @@ def test_a_file_of_version_1_is_read_and_written_as_it_always_was(tmp_path):
     header = Header(settled=True, key=bytes(range(16)))
     record = Record(1234, 90, 3, 2, 5, 4, stuck=True, resting=False, since=1.5, heartbeat=2.5)
     (stored := tmp_path / "stored").write_bytes(VERSION_1)
-    assert BudgetFile(str(stored)).read() == (header, {1: record})
+    with Location(stored).open() as file:
+        assert (file.header(), file.records()) == (header, {1: record})
 
-    fresh = BudgetFile(str(tmp_path / "fresh"))
-    fresh.write_header(header)
-    fresh.write(1, record)
+    with Location(tmp_path / "fresh").create() as fresh:
+        fresh.write_header(header)
+        fresh.write_record(1, record)
     assert (tmp_path / "fresh").read_bytes() == VERSION_1
 
 
-def test_it_is_private_and_made_with_its_folder(tmp_path):
-    Budget(1, path=(path := tmp_path / "new" / ("x" * 200)))
+def use(budget):
+    with Pool(make_manager(Backend()), budget=budget) as pool:
+        pool.acquire().release()
+
+
+def test_it_is_private_and_made_with_its_folder_at_first_use(tmp_path):
+    budget = Budget(1, path=(path := tmp_path / "new" / ("x" * 200)))
+    assert list(tmp_path.iterdir()) == []
+    use(budget)
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o700, 0o600]
 
 
 def test_an_empty_file_that_others_could_read_is_taken_over(tmp_path):
     (path := tmp_path / "db").touch(0o666)
-    Budget(1, path=path)
+    use(Budget(1, path=path))
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
@@ -57,8 +68,15 @@ def test_the_spellings_of_a_path_are_one_budget(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "link").symlink_to(tmp_path)
     spellings = "db", b"db", Path("db"), "~/db", "link/db", f"{tmp_path}/x/../db"
-    assert {Budget(1, path=each).path for each in spellings} == {str(tmp_path.resolve() / "db")}
+    with Pool(make_manager(Backend()), budget=Budget(1, path="db")) as pool, pool.acquire():
+        for path in spellings:
+            with Pool(make_manager(Backend()), budget=Budget(1, path=path)) as other:
+                with pytest.raises(PoolTimeout, match="budget"):
+                    other.acquire(0.05)
+        assert pool.metrics().live == 1
     assert Budget(1, path=tmp_path).path == Budget(1, path=f"{tmp_path}/").path
+    monkeypatch.setenv("PWD", str(tmp_path / "link"))
+    assert Budget(1, path="db").path == str(tmp_path / "link" / "db")
 
 
 @pytest.mark.parametrize(
@@ -78,13 +96,6 @@ def test_what_is_not_a_budget_is_refused_and_left_alone(tmp_path, make, cause):
     with pytest.raises(PoolError, match=cause):
         Budget(1, path=path)
     assert path.stat().st_size == size
-
-
-def test_another_users_file_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "db").touch()
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    with pytest.raises(PoolError, match="another user"):
-        Budget(1, path=tmp_path / "db")
 
 
 def test_a_path_that_cannot_be_written_is_refused(tmp_path):
@@ -184,9 +195,9 @@ def test_a_harmed_file_is_mended(fleet_of, harm):
 
 
 @pytest.mark.long
-def test_nobody_dials_while_a_stopped_process_is_on_a_deleted_file(fleet_of):
+def test_nobody_dials_while_a_stopped_old_process_is_on_a_deleted_file(fleet_of):
     fleet = fleet_of(2)
-    old = fleet.start()
+    old = fleet.start(old=True)
     old.hold(1)
     old.send_signal(signal.SIGSTOP)
     os.unlink(fleet.path)
@@ -224,15 +235,40 @@ def test_a_process_that_reads_the_file_gets_its_locks_back(fleet_of):
     other.hold(1)
     assert "budget" in other.hold(1, 0.3)
     careless.send_signal(signal.SIGCONT)
-    eventually(lambda: BudgetFile(fleet.path, writable=False).is_locked(0))
+    other.load(1)
+    with Location(fleet.path).open() as file:
+        eventually(lambda: file.is_locked(0))
 
 
-def test_the_file_is_opened_once_while_anything_may_still_close_it(tmp_path):
-    budget = Budget(1, path=tmp_path)
-    ledger, file = budget._ledger(), budget._account.file
-    del budget
-    gc.collect()
-    assert Budget(1, path=tmp_path)._account.file is file is ledger._file
+@pytest.mark.long
+def test_other_budgets_of_the_same_file_come_and_go_and_leave_its_locks(fleet_of, tmp_path):
+    fleet = fleet_of(2)
+    (tmp_path / "link").symlink_to("run")
+    probe = f"""
+        from shardpool._budget.file import FIRST_PLACE
+        from shardpool._budget.location import Location
+        print(Location({fleet.path!r}).open().is_locked(FIRST_PLACE, 2))
+    """
+    with Pool(make_manager(Backend()), budget=Budget(2, path=fleet.path)) as pool, pool.acquire():
+        before = threading.enumerate()
+        use(Budget(2, path=tmp_path / "link" / "db"))
+        gc.collect()
+        ours = {each for each in threading.enumerate() if each.name == "shardpool-budget"}
+        eventually(lambda: not any(each.is_alive() for each in ours - set(before)))
+        assert run_script(probe) == "True"
+
+
+def test_only_the_budgets_thread_touches_the_file(tmp_path, monkeypatch):
+    budget, threads = Budget(1, path=tmp_path / "db"), set()
+    for module, name in (os, "pread"), (os, "pwrite"), (fcntl, "lockf"):
+
+        def call(*args, real=getattr(module, name)):  # noqa: B008
+            threads.add(threading.current_thread().name)
+            return real(*args)
+
+        monkeypatch.setattr(module, name, call)
+    use(budget)
+    assert threads == {"shardpool-budget"}
 
 
 def test_an_exit_is_quiet(tmp_path):

@@ -1,13 +1,15 @@
 """Pools of one process under one budget."""
 
 import asyncio
+import gc
 import socket
 import threading
 
 import pytest
 
 from shardpool import AsyncPool, Budget, Pool, PoolTimeout, adapters
-from shardpool._engine import advance_clock
+from shardpool._budget.ledger import Ledger
+from shardpool.managers import streams
 from shardpool.managers.sockets import TCP
 from tests.faults.checks import cappable, results
 from tests.faults.scripts import play, visit
@@ -128,18 +130,97 @@ def test_a_close_that_hangs_keeps_its_place_and_others_give_theirs(rig, other, b
 
 
 @cappable
-def test_min_total_gives_way_to_callers_and_comes_back(rig, other, budget_of):
+def test_min_total_is_a_floor_even_while_its_connection_is_closed(rig, other, budget_of):
+    budget = budget_of(3)
+    a, b = rig.start(budget=budget, min_total=1), other.start(budget=budget)
+    a.do(rig.pool.wait)
+    leases = [b.acquire(), b.acquire()]
+    waiting = other.queue(b)
+    for _ in range(3):
+        a.discard(a.acquire())
+    assert not waiting.done()
+    a.do(lambda: rig.pool.resize(min_total=0))
+    for lease in *leases, waiting.result(PATIENCE):
+        b.release(lease)
+
+
+@cappable
+def test_floors_that_do_not_fit_give_way_to_callers(rig, other, budget_of):
     budget = budget_of(2)
-    a = rig.start(budget=budget, min_total=2, reap_interval=0.01)
-    b = other.start(budget=budget)
+    a, b = rig.start(budget=budget, min_total=2), other.start(budget=budget, min_total=1)
     a.do(rig.pool.wait)
     leases = [b.acquire(), b.acquire()]
     with pytest.raises(PoolTimeout, match=r"0 of min_total=2 open: budget="):
         a.do(rig.pool.wait, 0.1)
     for lease in leases:
-        b.discard(lease)
-    advance_clock(2)
-    rig.expect(live=2)
+        b.release(lease)
+
+
+@cappable
+def test_dials_that_hang_leave_half_of_the_places_to_others(rig, other, budget_of):
+    budget = budget_of(6)
+    gates = [rig.backend.hang("connect") for _ in range(3)]
+    waiting = [actor.start_acquire() for actor in rig.start(6, budget=budget)]
+    for gate in gates:
+        gate.reached()
+    eventually(lambda: rig.pool.metrics().waits_at_backend >= 3)
+    other.backend = Backend()
+    other.start(budget=budget).use(3)
+    assert other.pool.close(PATIENCE)
+    assert rig.backend.peak_dials == 3
+    rig.pool._runner.shut(None, None, None)
+    assert all(each.exception(PATIENCE) for each in waiting)
+
+
+@pytest.mark.kinds("threads")
+def test_callers_who_have_been_served_take_no_more_places(rig, other, budget_of, monkeypatch):
+    monkeypatch.setattr("shardpool._state.shrinker.UNNEEDED_AFTER", 100)
+    budget = budget_of(1)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    for actor in a, b, a:
+        actor.use()
+    assert other.pool._runner.claim().need == 0
+
+
+def test_the_work_grows_as_the_tenants_do(monkeypatch):
+    async def crowd(tenants):
+        budget = Budget(4)
+
+        async def query(pool):
+            async with pool, pool.acquire():
+                pass
+
+        manager = make_manager(Backend(), awaiting=True)
+        await asyncio.gather(*(query(AsyncPool(manager, budget=budget)) for _ in range(tenants)))
+
+    asked, involved = [], Ledger.involved
+    monkeypatch.setattr(
+        Ledger, "involved", lambda *args: asked.append(involved(*args)) or asked[-1]
+    )
+    asyncio.run(crowd(100))
+    assert 4 < max(map(len, filter(None, asked))) <= 20
+
+
+@pytest.mark.parametrize("limit", [{"max_total": 2}, {"budget": Budget(2)}])
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+def test_a_loop_that_is_closed_abruptly_frees_its_places_by_ending_its_sessions(limit):
+    async def job():
+        async with pool.acquire() as conn:
+            kept.append(conn)
+
+    kept = []
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pool = AsyncPool(streams.TCP(*server.getsockname()), **limit)
+        (loop := asyncio.new_event_loop()).run_until_complete(job())
+        loop.close()
+        eventually(lambda: pool.metrics().closed == 1)
+        with server.accept()[0] as session:
+            assert session.recv(1, socket.MSG_DONTWAIT) == b""
+    kept.clear()
+    loop = pool = None
+    gc.collect()
 
 
 @pytest.mark.kinds("threads")
@@ -178,7 +259,7 @@ def test_a_need_that_lingers_keeps_nobody_from_free_places(rig, other, budget_of
         b.acquire(0.01)
     for lease in leases:
         a.discard(lease)
-    eventually(lambda: budget._ledger()._plenty and rig.pool._runner._share.target > 4)
+    eventually(lambda: budget._ledger()._ceiling is None and rig.pool._runner._share.target > 4)
     a.use(2)
 
 

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from shardpool._budget.survey import ask_pools, survey
 from shardpool._ops.cli import main
 from tests.support.threads import eventually
 
@@ -222,3 +223,43 @@ def test_status_shows_who_holds_and_who_waits(fleet_of, capsys):
     holder.kill()
     waiter.kill()
     assert status() == f"{fleet.path}: no process is using it\n"
+
+
+def test_a_floor_is_kept_from_a_process_that_leaks(fleet_of):
+    fleet = fleet_of(3)
+    healthy, leaker = fleet.start(), fleet.start()
+    healthy.keep(1)
+    leaker.hold(2)
+    leaker.load(1)
+    eventually(lambda: leaker.metrics()["waiting"])
+    for _ in range(3):
+        healthy.discard()
+    assert leaker.waits()[0] == 0
+
+
+def test_of_many_that_wait_only_one_reads_all_the_records(fleet_of):
+    fleet = fleet_of(1)
+    holder, first = fleet.start(), fleet.start()
+    waiters = [first, *(first.fork() for _ in range(9))]
+    holder.hold(1)
+    for worker in waiters:
+        worker.load(1)
+    eventually(lambda: sum(each.waiting for each in survey(fleet.path)) == len(waiters))
+
+    def attempt():
+        before = [worker.readings() for worker in fleet.workers]
+        time.sleep(0.3)
+        return (
+            sum(w.readings() > count for w, count in zip(fleet.workers, before, strict=True)) == 1
+        )
+
+    eventually(attempt)
+    holder.kill()
+    served(*waiters)
+
+
+def test_each_process_says_what_its_pools_hold(fleet_of):
+    fleet = fleet_of(3)
+    (worker := fleet.start()).hold(2)
+    [pool] = ask_pools(fleet.path)[worker.pid]
+    assert len(pool["holders"]) == 2

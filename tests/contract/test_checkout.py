@@ -151,7 +151,7 @@ def test_an_endless_timeout_is_no_limit(rig, timeout):
     assert rig.backend.conns[0].metas[0].time_left is None
 
 
-def test_dials_run_on_a_named_daemon_in_an_empty_context():
+def test_dials_run_on_a_named_daemon_in_a_copy_of_the_callers_context():
     request = contextvars.ContextVar("request", default=None)
 
     class Witness(Manager):
@@ -161,7 +161,7 @@ def test_dials_run_on_a_named_daemon_in_an_empty_context():
 
     request.set("mine")
     with Pool(Witness(), name="orders") as pool, pool.acquire() as seen:
-        assert seen == (None, True, "shardpool-orders-dial")
+        assert seen == ("mine", True, "shardpool-orders-dial")
 
 
 def test_outgrowing_max_size_without_a_cap_is_logged_once(rig, caplog):

@@ -132,7 +132,7 @@ def test_a_timeout_error_of_the_checks_own_only_rejects(rig):
     rig.expect(timeouts=0, recycle_failures=1)
 
 
-def test_a_dial_runs_in_an_empty_context_and_the_default_close_is_awaited():
+def test_a_dial_runs_in_a_copy_of_its_callers_context_and_the_default_close_is_awaited():
     request = contextvars.ContextVar("request", default=None)
 
     class Conn:
@@ -153,7 +153,7 @@ def test_a_dial_runs_in_an_empty_context_and_the_default_close_is_awaited():
             return await use(pool)
 
     conn = asyncio.run(main())
-    assert (conn.request, conn.closed) == (None, True)
+    assert (conn.request, conn.closed) == ("mine", True)
 
 
 def test_a_plain_thread_sees_the_shard_of_its_companion_loop(rig):

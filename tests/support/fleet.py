@@ -5,13 +5,17 @@ with Fleet(path, limit=4) as fleet:
     worker.load(8)
 """
 
+import atexit
+import functools
 import json
 import os
 import selectors
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -21,6 +25,24 @@ from tests.support.pages import ROOT
 from tests.support.threads import PATIENCE, eventually
 
 HOST = "127.0.0.1"
+FIRST_RELEASE = "1376aeb"
+
+
+@functools.cache
+def first_release():
+    """The folder of its source, from git."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return f"{folder}/src"
+
+
+def switch(link, release):
+    """Point a link at a new folder, as a deploy does."""
+    link.with_name(release).mkdir()
+    (following := link.with_name("next")).symlink_to(release)
+    following.replace(link)
 
 
 class Server:
@@ -45,7 +67,8 @@ class Server:
 
     def close(self):
         self._stopping = True
-        socket.create_connection((HOST, self.port)).close()
+        with suppress(OSError):  # a session that ended has woken it first
+            socket.create_connection((HOST, self.port)).close()
         self._thread.join()
 
     def _serve(self):
@@ -125,7 +148,7 @@ class Fleet:
         self.server = Server()
         self.workers = []
         self._children = []
-        self._door = socket.create_server((HOST, 0))
+        self._door = socket.create_server((HOST, 0), backlog=512)
         self._door.settimeout(3 * PATIENCE)
 
     def __enter__(self):
@@ -140,13 +163,18 @@ class Fleet:
         self._door.close()
         self.server.close()
 
-    def start(self, kind="threads", limit=None, path=None):
-        """A new process. It makes its budget and its pool at their first use."""
+    def start(self, kind="threads", limit=None, path=None, *, old=False, prefix=()):
+        """A new process, of the first release if `old`. It makes its pool at its first use."""
         door = self._door.getsockname()[1]
         settings = door, self.server.port, path or self.path, limit or self.limit, kind
-        command = [sys.executable, "-m", "tests.support.worker", *map(str, settings)]
-        self._children.append(subprocess.Popen(command, cwd=ROOT))
-        return self.accept()
+        command = [*prefix, sys.executable, "-m", "tests.support.worker", *map(str, settings)]
+        environment = os.environ.copy()
+        if old:  # its extension is not built
+            environment |= {"PYTHONPATH": first_release(), "SHARDPOOL_ENGINE": "atomics"}
+        self._children.append(subprocess.Popen(command, cwd=ROOT, env=environment))
+        worker = self.accept()
+        assert worker.source().startswith(first_release()) if old else True
+        return worker
 
     def accept(self):
         self.workers.append(worker := Worker(self, self._door.accept()[0]))

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +45,7 @@ class Worker:
         self._door, self._port, self._path, self._limit = int(door), int(port), path, int(limit)
         self._awaits = kind == "tasks"
         self._run = shardpool.run if self._awaits else run_here
+        self._min_total = 0
         self._begin()
 
     def _begin(self):
@@ -55,8 +57,51 @@ class Worker:
     @cached_property
     def _pool(self):
         kind, manager = (AsyncPool, Awaiting) if self._awaits else (Pool, Blocking)
-        budget = Budget(self._limit, path=self._path)
-        return kind(manager(HOST, self._port), budget=budget, acquire_timeout=None)
+        options = {"budget": self._budget, "acquire_timeout": None, "min_total": self._min_total}
+        return kind(manager(HOST, self._port), **options)
+
+    @cached_property
+    def _budget(self):
+        return Budget(self._limit, path=self._path)
+
+    def source(self):
+        return shardpool.__file__
+
+    def import_settings(self):
+        return self._budget.path
+
+    def become(self, user):
+        "".encode("idna")  # the first release imports it late, from where the user may not read
+        os.setuid(user)
+
+    def keep(self, min_total):
+        self._min_total = min_total
+        self._pool.wait()
+
+    def discard(self):
+        self._pool.acquire().discard()
+
+    def readings(self):
+        """How often this process has read all the records, since the first call."""
+        file = sys.modules["shardpool._budget.file"].BudgetFile
+        if not hasattr(file, "readings"):
+            file.readings, records = [], file.records
+            file.records = lambda self: file.readings.append(None) or records(self)
+        return len(file.readings)
+
+    def bind(self, names):
+        self._bound = [socket.socket(socket.AF_UNIX, kind) for _, kind in names]
+        for sock, (name, kind) in zip(self._bound, names, strict=True):
+            sock.bind(f"\0shardpool-{name}")
+            if kind == socket.SOCK_STREAM:
+                sock.listen()
+
+    def ask_for_the_file(self, name):
+        with socket.socket(socket.AF_UNIX) as line, suppress(OSError):
+            line.connect(f"\0shardpool-{name}")
+            line.send(b"f")
+            return len(socket.recv_fds(line, 1, 1)[1])
+        return 0
 
     def serve(self):
         while order := self._line.readline():

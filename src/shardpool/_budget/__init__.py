@@ -3,29 +3,63 @@
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from .._config import count
 from .._copying import NeverCopied
 from .._errors import PoolError
 from .._runtime.process import PerProcess
-from .file import MOST_PLACES, BudgetFile, locate
+from .file import MOST_PLACES, BudgetFile
+from .keeper import Keeper
 from .ledger import Ledger
+from .location import Location
 
 __all__ = ["Budget"]
 
 
 class _Account:
-    """What all the `Budget`s of one path share, as a process must open its file only once."""
+    """What all the `Budget`s of one path share in a process."""
 
-    def __init__(self, path: str | None) -> None:
-        self.file = None if path is None else BudgetFile(path)
-        self.ledger = PerProcess(lambda: Ledger(self.file, self))
+    def __init__(self, location: Location | None) -> None:
+        self.location = location
+        self.kept: BudgetFile | None = None  # for children; written under `_opening`
+        self.ledger = PerProcess(lambda: Ledger(self._keeper, has_file=location is not None))
+
+    def _keeper(self, ledger: Ledger) -> Keeper:
+        return Keeper(ledger, self.location, self.kept)
+
+    def keep_file(self) -> None:
+        """Root's children may give up the right to open the file, so they must inherit it."""
+        if (location := self.location) is not None and self.kept is None:
+            with suppress(OSError, PoolError):
+                self.kept = location.open() if location.others_could_create() else location.create()
 
 
-_accounts: WeakValueDictionary[str, _Account] = WeakValueDictionary()  # written under `_opening`
+_accounts: dict[str, ref[_Account]] = {}  # replaced whole under `_opening`, for a child to read
 _opening = PerProcess(threading.RLock)
+
+
+def _account_of(location: Location) -> _Account:
+    global _accounts
+    with _opening():
+        known = _accounts.get(location.name)
+        if known is None or (account := known()) is None:
+            living = {name: each for name, each in _accounts.items() if each()}
+            _accounts = living | {location.name: ref(account := _Account(location))}
+        return account
+
+
+def _before_fork() -> None:
+    if _accounts and os.geteuid() == 0:
+        with _opening():
+            for account in filter(None, (each() for each in _accounts.values())):
+                account.keep_file()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(before=_before_fork)
 
 
 class Budget(NeverCopied):
@@ -33,9 +67,9 @@ class Budget(NeverCopied):
 
     Args:
         limit: The most that may be open, opening or closing, up to 10,000.
-        path: A file, which is made if need be. All the processes of this user on this host that
-            name it share the limit; where they disagree on that, the lowest applies. It needs
-            Linux. Without a path, the limit is for this process alone.
+        path: Where its file is made, when a pool first needs it. All the processes on this host
+            that name it, as one user or as root, share the limit; where they disagree on that, the
+            lowest applies. It needs Linux. Without a path, the limit is for this process alone.
     """
 
     def __init__(self, limit: int, path: str | bytes | os.PathLike[str] | None = None) -> None:
@@ -47,10 +81,8 @@ class Budget(NeverCopied):
             return
         if sys.platform != "linux":
             raise PoolError("a Budget with a path needs Linux: without one, it limits one process")
-        self._path = locate(path)
-        with _opening():
-            self._account = _accounts.get(self._path) or _Account(self._path)
-            _accounts[self._path] = self._account
+        (location := Location(path)).check()
+        self._path, self._account = location.path, _account_of(location)
 
     @property
     def limit(self) -> int:
@@ -72,8 +104,3 @@ class Budget(NeverCopied):
         if self._path is None:
             raise TypeError("only a Budget with a path can be shared with another process")
         return type(self), (self._limit, self._path)
-
-
-def file_in_use(path: str) -> BudgetFile | None:
-    """The file at a located path, if this process has it open."""
-    return account.file if (account := _accounts.get(path)) else None

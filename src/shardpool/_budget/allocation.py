@@ -1,9 +1,7 @@
-"""Who should hold how many places? One rule, for the processes of a host and the pools of each.
-
-Everyone works it out from the same figures, so nobody has to give orders.
-"""
+"""Who should hold how many places? One rule, for the processes of a host and the pools of each."""
 
 from collections.abc import Sequence
+from heapq import heapify, heappop, heappush
 
 from .._state.limiter import Claim
 
@@ -14,55 +12,84 @@ ROUND = 0.8
 """Seconds in which, as far as those bounds allow, everyone gets a turn."""
 
 
-def turn(limit: int, claims: Sequence[Claim]) -> float:
-    starving = sum(claim.need > claim.kept == 0 for claim in claims)
+def turn(limit: int, starving: int) -> float:
     return min(max(ROUND * limit / max(starving, 1), SHORTEST_TURN), LONGEST_TURN)
 
 
-def allocate(limit: int, claims: Sequence[Claim], moment: float) -> list[int]:
+def is_plenty(free: int, wanted: int) -> bool:
+    """Whether there is nothing to decide, so that free places go to whoever comes first."""
+    return free > wanted or free == wanted == 0
+
+
+def allocate(limit: int, claims: Sequence[Claim], turns_began: float) -> list[int]:
     """Each claim's target, reached from what it has by as few moves as will make it fair.
 
-    The poorest is served first: from free places, then from those that nobody needs, then from
-    whoever has two more, and last, if it has none, from whoever has had its turn.
+    Floors are set aside, and only what is above them counts. The poorest is served first: from free
+    places, then from those that nobody needs, then from whoever has two more, and last, if it has
+    none, from whoever got its own before `turns_began`.
     """
+    floors = [claim.floor for claim in claims]
+    limit -= sum(floors)
+    claims = [
+        c._replace(kept=c.kept - c.floor, need=max(c.need - c.floor, 0)) if c.floor else c
+        for c in claims
+    ]
+    targets = _move(limit, claims, turns_began, from_stuck=False)
+    # Nobody counts on one that is stuck, but it owes what it would have given. And as nobody knows
+    # which of them will be the first to have a connection back, each owes one to whoever is left.
+    if stuck := [i for i, claim in enumerate(claims) if claim.stuck and claim.kept > 0]:
+        left = [target for target, c in zip(targets, claims, strict=True) if target < c.need]
+        poorest = -1 if sum(targets) > limit else min(left, default=None)
+        otherwise = _move(limit, claims, turns_began, from_stuck=True)
+        for i in stuck:
+            owes = poorest is not None and _gives(claims[i], targets[i], poorest, turns_began)
+            targets[i] = min(targets[i] - owes, otherwise[i])
+    return [target + floor for target, floor in zip(targets, floors, strict=True)]
+
+
+def _gives(donor: Claim, has: int, taker_has: int, turns_began: float) -> bool:
+    has_had_turn = donor.resting or donor.since <= turns_began
+    return has > donor.need or has >= taker_has + 2 or (has_had_turn and not taker_has)
+
+
+def _move(
+    limit: int, claims: Sequence[Claim], turns_began: float, *, from_stuck: bool
+) -> list[int]:
     targets = [claim.kept for claim in claims]
-    takers = {i for i, claim in enumerate(claims) if claim.need > claim.kept}
-    donors = {i for i, claim in enumerate(claims) if claim.kept and not claim.stuck}
-    turns_began = moment - turn(limit, claims)
 
-    def spareness(i: int) -> tuple[bool, int, bool, float]:
-        return targets[i] > claims[i].need, targets[i], claims[i].resting, -claims[i].since
+    def as_donor(i: int) -> tuple[bool, int, bool, float, int]:
+        return targets[i] <= claims[i].need, -targets[i], not claims[i].resting, claims[i].since, i
 
-    def give(i: int) -> None:
-        targets[i] -= 1
-        takers.discard(i)
-        if not targets[i]:
-            donors.remove(i)
+    def take_from_a_donor(taker_has: int) -> bool:
+        while donors:
+            i = heappop(donors)[-1]
+            if targets[i] <= claims[i].kept:  # else it has taken
+                if not _gives(claims[i], targets[i], taker_has, turns_began):
+                    return False
+                targets[i] -= 1
+                if targets[i]:
+                    heappush(donors, as_donor(i))
+                return True
+        return False
 
+    takers = [(c.kept, c.since, i) for i, c in enumerate(claims) if c.need > c.kept]
+    donors = [
+        as_donor(i) for i, c in enumerate(claims) if c.kept > 0 and (from_stuck or not c.stuck)
+    ]
+    heapify(takers)
+    heapify(donors)
     free = limit - sum(targets)
-    while free < 0 and donors:  # the limit has been lowered
-        give(max(donors, key=spareness))
+    while free < 0 and take_from_a_donor(-1):  # the limit has been lowered
         free += 1
     while takers and free >= 0:
-        taker = min(takers, key=lambda i: (targets[i], claims[i].since))
+        has, since, i = heappop(takers)
+        if targets[i] < claims[i].kept:  # it has given
+            continue
         if free:
             free -= 1
-        elif (donor := max(donors - {taker}, key=spareness, default=None)) is None:
+        elif not take_from_a_donor(has):
             break
-        else:
-            unneeded, has, resting, _ = spareness(donor)
-            has_had_turn = resting or claims[donor].since <= turns_began
-            if not (unneeded or has >= targets[taker] + 2 or (has_had_turn and not targets[taker])):
-                break
-            give(donor)
-        targets[taker] += 1
-        donors.discard(taker)
-        if targets[taker] >= claims[taker].need:
-            takers.remove(taker)
+        targets[i] += 1
+        if targets[i] < claims[i].need:
+            heappush(takers, (targets[i], since, i))
     return targets
-
-
-def own_target(limit: int, claims: Sequence[Claim], index: int, moment: float) -> int:
-    """Others do not count on one that is stuck, but it still owes what it would have given."""
-    mine = claims[index]._replace(stuck=False)
-    return allocate(limit, [*claims[:index], mine, *claims[index + 1 :]], moment)[index]

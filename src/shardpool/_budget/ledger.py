@@ -1,57 +1,61 @@
-"""One budget in one process: which of its pools holds what, and the thread that moves places.
+"""One budget in one process: which of its pools holds what. It counts in memory, and does no I/O.
 
-A pool asks from inside its own lock, so nothing here calls a pool while holding the ledger's. While
-nobody waits, in this process or another, the thread sleeps.
+A pool calls it from inside its own lock, so nothing here calls a pool. A place that a pool takes
+must be confirmed by the budget's thread, which alone touches the file, before the dial begins.
 """
 
-import logging
-import socket
 import threading
-from asyncio import TimerHandle, get_running_loop
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
 from math import inf
 from time import monotonic
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from .._runtime import addresses
-from .._runtime.loops import new_loop_thread
-from .._runtime.quiesce import note_woken
 from .._runtime.shield import shielded
-from .._runtime.threads import unless_short
-from .._runtime.ticker import post
-from .._state.limiter import Claim
+from .._state.limiter import Claim, Place
 from .._state.lock import PoolLock
-from .allocation import SHORTEST_TURN, allocate, own_target, turn
-from .file import BudgetFile
-from .member import Member
+from .allocation import allocate, is_plenty, turn
+from .file import Order
 
-PERIOD = 0.05
-"""Seconds between looks while anyone waits, and for which a refusal stands."""
-
-TROUBLE_LASTS = 1.0
-"""Seconds after which trouble with the file is worth a warning."""
+REFUSAL_STANDS = 0.05
+"""Seconds for which a pool that was refused a place does not try again by itself."""
 
 
 class Holder(Protocol):
-    """A pool, as its budget sees it. Both calls come from the budget's thread."""
+    """A pool, as its budget sees it. The calls come from the budget's thread."""
 
     def claim(self) -> Claim: ...
 
     def meet(self, target: float) -> None: ...
 
+    def describe(self) -> object: ...
+
+
+class Keeper(Protocol):
+    """The budget's thread, as the ledger sees it."""
+
+    trouble: str | None
+
+    def start(self) -> bool: ...
+
+    def wake(self, delay: float = 0) -> None: ...
+
+    def stop(self) -> None: ...
+
 
 class Share:
-    """One pool's part in a budget. Its fields are guarded by the ledger's lock.
+    """One pool's part in a budget. Its fields are written under the ledger's lock.
 
     All methods but `join` are called under the pool's lock.
     """
 
     def __init__(self, ledger: "Ledger", limit: int, holder: Holder) -> None:
         self.ledger, self.limit, self.holder = ledger, limit, holder
-        self.held = 0
+        self.held = self.dials = self.floor = 0
         self.target = inf
         self.since = 0.0  # when its turn, or its wait for one, began
-        self.refused_until = 0.0  # also read without the lock
+        self.refused_until = 0.0
         self.ready = False  # it has joined, and the thread runs; set by `join`, without the lock
 
     @property
@@ -59,17 +63,28 @@ class Share:
         return monotonic() < self.refused_until
 
     @property
+    def may_dial(self) -> bool:
+        return self.ledger.may_dial(self.dials, self.ledger.dials)
+
+    @property
     def trouble(self) -> str | None:
-        return member.trouble if (member := self.ledger.member) else None
+        return keeper.trouble if (keeper := self.ledger.keeper) else None
 
     def join(self) -> None:
         self.ready = self.ledger.join(self)
 
-    def take(self, *, needed: bool) -> bool:
+    def take(self, *, needed: bool) -> Place | None:
         return self.ledger.take(self, needed)
 
-    def give_back(self) -> None:
-        self.ledger.give_back(self)
+    def dial_ended(self) -> None:
+        self.ledger.dial_ended(self)
+
+    def give_back(self, place: Place) -> None:
+        self.ledger.give_back(self, place)
+
+    def set_floor(self, floor: int) -> None:
+        if floor != self.floor:
+            self.ledger.set_floor(self, floor)
 
     def ask(self) -> None:
         self.ledger.ask(self)
@@ -78,219 +93,242 @@ class Share:
         self.ledger.leave(self)
 
 
+class Totals(NamedTuple):
+    """The ledger at one moment."""
+
+    held: int
+    charged: int
+    limit: int
+    floor: int
+    dials: int
+    unconfirmed: list[tuple[Share, Place]]
+
+
 class Ledger:
-    def __init__(self, file: BudgetFile | None, account: object) -> None:
-        # While the file is open its account must be found, or a second descriptor would be opened.
-        self._file, self._account = file, account
+    def __init__(self, new_keeper: Callable[["Ledger"], Keeper], *, has_file: bool) -> None:
+        self._new_keeper, self._has_file = new_keeper, has_file
         self._mutex = threading.Lock()  # guards all that follows
         self.lock = PoolLock(self._mutex, shielded)  # the way to it from outside a pool's lock
-        self.member: Member | None = None
-        self._agent: _Agent | None = None
+        self.keeper: Keeper | None = None
+        self.dials = 0
         self._shares: set[Share] = set()
-        self._asking: set[Share] = set()
-        self._limit = 0
-        self._held = 0
-        self._watching = False  # the agent has a timer
-        self._released = False  # since its last look
-        self._plenty = False  # at which there were more free places than anyone needed
+        self._limits: Counter[int] = Counter()
+        self._floored: set[Share] = set()
+        self._holding: set[Share] = set()  # those with places, or a target
+        self._asking: dict[Share, None] = {}  # in order of asking
+        self._unconfirmed: list[tuple[Share, Place]] = []
+        self.limit = self._held = self._floor = 0
+        self._unused_floor = 0  # places that are kept for floors, with no connection in them
+        # As of the thread's last look:
+        self._others_dials = 0
+        self._all_floors_fit = True
+        self._watching = False  # it has a timer
+        self._ceiling: float | None = None  # on this process's places; None while there is plenty
+
+    @property
+    def _floors_fit(self) -> bool:
+        return self._all_floors_fit and self._floor <= self.limit
+
+    @property
+    def _charged(self) -> int:
+        return self._held + self._unused_floor * self._floors_fit
+
+    def may_dial(self, own: int, in_process: int) -> bool:
+        """Any dial may hang, and then keeps its place. So a pool has its share of them in flight,
+        or two, and a second only while they take under half of the limit. Needs no lock.
+        """
+        share = max(self.limit // max(len(self._shares), 1), 2)
+        return not own or (own < share and 2 * (in_process + self._others_dials) < self.limit)
+
+    # For pools
 
     def join(self, share: Share) -> bool:
         """Raises `PoolError` if the file cannot be used. False if no thread can start just now."""
-        agent = self.lock.run(self._join, share)
-        return agent is not None and agent.start()
+        keeper = self.lock.run(self._join, share)
+        return keeper is not None and keeper.start()
 
-    def _join(self, share: Share) -> "_Agent":
-        if self._agent is None:
-            self.member = None if self._file is None else Member(self._file, share.limit)
-            self._agent = _Agent(self, self.member.socket if self.member else None)
-        self._shares.add(share)
-        self._set_limit()
-        return self._agent
+    def _join(self, share: Share) -> Keeper:
+        if self.keeper is None:
+            self.keeper = self._new_keeper(self)
+        if share not in self._shares:
+            self._shares.add(share)
+            self._count_limit(share, 1)
+        return self.keeper
 
     def leave(self, share: Share) -> None:
+        self.set_floor(share, 0)
         with self._mutex:
-            self._shares.discard(share)
-            self._asking.discard(share)
-            if self._shares:
-                self._set_limit()
-            elif self._agent is not None:
-                if self.member is not None:
-                    self.member.leave()
-                self._agent.stop()
-                self._agent, self.member, self._watching = None, None, False
+            if share in self._shares:
+                self._shares.remove(share)
+                self._holding.discard(share)
+                self._asking.pop(share, None)
+                self._count_limit(share, -1)
+            if not self._shares and self.keeper is not None:
+                self.keeper.stop()
+                self.keeper, self._watching, self._ceiling = None, False, None
 
-    def take(self, share: Share, needed: bool) -> bool:
+    def take(self, share: Share, needed: bool) -> Place | None:
         with self._mutex:
-            # While pools compete, only the agent's decision lets one grow.
-            competing = bool(self._asking) and not self._plenty
-            taken = (
-                share.held < share.target
-                and (not competing or (needed and share.target < inf))
-                and share in self._shares
-                and self._held < self._limit
-                and (self.member is None or self.member.take(needed=needed))
-            )
-            if taken:
-                self._count(share, 1)
-            elif needed:
-                share.refused_until, self._plenty = monotonic() + PERIOD, False
-            return taken
+            if not (share in self._shares and self._may_grow(share, needed)):
+                if needed:
+                    share.refused_until = monotonic() + REFUSAL_STANDS
+                return None
+            self._count(share, 1)
+            share.dials, self.dials = share.dials + 1, self.dials + 1
+            place = Place(granted=None if self._has_file else True)
+            if self._has_file:
+                self._unconfirmed.append((share, place))
+                self._wake()
+            return place
 
-    def give_back(self, share: Share) -> None:
+    def _may_grow(self, share: Share, needed: bool) -> bool:
+        room = self.limit if self._ceiling is None else min(self._ceiling, self.limit)
+        if self._floors_fit and share.held < share.floor:
+            return self._held < room
+        if self._ceiling is not None and self._asking and not (needed and share.target < inf):
+            return False  # while pools compete, only the thread's decision lets one grow
+        return share.held < share.target and self._charged < room
+
+    def dial_ended(self, share: Share) -> None:
         with self._mutex:
-            self._count(share, -1)
-            share.refused_until, self._released = 0.0, True
-            if self.member is not None:
-                self.member.give_back()
-            if self._agent is not None and (self._watching or self._asking):
-                self._agent.wake()
+            share.dials, self.dials = share.dials - 1, self.dials - 1
+            if self._has_file and not self._watching:
+                self._wake()
+
+    def give_back(self, share: Share, place: Place) -> None:
+        with self._mutex:
+            if place.granted is not False:
+                place.granted, share.refused_until = False, 0.0
+                self._count(share, -1)
+                if self._has_file or self._watching or self._asking:
+                    self._wake()
+
+    def set_floor(self, share: Share, floor: int) -> None:
+        with self._mutex:
+            if share in self._shares and floor != share.floor:
+                self._floor += floor - share.floor
+                self._unused_floor += max(floor - share.held, 0) - max(share.floor - share.held, 0)
+                share.floor = floor
+                (self._floored.add if floor else self._floored.discard)(share)
+                self._wake()
 
     def ask(self, share: Share) -> None:
         """One that has some places must still be waiting a moment later."""
         with self._mutex:
-            if share not in self._asking and self._agent is not None:
-                self._asking.add(share)
-                if not share.held:
+            if share not in self._asking and share in self._shares:
+                self._asking[share] = None
+                if share.held <= share.floor:
                     share.since = monotonic()
-                self._agent.wake(PERIOD / 2 if share.held else 0)
+                if self._ceiling is None:
+                    self._ceiling = inf
+                if len(self._asking) <= self.limit:  # else it is far back in the line
+                    self._wake(REFUSAL_STANDS / 2 if share.held else 0)
 
-    def _set_limit(self) -> None:
-        self._limit = min(share.limit for share in self._shares)
-        if self.member is not None:
-            self.member.limit = self._limit
+    def _wake(self, delay: float = 0) -> None:
+        if self.keeper is not None:
+            self.keeper.wake(delay)
+
+    def _count_limit(self, share: Share, change: int) -> None:
+        self._limits += {share.limit: change}
+        if self.limit != (limit := min(self._limits, default=0)):
+            self.limit = limit
+            self._wake()
 
     def _count(self, share: Share, change: int) -> None:
+        before = share.held
         share.held += change
         self._held += change
-        if 0 in (share.held, share.held - change):
+        self._unused_floor += max(share.floor - share.held, 0) - max(share.floor - before, 0)
+        self._holding.add(share)
+        if min(before, share.held) == share.floor * self._floors_fit:
             share.since = monotonic()
+            if share in self._asking:  # to the back of the line
+                self._asking[share] = self._asking.pop(share)
+        if not share.held and share.target == inf:
+            self._holding.remove(share)
 
-    # The agent's two steps, each under the lock
+    # For the thread, each under the lock
 
-    def involved(self) -> list[Share]:
-        return [s for s in self._shares if s.held or s.target < inf or s in self._asking]
+    def holders(self) -> list[Holder]:
+        return [share.holder for share in self._shares]
 
-    def decide(self, shares: list[Share], claims: list[Claim], woken: bool) -> float | None:
-        """Set each share's target. Gives the time until the next look, if there is to be one."""
-        moment, member = monotonic(), self.member
-        claims = [c._replace(since=s.since) for s, c in zip(shares, claims, strict=True)]
-        self._asking -= {s for s, c in zip(shares, claims, strict=True) if c.need <= c.kept}
-        self._asking |= {s for s, c in zip(shares, claims, strict=True) if c.need > c.kept}
-        self._asking &= self._shares
-        total, allowed, first = _total(claims), self._limit, not self._watching
-        if member is not None:
-            allowed = member.negotiate(total, woken=woken, released=self._released)
-            if first:  # others are waking too, and may have places that they do not need
-                allowed = max(allowed, min(total.kept, total.need))
-        self._released = False
-        others_wait = member is not None and member.others_wait and self._held > 0
-        self._watching = bool(self._asking or others_wait or allowed < total.kept)
-        free = self._limit - self._held if member is None else member.free
+    def totals(self) -> Totals:
+        unconfirmed, self._unconfirmed = self._unconfirmed, []
+        floor = min(self._floor, self.limit + 1)
+        return Totals(self._held, self._charged, self.limit, floor, self.dials, unconfirmed)
+
+    def confirm(self, totals: Totals, locked: int, others_dials: int, floors_fit: bool) -> None:
+        """Deny the newest places, until those that are left have locks, and floors theirs too."""
+        self._others_dials, self._all_floors_fit = others_dials, floors_fit
+        held, charged, denied = totals.held, totals.charged, Counter[Share]()
+        for in_floor in False, True:
+            for share, place in reversed(totals.unconfirmed):
+                if place.granted is not None:
+                    continue
+                if not in_floor and self._floors_fit and share.held <= share.floor:
+                    continue
+                short = (held if in_floor else charged) > locked
+                others = share.dials - denied[share] - 1, self.dials - denied.total() - 1
+                place.granted = not short and self.may_dial(*others)
+                if not place.granted:
+                    held, charged = held - 1, charged - 1
+                    denied[share] += 1
+                    self._count(share, -1)
+                    share.refused_until = monotonic() + REFUSAL_STANDS * short
+
+    def involved(self, asked: bool) -> list[Share] | None:
+        """Those to ask for their claims, if any. Of a long line, only the front can be next."""
+        if not (asked or self._watching or self._asking):
+            return None
+        front = islice(self._asking, 2 * self.limit)
+        return list({*self._holding, *(self._floored if self._floors_fit else ()), *front})
+
+    def total(self, shares: list[Share], claims: list[Claim]) -> tuple[Claim, int]:
+        """Complete the pools' claims. Gives the process's, and how many places are closing."""
+        for i, (share, claim) in enumerate(zip(shares, claims, strict=True)):
+            if claim.need <= claim.kept:
+                self._asking.pop(share, None)
+            elif share in self._shares:
+                self._asking[share] = None
+            floor = share.floor * self._floors_fit
+            kept, need = max(claim.kept, floor), max(claim.need, floor)
+            claims[i] = claim._replace(kept=kept, need=need, since=share.since, floor=floor)
+        above = [claim for claim in claims if claim.kept > claim.floor]
+        behind = len(self._asking) - sum(share in self._asking for share in shares)
+        total = Claim(
+            kept=sum(claim.kept for claim in claims),
+            need=sum(claim.need for claim in claims) + behind,
+            waiting=sum(claim.waiting for claim in claims) + behind,
+            stuck=bool(above) and all(claim.stuck for claim in above),
+            resting=bool(above)
+            and all(claim.resting for claim in above)
+            and not any(claim.waiting for claim in claims),
+            floor=self._floor * self._floors_fit,
+        )
+        closing = (max(s.held - c.kept, 0) for s, c in zip(shares, claims, strict=True))
+        return total, sum(closing)
+
+    def decide(
+        self, shares: list[Share], claims: list[Claim], order: Order | None
+    ) -> tuple[list[Share], bool]:
+        """Set the targets. Gives those to tell, and whether to look again."""
         wanted = sum(max(claim.need - claim.kept, 0) for claim in claims)
-        self._plenty = free > wanted and not others_wait
-        rationed = self._watching and not self._plenty
-        targets = allocate(allowed, claims, moment)
-        for index, (share, claim) in enumerate(zip(shares, claims, strict=True)):
-            target = own_target(allowed, claims, index, moment) if claim.stuck else targets[index]
-            share.target = target if rationed and (claim.kept or claim.need) else inf
+        if order is None and not is_plenty(self.limit - self._charged, wanted):
+            order = Order(self.limit, self.limit)
+        self._watching = bool(self._asking or (order and self._charged))
+        self._ceiling = order.ceiling if order and self._watching else None
+        allowed = order.target if order else self.limit
+        length = turn(
+            allowed, sum(c.starves for c in claims) + max(len(self._asking) - len(claims), 0)
+        )
+        targets, to_tell = allocate(allowed, claims, monotonic() - length), []
+        for share, claim, target in zip(shares, claims, targets, strict=True):
+            rationed = self._ceiling is not None and (claim.kept or target)
+            before, share.target = share.target, target if rationed else inf
             if share.target > share.held:
                 share.refused_until = 0.0
-        if not self._watching:
-            if member is not None:
-                member.rest()
-            return None
-        shortest_turn = min(turn(allowed, claims), member.turn() if member else inf)
-        hurried = first or (any(claim.need > claim.kept == 0 for claim in claims) and total.kept)
-        return SHORTEST_TURN if hurried or (total.kept and shortest_turn < 4 * PERIOD) else PERIOD
-
-
-def _total(claims: list[Claim]) -> Claim:
-    holding = [claim for claim in claims if claim.kept]
-    return Claim(
-        kept=sum(claim.kept for claim in claims),
-        need=sum(claim.need for claim in claims),
-        waiting=sum(claim.waiting for claim in claims),
-        stuck=bool(holding) and all(claim.stuck for claim in holding),
-        resting=bool(holding) and all(claim.resting and not claim.waiting for claim in claims),
-    )
-
-
-class _Agent:
-    """A loop of its own, which no user's coroutine can block."""
-
-    def __init__(self, ledger: Ledger, sock: socket.socket | None) -> None:
-        self._ledger, self._socket = ledger, sock
-        self._thread = new_loop_thread("shardpool-budget")
-        # Used only on the loop.
-        self._timer: TimerHandle | None = None
-        self._woken = self._stopped = False
-        self._troubled_at: float | None = None
-
-    def start(self) -> bool:
-        if self._thread.loop is None:
-            if (loop := unless_short(lambda: shielded(self._thread.start))) is None:
-                return False
-            ids: list[int] = []
-            post(loop, self._listen, ids)
-            note_woken(ids)
-        return True
-
-    def wake(self, delay: float = 0) -> None:
-        if self._thread.loop is not None:
-            post(self._thread.loop, self._look_within, delay)
-
-    def stop(self) -> None:
-        if self._thread.loop is not None:
-            post(self._thread.loop, self._stop)
-        elif self._socket is not None:
-            addresses.unbind(self._socket)
-
-    def _stop(self) -> None:
-        self._stopped = True
-        if self._socket is not None:
-            get_running_loop().remove_reader(self._socket)
-            addresses.unbind(self._socket)
-        self._thread.stop_soon()
-
-    def _listen(self, ids: list[int]) -> None:
-        ids.append(threading.get_native_id())
-        if self._socket is not None and not self._stopped:
-            get_running_loop().add_reader(self._socket, self._on_wake, self._socket)
-        self._look_within(0)
-
-    def _on_wake(self, sock: socket.socket) -> None:
-        with suppress(OSError):
-            for _ in range(100):
-                sock.recv(1)
-        self._woken = True
-        self._look_within(0)
-
-    def _look_within(self, seconds: float) -> None:
-        loop = get_running_loop()
-        if self._timer is None or self._timer.when() > loop.time() + seconds:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = loop.call_later(seconds, self._look)
-
-    def _look(self) -> None:
-        ledger, woken = self._ledger, self._woken
-        self._timer, self._woken = None, False
-        if self._stopped or (shares := ledger.lock.run(ledger.involved)) is None:
-            return
-        pause: float | None = PERIOD  # in case of an error
-        try:
-            claims = [share.holder.claim() for share in shares]
-            pause = ledger.lock.run(ledger.decide, shares, claims, woken)
-            for share in shares:
-                share.holder.meet(share.target)
-        finally:
-            if pause is not None:
-                self._look_within(pause)
-        self._warn(member.trouble if (member := ledger.member) else None)
-
-    def _warn(self, trouble: str | None) -> None:
-        if trouble is None or self._troubled_at is None:
-            self._troubled_at = None if trouble is None else monotonic()
-        elif monotonic() - self._troubled_at >= TROUBLE_LASTS:
-            self._troubled_at = inf  # once for each spell
-            logging.getLogger("shardpool").warning("%s", trouble)
+            if share.target != before or share.target != share.held:
+                to_tell.append(share)
+            counts = share in self._shares and (share.held or share.target < inf)
+            (self._holding.add if counts else self._holding.discard)(share)
+        return to_tell, self._watching

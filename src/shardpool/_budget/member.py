@@ -1,263 +1,296 @@
-"""This process among those that share a budget's file. Guarded by its ledger's lock."""
+"""This process among those that share a budget's file. Used on the budget's thread alone."""
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from itertools import chain
 from time import monotonic
 
 from .._errors import PoolError
 from .._runtime import addresses
-from .._runtime.addresses import MOST_PROCESSES
+from .._runtime.peers import Listener
 from .._state.limiter import Claim
 from .._state.pacer import entropy
-from .allocation import allocate, own_target, turn
-from .file import FIRST_PLACE, BudgetFile, Header, Record
+from .allocation import SHORTEST_TURN
+from .file import (
+    FIRST_PLACE,
+    MOST_PROCESSES,
+    SILENT_AFTER,
+    BudgetFile,
+    Header,
+    Order,
+    Plan,
+    Record,
+    identity,
+)
+from .joining import listen
+from .location import Location, wake_key, wake_name, wake_names
+from .planner import Planner, is_alive
 
-SILENT_AFTER = 0.25
-"""Seconds without a heartbeat after which a process is neither waited for nor counted on."""
+PERIOD = 0.05
+"""Seconds between looks while anyone waits, if few do."""
 
-MOURNING = 0.1
-"""Seconds for which a dead process's places stay unused: its locks may go before its sockets."""
-
-
-def is_alive(file: BudgetFile, slot: int, record: Record) -> bool:
-    """By its lock; or, since that can be lost and a process cannot see its own, by its address."""
-    if file.is_locked(slot):
-        return True
-    if addresses.is_bound(file.key, slot):  # but a child that was forked in C may have kept that
-        with suppress(OSError), open(f"/proc/{record.pid}/status", "rb") as status:
-            return b"State:\tZ" not in status.read()
-    return False
-
-
-def is_watching(record: Record, moment: float) -> bool:
-    return abs(moment - record.heartbeat) < SILENT_AFTER
+LONGEST_HOLDING, LONGEST_WAITING = 0.15, 2.0
+"""The same if many do: for a process that has places, and for one that will be woken for some."""
 
 
 class Member:
-    """Joining takes a slot: a lock that shows it is alive, a record, and an address to wake it."""
+    """Joining takes a slot: a lock that shows it is alive, a record, and an address to wake it.
+
+    It takes over the file and the listener, even if it raises.
+    """
 
     socket: socket.socket
 
-    def __init__(self, file: BudgetFile, limit: int) -> None:
-        self.limit = limit  # its own; `agreed` is the lowest of all, as last seen
-        self.agreed = limit
+    def __init__(
+        self, location: Location, file: BudgetFile, listener: Listener, limit: int
+    ) -> None:
+        self.file, self.listener = file, listener
         self.trouble: str | None = None  # what is wrong with the file, while something is
-        self.others_wait = False
-        self._file = file
+        self.floors_fit = True  # this and the next are of all processes, as last seen
+        self.others_dials = 0
+        self.pause = PERIOD  # until the next look, while it watches
+        self.plans = False  # for all
+        self._location, self._planner = location, Planner()
         self._places: set[int] = set()
         self._unlocked = 0  # places in use whose locks were lost, and are yet to be replaced
-        self._claim = Claim(since=monotonic())
-        self._closing = 0
-        self._heartbeat = self._woke_all_at = 0.0
-        self._deaths: dict[tuple[int, int], float] = {}  # by slot and pid: when first seen
-        self._others: dict[int, Record] = {}
-        try:
-            if not file.is_current():
-                file.reopen()
-            self._key = file.key
-            self._refuse_second_interpreter()
+        self._agreed = limit  # the lowest
+        self._grew_at = self._relocked_at = monotonic()
+        self._record = Record(os.getpid(), limit, 0, 0, 0, 0, False, False, monotonic(), 0.0)
+        self._told: object = None  # what the planner was last woken for
+        with ExitStack() as undo:
+            undo.callback(file.close)
+            undo.callback(listener.close)
+            self._home = os.readlink(f"/proc/self/fd/{file.descriptor}").removesuffix(" (deleted)")
+            self._key = header.key if (header := file.header()) else wake_key(file.user, self._home)
+            self.users = location.users() | {file.user}
             self._take_slot()
-            self._publish()
-        except OSError as error:
-            raise file.refusal(error.strerror) from error
+            undo.pop_all()
+        self._publish()
 
     @property
     def held(self) -> int:
         return len(self._places) + self._unlocked
 
-    @property
-    def free(self) -> int:
-        """As last seen."""
-        return self.agreed - self.held - sum(each.held for each in self._others.values())
-
     def leave(self) -> None:
-        """The caller unbinds the socket."""
         with suppress(OSError):
-            self._file.write(self._slot, None)
-            self._file.unlock(self._slot)
+            self.file.write_record(self._slot, None)
+        self._let_go(self.file)
+        self._wake(self._planner.stop()[-2:])  # one of them takes over
+        self.listener.close()
+        addresses.unbind(self.socket)
 
-    def take(self, *, needed: bool) -> bool:
-        """Lock a place, unless there is none, or it is another process's due."""
-        if not self._look() or self.free <= 0:
-            return False
-        mine = Claim(self.held, max(self._claim.need, self.held + 1), since=self._claim.since)
-        if self.others_wait and not (needed and self._target(mine) > self.held):
-            return False
+    def hold(self, count: int, *, limit: int, floor: int, dials: int) -> None:
+        """Come as near to that many places as is fair."""
+        self._record, before = self._record._replace(limit=limit, floor=floor), self.held
+        if count > before:
+            try:
+                ceiling = min(count, self._ceiling())
+                while self.held < ceiling and self._lock_a_place(self._agreed):
+                    self._grew_at = monotonic()
+                if self.held < ceiling:
+                    self._wake_all()  # the records have missed someone
+            except OSError as error:
+                self.trouble = str(self._location.refusal(error))
+        self._unlocked -= min(self._unlocked, max(self.held - count, 0))
+        # The highest go, in case the limit has been lowered.
+        surplus = sorted(self._places)[count - self.held :] if count < self.held else []
+        self._places.difference_update(surplus)
+        record = self._record._replace(held=self.held, dials=min(dials, self.held))
+        if self.held != before:
+            kept = min(record.kept + max(self.held - before, 0), self.held)
+            record = record._replace(kept=kept, stuck=False, resting=False)
+            if (before > (floor := floor * self.floors_fit)) != (self.held > floor):
+                record = record._replace(since=monotonic())  # its turn begins or ends
+        self._record = record
+        self._publish()  # first, or a process stopped here would seem to have them still
+        for place in surplus:
+            self.file.unlock(FIRST_PLACE + place, self)
+
+    def negotiate(self, claim: Claim, closing: int, *, woken: bool) -> Order | None:
+        """Publish what this process needs, and get its order. None while there is plenty."""
+        old, kept = self._record, max(self.held - closing, 0)
+        began_to_starve = claim._replace(kept=kept).starves and old.need <= old.kept
+        self._record = old._replace(
+            kept=kept,
+            need=claim.need,
+            waiting=claim.waiting,
+            stuck=claim.stuck or 0 < kept <= claim.floor,
+            resting=claim.resting,
+            since=monotonic() if began_to_starve else old.since,
+            heartbeat=monotonic(),
+        )
         try:
-            if not self._lock_a_place(self.agreed):
-                self._wake_all()  # the records have missed someone
-                return False
+            self._mend(relock=woken)
+            plan, order = self._plan()
+            if plan is None or plan.slot == self._slot:
+                return self._make_plan()
+            if plan.watchers:
+                return self._follow(plan, order)
+            return self._make_plan() if claim.need > kept else None
         except OSError as error:
-            self.trouble = str(self._file.refusal(error.strerror))
-            return False
-        self._changed(by=1)
-        return True
-
-    def give_back(self) -> None:
-        place = None
-        if self._unlocked:
-            self._unlocked -= 1
-        else:
-            self._places.remove(place := max(self._places))  # in case the limit has been lowered
-        self._closing = max(self._closing - 1, 0)
-        self._changed(by=-1)  # first, or a process stopped here would seem to have it still
-        if place is not None:
-            with suppress(OSError):
-                self._file.unlock(FIRST_PLACE + place)
-
-    def negotiate(self, claim: Claim, *, woken: bool, released: bool) -> int:
-        """Publish what this process needs, and say how many places it should have."""
-        began_to_starve = claim.need > claim.kept == 0 and self._claim.need == 0
-        self._claim = claim._replace(since=monotonic() if began_to_starve else self._claim.since)
-        self._closing, self._heartbeat = max(self.held - claim.kept, 0), monotonic()
-        self._look(relock=woken)
-        self._try_to_publish()
-        claims = self._claims()
-        crowded = sum(each.kept for each in claims) + claim.kept > self.agreed
-        targets = allocate(self.agreed, [*claims, self._claim], moment := monotonic())
-        for (slot, other), target in zip(self._others.items(), targets, strict=False):
-            if is_watching(other, moment):
-                due = released and target > other.kept
-            else:
-                due = other.held > 0 and (claim.need > claim.kept or crowded)
-            if due:
-                addresses.wake(self._key, slot)
-        return self._target(self._claim)
-
-    def turn(self) -> float:
-        return turn(self.agreed, self._claims())
+            self.trouble = str(self._location.refusal(error))
+            return Order(kept, self.held)
 
     def rest(self) -> None:
         """Stop watching. From now on, whoever wants something must wake this process."""
-        self._claim, self._heartbeat = Claim(since=self._claim.since), 0.0
-        self._try_to_publish()
+        self._record = self._record._replace(need=0, waiting=0, heartbeat=0.0, pause=0.0)
+        self._publish()
 
     # The others
 
-    def _claims(self) -> list[Claim]:
-        moment = monotonic()
-        return [
-            Claim(r.kept, r.need, r.waiting, r.stuck, r.resting, r.since)
-            if is_watching(r, moment)
-            else Claim(r.held, r.held, stuck=True)
-            for r in self._others.values()
-        ]
+    def _plan(self) -> tuple[Plan | None, Order | None]:
+        """The plan in force. Its order is left out if this process has taken places since."""
+        plan, order = self.file.plan(self._slot)
+        if plan is None or abs(monotonic() - plan.time) > SILENT_AFTER:
+            return None, None
+        if plan.limit > self._record.limit or not self.file.is_locked(plan.slot):
+            return None, None
+        self._agreed, self.floors_fit = plan.limit, plan.floors_fit
+        self.others_dials = max(plan.dials - self._record.dials, 0)
+        return plan, order if plan.time > self._grew_at else None
 
-    def _target(self, mine: Claim) -> int:
-        return own_target(self.agreed, [mine, *self._claims()], 0, monotonic())
+    def _follow(self, plan: Plan, order: Order | None) -> Order:
+        """The more there are, the less often each looks. Together they soon miss the planner."""
+        self.plans = False
+        self._planner.stop()
+        if self.held:
+            self.pause = min(max(plan.watchers * 0.002, PERIOD), LONGEST_HOLDING)
+        else:
+            self.pause = min(max(plan.watchers * 0.01, PERIOD), LONGEST_WAITING)
+            self.pause *= entropy.uniform(0.7, 1)
+        record = self._record = self._record._replace(pause=0.0 if self.held else self.pause)
+        self._publish()
+        news = record.held, record.need > record.kept
+        # A newcomer to a long line changes nothing yet.
+        if news != self._told and (self._told or record.held or plan.watchers <= 2 * plan.limit):
+            addresses.wake(wake_name(self._key, plan.address))
+        self._told = news
+        return order or Order(record.kept, record.held)
 
-    def _look(self, *, relock: bool = False) -> bool:
-        """Read the file, mending it if need be. Says whether new places may be taken."""
-        self.trouble = None
-        try:
-            self._follow_the_path()
-            if relock or self._unlocked:
-                self._relock()
-            header, records = self._file.read()
-            if header is None:
-                self._file.write_header(header := Header(False, self._key))
-            if records.pop(self._slot, None) is None:
-                self._publish()
-            self._note_others(records)
-            return (header.settled or self._settle()) and not self._unlocked
-        except OSError as error:
-            self.trouble = str(self._file.refusal(error.strerror))
-            return False
+    def _make_plan(self) -> Order | None:
+        self._record = self._record._replace(pause=0.0)
+        planner, may_take = self._planner, self._read()
+        was_planning, self.plans = self.plans, not (may_take and planner.is_plenty())
+        orders, to_wake = planner.plan(may_take=may_take) if self.plans else ({}, planner.stop())
+        if self.plans or was_planning:
+            address, watchers = self._record.address or self._slot, planner.watchers * self.plans
+            dials, fit = min(planner.dials, planner.limit), planner.floors_fit
+            plan = Plan(self._slot, address, planner.limit, watchers, dials, fit, planner.time)
+            self.file.write_plan(plan, orders)
+        self._wake(to_wake)
+        self.pause = SHORTEST_TURN if to_wake or planner.turn < 4 * PERIOD else PERIOD
+        self._told = None
+        return orders.get(self._slot, Order(self._record.kept, self.held)) if self.plans else None
 
-    def _note_others(self, records: dict[int, Record]) -> None:
-        moment, deaths = monotonic(), {}
-        self._others, self.agreed = {}, self.limit
-        for slot, record in records.items():
-            only_waits = not record.held and is_watching(record, moment)
-            if only_waits or is_alive(self._file, slot, record):
-                self._others[slot], self.agreed = record, min(self.agreed, record.limit)
-            elif record.held:
-                died = deaths[slot, record.pid] = self._deaths.get((slot, record.pid), moment)
-                if moment - died < MOURNING:
-                    self._others[slot] = record._replace(heartbeat=0.0)
-        self._deaths = deaths
-        watching = (each for each in self._others.values() if is_watching(each, moment))
-        self.others_wait = any(each.need > each.kept for each in watching)
+    def _ceiling(self) -> int:
+        """By its order; or else, by what is left once those who are waiting have theirs."""
+        self._mend(relock=False)
+        plan, order = self._plan()
+        if plan is not None and plan.watchers and self._record.heartbeat:
+            return order.ceiling if order else self.held
+        may_take, planner = self._read(), self._planner
+        return self.held + may_take * (planner.free - planner.wanted(but_for=self._slot))
+
+    def _read(self) -> bool:
+        """Read all the records, and say whether new places may be taken."""
+        if (header := self.file.header()) is None:
+            self.file.write_header(header := Header(False, self._key))
+        self._publish()
+        (planner := self._planner).read(self.file, self._key, self._slot, self._record)
+        self._agreed, self.floors_fit = planner.limit, planner.floors_fit
+        self.others_dials = planner.dials - self._record.dials
+        return (header.settled or self._settle()) and not self._unlocked
+
+    def _wake(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            if slot != self._slot:
+                addresses.wake(wake_name(self._key, self._planner.records[slot].address or slot))
+
+    def _wake_all(self) -> list[int]:
+        """Gives the numbers of their addresses."""
+        names = wake_names(self._key, self.users)
+        names.discard(wake_name(self._key, self._record.address or self._slot))
+        for name in names:
+            addresses.wake(name)
+        return [int(number) for name in names if (number := name.partition("-")[2]).isdigit()]
 
     # Mending
 
-    def _follow_the_path(self) -> None:
-        """Move to the file that has replaced ours. If that cannot be used, ours still serves."""
-        if self._file.is_current():
-            return
-        try:
-            self._file.reopen()
-        except PoolError as error:
-            self.trouble = str(error)
-        else:
-            self._relock()
-
-    def _relock(self) -> None:
+    def _mend(self, *, relock: bool) -> None:
         """Locks are lost with a file, and whenever any code in this process opens and closes it."""
-        self._file.try_lock(self._slot)
-        lost = {place for place in self._places if not self._file.try_lock(FIRST_PLACE + place)}
-        self._places -= lost
-        self._unlocked += len(lost)
-        while self._unlocked and self._lock_a_place(self.limit):
-            self._unlocked -= 1
+        self.trouble = None
+        relock &= monotonic() - self._relocked_at > SILENT_AFTER
+        if self._move_if_replaced() or relock or self._unlocked:
+            self._relocked_at = monotonic()
+            self.file.try_lock(self._slot, self)
+            lost = {p for p in self._places if not self.file.try_lock(FIRST_PLACE + p, self)}
+            self._places -= lost
+            self._unlocked += len(lost)
+            while self._unlocked and self._lock_a_place(self._record.limit):
+                self._unlocked -= 1
+
+    def _move_if_replaced(self) -> bool:
+        """A process that cannot ask for a deleted file, as the first release cannot, makes anew."""
+        with suppress(OSError, PoolError), ExitStack() as undo:
+            if identity(os.lstat(self._home)) == self.file.identity:
+                return False
+            file = undo.enter_context(self._location.open(self._home))
+            header = file.header()
+            if header and header.key == self._key and file.is_locked(0, MOST_PROCESSES):
+                listener = listen(self._location, file)
+                undo.pop_all()
+                self.listener.close()
+                old, self.file, self.listener = self.file, file, listener
+                self._publish()
+                self._let_go(old)
+                return True
+        return False
 
     def _settle(self) -> bool:
         """A new file may replace a deleted one, whose users must first bring their places over."""
-        slots = self._wake_all()
-        if slots is not None and all(map(self._file.is_locked, slots)):
-            self._file.write_header(Header(True, self._key))
+        if all(
+            number >= MOST_PROCESSES or self.file.is_locked(number) for number in self._wake_all()
+        ):
+            self.file.write_header(Header(True, self._key))
             return True
-        self.trouble = f"{self._file.path!r} was replaced, and a process still uses the old one"
+        self.trouble = f"{self._home!r} was replaced, and a process still uses the old one"
         return False
-
-    def _wake_all(self) -> list[int] | None:
-        """Gives their slots; or None if it is too soon, as those woken may be waking us."""
-        if monotonic() - self._woke_all_at < MOURNING / 4:
-            return None
-        self._woke_all_at = monotonic()
-        slots = [slot for slot in addresses.bound_in(self._key) if slot != self._slot]
-        for slot in slots:
-            addresses.wake(self._key, slot)
-        return slots
 
     # Its own part of the file
 
-    def _refuse_second_interpreter(self) -> None:
-        for slot, record in self._file.read()[1].items():
-            ours = record.pid == os.getpid() and not self._file.is_locked(slot)
-            if ours and is_alive(self._file, slot, record):
-                raise self._file.refusal("another interpreter in this process is using it")
-
     def _take_slot(self) -> None:
-        for slot in range(MOST_PROCESSES):
-            if (sock := addresses.bind(self._key, slot)) is None:
-                continue
-            if self._file.try_lock(slot):
-                self._slot, self.socket = slot, sock
-                return
-            addresses.unbind(sock)
-        raise self._file.refusal(f"{MOST_PROCESSES:,} processes already share it")
+        """If another user has bound the address of every free slot, any other address will do."""
+        records = self.file.records()
+        for slot, record in records.items():
+            ours = record.pid == os.getpid() and not self.file.is_locked(slot)
+            if ours and is_alive(self.file, self._key, slot, record):
+                raise self._location.refusal("another interpreter in this process is using it")
+        for address in 0, entropy.randrange(MOST_PROCESSES, 2**32):
+            for slot in range(MOST_PROCESSES):
+                if not self.file.try_lock(slot, self):
+                    continue
+                if (sock := addresses.bind(wake_name(self._key, address or slot))) is not None:
+                    self._slot, self.socket = slot, sock
+                    self._record = self._record._replace(address=address)
+                    return
+                self.file.unlock(slot, self)
+        raise self._location.refusal(f"{MOST_PROCESSES:,} processes already share it")
 
     def _lock_a_place(self, limit: int) -> bool:
         start = entropy.randrange(limit)
-        for place in (*range(start, limit), *range(start)):
-            if place not in self._places and self._file.try_lock(FIRST_PLACE + place):
+        for place in chain(range(start, limit), range(start)):
+            if place not in self._places and self.file.try_lock(FIRST_PLACE + place, self):
                 self._places.add(place)
                 return True
         return False
 
-    def _changed(self, *, by: int) -> None:
-        if 0 in (self.held, self.held - by):  # its turn begins or ends
-            self._claim = self._claim._replace(since=monotonic())
-        self._claim = self._claim._replace(stuck=False, resting=False)
-        self._try_to_publish()
-
-    def _try_to_publish(self) -> None:
-        with suppress(OSError):  # the locks hold without it
-            self._publish()
+    def _let_go(self, file: BudgetFile) -> None:
+        for byte in *(FIRST_PLACE + place for place in self._places), self._slot:
+            file.unlock(byte, self)
+        file.close()
 
     def _publish(self) -> None:
-        claim = self._claim._replace(kept=self.held - self._closing)
-        record = Record(os.getpid(), self.limit, self.held, *claim, self._heartbeat)
-        self._file.write(self._slot, record)
+        with suppress(OSError):  # the locks hold without it
+            self.file.write_record(self._slot, self._record)

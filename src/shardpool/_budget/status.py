@@ -1,11 +1,9 @@
 """Who holds a budget's places, and who waits."""
 
 from dataclasses import dataclass
-from time import monotonic
 
-from . import file_in_use
-from .file import BudgetFile, locate
-from .member import is_alive, is_watching
+from .location import Location
+from .survey import survey
 
 
 @dataclass(frozen=True)
@@ -35,15 +33,9 @@ class Status:
 
 def status(path: str) -> Status:
     """Read a budget's file, and change nothing. Raises `PoolError` if it is not one."""
-    path = locate(path)
-    file, moment = file_in_use(path) or BudgetFile(path, writable=False), monotonic()
-    processes = [
-        Process(r.pid, r.limit, r.held, r.waiting if is_watching(r, moment) else 0)
-        for slot, r in file.read()[1].items()
-        if is_alive(file, slot, r)
-    ]
+    processes = [Process(r.pid, r.limit, r.held, r.waiting) for r in survey(path)]
     return Status(
-        path=path,
+        path=Location(path).path,
         limit=min((each.limit for each in processes), default=None),
         held=sum(each.held for each in processes),
         waiting=sum(each.waiting for each in processes),

@@ -8,6 +8,7 @@ import socket
 from array import array
 from contextlib import ExitStack
 from inspect import iscoroutinefunction
+from math import inf
 
 from .._engine import now
 from .._errors import PoolError
@@ -16,6 +17,8 @@ from .._runtime import sockets
 from .._runtime.tls import recover_from_tls
 from .._state.connection import Connection, Form
 from .._state.health import Failure
+from .._state.limiter import Place
+from .._state.lock import put_off
 from .._state.shard import Dial, Shard, Transfer
 from .._state.waiter import Completion
 from .flow import Flow, Runner, announce, ask, log, log_news, report
@@ -58,9 +61,18 @@ def open_connection(
     state, config = runner.state, runner.config
     shared = config.budget is not None and config.budget.path is not None
     until_admitted = ExitStack()
+    caller = dial.waiter or next(iter(dial.warmers), None)
+    on_callers_thread = not (runner.mobility.movable or runner.mobility.on_loops)
+    variables = {} if caller is None or on_callers_thread else dict(caller.context)
+    del caller  # which may leave long before the dial ends
     try:
         try:
             yield
+            for variable, value in variables.items():  # a job starts in an empty context
+                variable.set(value)
+            if (place := dial.permit.place) and not (yield from _is_granted(runner, place)):
+                state.dial_denied(dial)
+                return
             while shared and not until_admitted.enter_context(sockets.delaying_forks()):
                 until_admitted.close()
                 yield runner.waker().wait(0.001)
@@ -94,6 +106,16 @@ def open_connection(
         raise
     finally:
         until_admitted.close()
+
+
+def _is_granted(runner: Runner, place: Place) -> Flow[bool]:
+    place.waker = waker = runner.waker()
+    try:
+        while place.granted is None:
+            yield waker.wait(inf)
+    finally:
+        place.waker = None  # or the connection's place would keep its first loop alive
+    return place.granted
 
 
 def _fast_path(runner: Runner, conn: object) -> FastPath | None:
@@ -133,6 +155,7 @@ def close(
     runner: Runner, connection: Connection, transfer: Transfer | None, completion: Completion | None
 ) -> Flow[None]:
     """The one path that destroys a connection."""
+    has_disconnected = False
     try:
         yield
         if connection.form is Form.DETACHED:
@@ -144,12 +167,15 @@ def close(
             descriptor = runner.config.budget and ask(runner, "socket_of", connection.conn)
             with sockets.duplicate(descriptor) as sock:
                 yield runner.hooks.manager.disconnect(connection.conn)
+                has_disconnected = True
                 if sock is not None:
                     yield from _await_hang_up(runner, sock)
     except Exception as error:
         report(runner, "disconnect", error)
     finally:
         try:
+            if not (has_disconnected or put_off(_hang_up, runner, connection)):
+                _hang_up(runner, connection)
             with_pool = runner.state.closed and connection.closed_as == "invalidated"
             reason = "pool_closed" if with_pool else connection.closed_as
             announce(runner, "closed", since=connection.born, reason=reason)
@@ -157,6 +183,15 @@ def close(
         except BaseException:  # a signal, on a bound main thread
             runner.state.disconnected(connection, transfer, completion)
             raise
+
+
+def _hang_up(runner: Runner, connection: Connection) -> None:
+    """End a session that its driver has not, as when its loop is closed, to free its place."""
+    limited = runner.config.budget or runner.config.max_total
+    if limited and connection.form is Form.ATTACHED and not runner.state.lock.defunct():
+        with sockets.duplicate(ask(runner, "socket_of", connection.conn)) as sock:
+            if sock is not None:
+                sockets.hang_up(sock, HANG_UP_WAIT)
 
 
 def _await_hang_up(runner: Runner, sock: socket.socket) -> Flow[None]:

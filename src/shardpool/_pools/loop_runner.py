@@ -115,6 +115,9 @@ class LoopShard(PoolShard):
         for job in self.running.copy():
             if running := self.running.pop(job, None):
                 running[2]._log_destroy_pending = False  # type: ignore[attr-defined]
+                if running[0] == "dial":  # so that the driver closes the socket that it has opened
+                    with suppress(Exception):
+                        running[2].get_coro().close()
                 job.close()
 
     def watch_stopped_loops(self) -> None:

@@ -32,9 +32,14 @@ class Callers(Parts):
         if shard.idle_count:  # read after `enqueue` has flagged the shard
             newcomer = False  # at worst it waits for its own expired connections to close
             self._dispatcher.offer_idle(shard, dialling=False)
+        self._wait_or_refuse(waiter, newcomer)
+        return None
+
+    def _wait_or_refuse(self, waiter: Waiter, newcomer: bool) -> None:
+        shard = waiter.shard
         self._dispatcher.run()
         if waiter.state != WaiterState.QUEUED:
-            return None
+            return
         obstacle = self.dialer.obstacle(shard)
         queued, most = self.queue.queued, self.queue.max_waiters
         place_is_coming = queued <= self.registry.closing and shard.size < shard.max_size
@@ -47,7 +52,6 @@ class Callers(Parts):
             self._shrinker.ask_budget(for_a_leaver=True)
             self._stats.count("rejected")
             waiter.refuse(self.refusals.too_many(shard))
-        return None
 
     @transition
     def look_again(self, waiter: Waiter) -> None:

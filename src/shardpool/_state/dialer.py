@@ -47,6 +47,11 @@ class Dialer:
         return min(self._limiter.room, (self.config.max_connecting or inf) - self.in_flight)
 
     @property
+    def has_its_share(self) -> bool:
+        """Whether its budget allows it no more dials at once, in case they all hang."""
+        return self._limiter.share is not None and not self._limiter.share.may_dial
+
+    @property
     def held_back(self) -> bool:
         """Whether no shard may dial as it likes. Without the lock, it is a hint."""
         return self._limiter.full or self._at_bound() or self.pacer.active
@@ -70,7 +75,7 @@ class Dialer:
             return limit
         if self._at_bound():
             return "max_connecting"
-        return "backend" if self.pacer.active else None
+        return "backend" if self.pacer.active or self.has_its_share else None
 
     def next_look(self, shard: Shard | None) -> float:
         """When the pace may allow what it now refuses."""
@@ -80,7 +85,8 @@ class Dialer:
 
     def try_dial(self, shard: Shard, purpose: Purpose, *, needed: bool = True) -> Dial | None:
         """Start a dial, if the limits and the pace allow. The caller sees to room in `shard`."""
-        if self._at_bound() or (self.pacer.active and now() < self._next_start(shard)):
+        too_soon = self.pacer.active and now() < self._next_start(shard)
+        if too_soon or self._at_bound() or self.has_its_share:
             return None
         if (permit := self._limiter.try_acquire(needed=needed)) is None:
             return None
@@ -118,22 +124,22 @@ class Dialer:
     def called_off(self, dial: Dial) -> None:
         """Free the dial's permit and room."""
         shard = dial.shard
+        denied = dial.permit.place is not None and dial.permit.place.granted is False
         self._end(dial)
         dial.permit.release()
         self._registry.shrink(shard)
-        if dial.purpose is Purpose.REFILL:
+        if dial.purpose is Purpose.REFILL and not denied:
             shard.refill_failures = min(shard.refill_failures + 1, 30)
             pause = min(self.config.reap_interval * 2**shard.refill_failures, MAX_BACKOFF)
             shard.refill_after = now() + pause * entropy.uniform(0.5, 1)
 
-    def make_room(self) -> None:
-        """Cancel a stuck dial whose place a waiter needs. Only a task's can be cancelled."""
+    def make_room(self, *, owed: bool = False) -> None:
+        """Cancel a stuck dial whose place a waiter needs, or is `owed`. Only a task's can be."""
         for dial in self.pacer.expendable():
             shard = dial.shard
             full = shard.size >= shard.max_size and shard.waiting
-            if dial.purpose is Purpose.CANCELLED or not (
-                full or self.room <= 0 or self._limiter.full
-            ):
+            needed = owed or full or self.room <= 0 or self._limiter.full or self.has_its_share
+            if shard.loop is None or dial.purpose is Purpose.CANCELLED or not needed:
                 continue
             if not dial.warmers:
                 dial.purpose = Purpose.CANCELLED
@@ -152,6 +158,8 @@ class Dialer:
 
     def _end(self, dial: Dial) -> None:
         del self.pacer.dials[dial]
+        if self._limiter.share is not None:
+            self._limiter.share.dial_ended()
         dial.shard.dials.remove(dial)
         if dial.shard.top_up is dial:
             dial.shard.top_up = None

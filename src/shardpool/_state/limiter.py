@@ -1,9 +1,11 @@
 """May another connection be opened? Guarded by the pool's lock."""
 
+from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
 
 from .._config import Config
+from .._engine.waker import Waker
 
 
 class Claim(NamedTuple):
@@ -15,6 +17,20 @@ class Claim(NamedTuple):
     stuck: bool = False  # nothing has come back for a while, so it may have none to give
     resting: bool = False  # none is in use
     since: float = 0.0  # when it last gained its first place, or began to wait with none
+    floor: int = 0  # places that others cannot take
+
+    @property
+    def starves(self) -> bool:
+        """Whether it needs more, and has nothing above its floor."""
+        return self.kept < self.need and self.kept <= self.floor
+
+
+@dataclass(slots=True)
+class Place:
+    """One place in a budget. Each side writes its field, and then reads the other's."""
+
+    granted: bool | None  # written by the budget; None while another process may yet have it
+    waker: Waker | None = None  # written by the dial that waits to know
 
 
 class BudgetShare(Protocol):
@@ -27,10 +43,18 @@ class BudgetShare(Protocol):
     @property
     def trouble(self) -> str | None: ...
 
-    def take(self, *, needed: bool) -> bool:
-        """A place that is not `needed`, as no caller waits for it, is never another's loss."""
+    @property
+    def may_dial(self) -> bool:
+        """False while the pool has as many dials in flight as may be allowed to hang."""
 
-    def give_back(self) -> None: ...
+    def take(self, *, needed: bool) -> Place | None:
+        """For a dial. One that is not `needed`, as no caller waits, is never another's loss."""
+
+    def dial_ended(self) -> None: ...
+
+    def give_back(self, place: Place) -> None: ...
+
+    def set_floor(self, floor: int) -> None: ...
 
     def ask(self) -> None:
         """Have places sought for this pool, for as long as its claims show that it needs them."""
@@ -41,10 +65,11 @@ class BudgetShare(Protocol):
 class Permit:
     """A place under the pool's limits, held from before a dial until after the close."""
 
-    __slots__ = ("_limiter",)
+    __slots__ = ("_limiter", "place")
 
-    def __init__(self, limiter: "Limiter") -> None:
+    def __init__(self, limiter: "Limiter", place: Place | None) -> None:
         self._limiter: Limiter | None = limiter
+        self.place = place  # if there is a budget
 
     def release(self) -> None:
         """Give the place back. The transition that does so ends by offering it to the waiters."""
@@ -52,8 +77,8 @@ class Permit:
         if limiter is None:
             raise RuntimeError("a permit was released twice")
         limiter.in_use -= 1
-        if limiter.share is not None:
-            limiter.share.give_back()
+        if limiter.share is not None and self.place is not None:
+            limiter.share.give_back(self.place)
 
 
 class Limiter:
@@ -79,7 +104,8 @@ class Limiter:
         return self.obstacle is not None
 
     def try_acquire(self, *, needed: bool = True) -> Permit | None:
-        if self.full or (self.share is not None and not self.share.take(needed=needed)):
+        place = None
+        if self.full or (self.share and (place := self.share.take(needed=needed)) is None):
             return None
         self.in_use += 1
-        return Permit(self)
+        return Permit(self, place)

@@ -21,6 +21,8 @@ from .._runtime.process import in_forked_child, keep_forever, this_process
 T = TypeVar("T")
 _Calls = deque[Callable[[], object]]
 
+log = logging.getLogger("shardpool")
+
 locking: dict[int, _Calls] = {}
 """The threads that are inside a pool's lock, and what each must do on leaving. Each writes its own.
 
@@ -52,9 +54,7 @@ def _make_all(calls: _Calls, what: str) -> None:
         try:
             calls.popleft()()
         except Exception as error:
-            logging.getLogger("shardpool").warning(
-                "%s raised %s", what, type(error).__name__, extra={"error": error}
-            )
+            log.warning("%s raised %s", what, type(error).__name__, extra={"error": error})
         except BaseException:
             _make_all(calls, what)
             raise

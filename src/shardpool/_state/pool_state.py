@@ -87,6 +87,15 @@ class PoolState(Callers):
         self._requeue(dial)
 
     @transition
+    def dial_denied(self, dial: Dial) -> None:
+        """Refund a dial whose place in the budget proved to be another process's."""
+        self._tell_warmers(dial, None)
+        self.dialer.called_off(dial)
+        if (waiter := dial.waiter) is not None:
+            self._dispatcher.enqueue(waiter)
+            self._wait_or_refuse(waiter, newcomer=not waiter.waits)
+
+    @transition
     def detached(
         self, shard: Shard, connection: Connection, transfer: Transfer | None, intact: bool
     ) -> None:

@@ -42,6 +42,7 @@ class Shrinker:
     _hung: int = 0  # of those closes
     _peak: int = 0
     _peak_until: float = -inf
+    _turned_away_until: float = -inf
     _progress: tuple[int, int] = (0, 0)
     _progress_at: float = -inf
 
@@ -49,8 +50,9 @@ class Shrinker:
         """A caller who is about to leave unserved will not be there when the budget looks."""
         share = self._limiter.share
         if share is not None and self._limiter.obstacle == "budget" and (wanted := self._wanted()):
-            if for_a_leaver or not self._kept():
+            if for_a_leaver:
                 self._note_need(self._kept() + wanted)
+                self._turned_away_until = now() + UNNEEDED_AFTER
             share.ask()
 
     def claim(self) -> Claim:
@@ -69,9 +71,12 @@ class Shrinker:
         progress = self._limiter.in_use, sum(each.uses for each in connections)
         if progress != self._progress or idle_for:
             self._progress, self._progress_at = progress, moment
+        peak = self._peak if moment < self._peak_until else 0
+        if not wanted and moment >= self._turned_away_until:
+            peak = min(peak, kept)  # callers who have all been served are no reason to take more
         return Claim(
             kept=kept,
-            need=max(used, self._peak if moment < self._peak_until else 0),
+            need=max(used, peak),
             waiting=self._queue.queued,
             stuck=kept > 0 and moment - self._progress_at > STUCK_AFTER,
             resting=sum(seconds > RESTING_AFTER for seconds in idle_for) == kept,
@@ -79,6 +84,8 @@ class Shrinker:
 
     def run(self) -> bool:
         """Close idle connections down to the limits. True if the next to come back must go too."""
+        if self._limiter.share is not None:
+            self._limiter.share.set_floor(self._limiter.config.min_total)
         if not (self._marked or self.target < inf or self._limiter.room < 0):
             return False
         if self._excess() > 0:
@@ -91,7 +98,9 @@ class Shrinker:
                 self._mark(connection)
             elif connection.permit in self._marked and connection.retired_as == "yielded":
                 connection.reprieve(self._marked[connection.permit])
-        if not owes:
+        if owes:
+            self._dialer.make_room(owed=True)
+        else:
             self._marked.clear()
         return owes
 
@@ -111,7 +120,7 @@ class Shrinker:
     def _wanted(self) -> int:
         """How many more connections the pool would open now, but for its budget."""
         callers = self._queue.queued if self._queue.first_queued() else 0
-        most = 1 if self._dialer.pacer.active else inf
+        most = int(not self._dialer.has_its_share) if self._dialer.pacer.active else inf
         room = self._dialer.room + self._registry.closing
         return int(max(min(max(callers, self._refiller.awaited()), room, most), 0))
 

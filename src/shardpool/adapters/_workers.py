@@ -1,28 +1,18 @@
 """Lets the worker processes of one server ask each other a question, with no daemon and no file."""
 
-import asyncio
 import os
-import socket
-import struct
 import sys
 import threading
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from functools import partial
 from weakref import WeakMethod, ref
 
 from .._errors import PoolError
-from .._runtime import addresses
+from .._runtime import addresses, peers
 from .._runtime.loops import Claim, shared_claim
 from .._runtime.process import OnCollect, PerProcess, in_forked_child, this_process
 from .._runtime.threads import unless_short
 from .._runtime.ticker import post
-
-PATIENCE = 1.0
-"""Seconds that all the others get to answer. One that is stopped is left out."""
-
-_CREDENTIALS = struct.Struct("iII")
 
 _groups: tuple[ref["WorkerGroup"], ...] = ()  # replaced whole under the lock, for a child to read
 _lock = PerProcess(threading.RLock)
@@ -40,67 +30,33 @@ class WorkerGroup:
         if sys.platform != "linux":
             raise PoolError("only on Linux can the workers of a server ask each other")
         this_process()
-        self._key, self._answer = addresses.group_key("workers", name), WeakMethod(answer)
         self._users = {0, os.geteuid()}  # a master may be root, where its workers are not
+        self._prefix = f"workers-{addresses.digest(os.geteuid(), name).hex()}"
+        self._answer = WeakMethod(answer)
         self._listen()
         with _lock():
             _groups = (*(each for each in _groups if each()), ref(self))
 
     def ask_others(self) -> dict[int, bytes]:
-        """The answers, by process id."""
+        """The answers, by process id. One that is stopped is left out."""
         this_process()
-        answers, deadline = {}, time.monotonic() + PATIENCE
-        with ExitStack() as stack:
-            for pid, line in self._call_all(stack).items():
-                with suppress(OSError), line.makefile("rb") as reply:
-                    line.settimeout(max(deadline - time.monotonic(), 0.001))
-                    answers[pid] = reply.read()
-        return answers
-
-    def _call_all(self, stack: ExitStack) -> dict[int, socket.socket]:
-        lines: dict[int, socket.socket] = {}
-        line = None
-        for number in range(addresses.MOST_PROCESSES):
-            line = line or stack.enter_context(socket.socket(socket.AF_UNIX))
-            line.setblocking(False)
-            if line.connect_ex(addresses.address(self._key, number)) == 0:
-                if (pid := _peer(line, self._users)) and pid != os.getpid():
-                    lines[pid] = line
-                line = None
-        return lines
+        names = [name for name in addresses.names() if name.startswith(self._prefix)]
+        replies = peers.ask_all(names, self._users, b"?")
+        return {pid: reply for pid, reply in replies if pid not in (0, os.getpid())}
 
     def _listen(self) -> None:
-        numbers = range(addresses.MOST_PROCESSES)
-        free = filter(None, (addresses.bind(self._key, n, socket.SOCK_STREAM) for n in numbers))
-        if (claim := unless_short(shared_claim)) is not None and (door := next(free, None)):
-            door.listen()
-            serve = partial(_accept, door, self._users, self._answer)
-            post(claim.loop, claim.loop.add_reader, door, serve)
-            self._end = OnCollect(partial(post, claim.loop, _stop, claim, door))
+        claim = unless_short(shared_claim)
+        if claim and (listener := unless_short(partial(peers.Listener, self._prefix))):
+            post(claim.loop, listener.serve, self._users, partial(_reply, self._answer))
+            self._end = OnCollect(partial(_stop, claim, listener))
 
 
-def _peer(line: socket.socket, users: set[int]) -> int | None:
-    """Its process id, unless it is another user's."""
-    credentials = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, user, _ = _CREDENTIALS.unpack(credentials)
-    return pid if user in (*users, os.geteuid()) else None
+async def _reply(answer: WeakMethod[Callable[[], bytes]], _question: bytes) -> bytes:
+    return method() if (method := answer()) else b""
 
 
-def _accept(door: socket.socket, users: set[int], answer: WeakMethod[Callable[[], bytes]]) -> None:
-    async def reply(line: socket.socket) -> None:
-        with line, suppress(OSError):
-            line.setblocking(False)
-            if _peer(line, users) is not None and (method := answer()) is not None:
-                await asyncio.wait_for(loop.sock_sendall(line, method()), PATIENCE)
-
-    loop = asyncio.get_running_loop()
-    with suppress(OSError):
-        loop.create_task(reply(door.accept()[0]))  # noqa: RUF006 (our loops keep their tasks)
-
-
-def _stop(claim: Claim, door: socket.socket) -> None:
-    claim.loop.remove_reader(door)
-    addresses.unbind(door)
+def _stop(claim: Claim, listener: peers.Listener) -> None:
+    post(claim.loop, listener.close)
 
 
 def _join_in_child() -> None:
