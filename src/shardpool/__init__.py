@@ -17,7 +17,7 @@ from ._pools.pool import Lease, Pool
 from ._runtime.cancellation import cancelled
 from ._runtime.loops import set_max_loops
 from ._runtime.run import run
-from ._threadpool import ThreadPool, ThreadPoolMetrics
+from ._threadpool import Group, ThreadPool, ThreadPoolMetrics
 
 engine: str = _engine_name
 """The engine in use, "native" or "atomics"."""
@@ -33,6 +33,7 @@ __all__ = [
     "AsyncKeyedPool",
     "Budget",
     "ThreadPool",
+    "Group",
     "Reservoir",
     "Config",
     "Meta",

@@ -55,7 +55,7 @@ def build_extension(scratch):
         "-shared",
         f"-I{sysconfig.get_path('include')}",
     ]
-    command = [*GCC, *flags, *(copy / NATIVE).glob("*.c"), "-o", extension]
+    command = [*GCC, *flags, *copy.rglob("*.c"), "-o", extension]
     run("build the extension with AddressSanitizer and UBSan", command)
     return extension
 

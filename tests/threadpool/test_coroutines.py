@@ -14,7 +14,7 @@ import pytest
 
 from shardpool._runtime.run import run
 from shardpool._threadpool import ThreadPool
-from shardpool._threadpool.loop_queue import _BATCH
+from shardpool._threadpool.coroutines import _BATCH
 from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually
 
 

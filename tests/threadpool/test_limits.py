@@ -34,7 +34,7 @@ def test_a_job_that_finds_no_room_in_time_is_refused_and_never_runs(full, timeou
 def test_a_job_that_finds_room_in_time_runs(full, timeout):
     with futures.ThreadPoolExecutor(1) as outsider:
         call = outsider.submit(full.submit_within, timeout, dict, timeout=1, fn=2)
-        eventually(lambda: full._workers().backlog._blocked)
+        eventually(lambda: full._scheduler().backlog._blocked)
         full.blocker.release()
         assert call.result().result() == {"timeout": 1, "fn": 2}
 
@@ -97,7 +97,7 @@ def test_coroutines_that_wait_for_a_place_fill_the_queue_and_a_shutdown_cancels_
         with pytest.raises(queue.Full):
             pool.submit_within(0, asyncio.sleep, 0)
         blocked = outsider.submit(pool.submit, asyncio.sleep, 0)
-        eventually(lambda: pool._workers().backlog._blocked)
+        eventually(lambda: pool._scheduler().backlog._blocked)
         pool.shutdown(wait=False, cancel_futures=True)
         assert (queued.cancelled(), running.cancelled()) == (True, False)
         assert isinstance(blocked.exception(), RuntimeError)

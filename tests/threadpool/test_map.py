@@ -32,7 +32,7 @@ def test_each_item_runs_once_and_its_result_comes_in_order(source, buffersize):
 
 def test_no_item_gets_a_future(monkeypatch):
     monkeypatch.setattr("shardpool._threadpool.batch.JobFuture", None)
-    monkeypatch.setattr("shardpool._threadpool.executor.JobFuture", None)
+    monkeypatch.setattr("shardpool._threadpool.scheduler.JobFuture", None)
     with ThreadPool(2) as pool:
         assert list(pool.map(pow, [2, 3, 4], itertools.repeat(2))) == [4, 9, 16]
         assert list(pool.map(pow)) == []

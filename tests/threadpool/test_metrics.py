@@ -1,7 +1,10 @@
-"""`metrics()`."""
+"""`metrics()` and `diagnose()`."""
 
 import asyncio
+import threading
+import time
 from concurrent import futures
+from dataclasses import replace
 
 import pytest
 
@@ -20,7 +23,8 @@ def test_the_gauges_follow_functions_coroutines_and_items():
             pool.submit_to(0, int)
             pool.map(abs, range(5))
             busy = ThreadPoolMetrics(queued=6, running=2, workers=1, max_workers=1, submitted=8)
-            eventually(lambda: pool.metrics() == busy)
+            ageless = {"longest_running_seconds": 0, "longest_queued_seconds": 0}
+            eventually(lambda: replace(pool.metrics(), **ageless) == busy)
             sleeper.cancel()
         eventually(lambda: pool.metrics().idle_workers == 1)
     assert pool.metrics() == ThreadPoolMetrics(max_workers=1, submitted=8, completed=7, cancelled=1)
@@ -67,3 +71,40 @@ def test_a_subclass_may_keep_a_name_and_a_closed_flag_of_its_own():
     with Named() as pool:
         assert pool.submit(abs, -1).result(PATIENCE) == 1
     assert (pool.name, pool.closed) == ("mine", "no")
+
+
+def stuck_in_a_function(release, _password):
+    release.wait(PATIENCE)
+
+
+async def stuck_in_a_coroutine(release, _password):
+    await asyncio.to_thread(release.wait, PATIENCE)
+
+
+@pytest.mark.parametrize("by", ["submit", "submit_to", "map", "coroutine"])
+def test_a_stall_shows_in_the_ages_and_diagnose_names_the_job(by, monkeypatch):
+    def start():
+        if by == "map":
+            pool.map(fn, [release], ["hunter2"])
+        elif by == "submit_to":
+            pool.submit_to("key", fn, release, "hunter2")
+        else:
+            pool.submit(fn, release, "hunter2")
+
+    fn = stuck_in_a_coroutine if by == "coroutine" else stuck_in_a_function
+    release, began = threading.Event(), time.monotonic()
+    monkeypatch.setattr("shardpool._threadpool.metrics._STALL", 0.02)
+    with ThreadPool(1, max_tasks=1) as pool:
+        start()
+        eventually(lambda: pool.metrics().longest_running_seconds > 0.03)
+        assert (pool.metrics().longest_queued_seconds, pool.diagnose()) == (0, [])
+        start()
+        eventually(lambda: pool.metrics().longest_queued_seconds > 0.03)
+        metrics, [finding] = pool.metrics(), pool.diagnose()
+        release.set()
+    elapsed = time.monotonic() - began + 0.02  # the pool's clock is coarse
+    assert metrics.longest_queued_seconds < metrics.longest_running_seconds < elapsed
+    assert finding.cause.startswith(f"{fn.__name__} has run for")
+    assert "test_metrics.py" in finding.cause
+    assert "hunter2" not in str(finding)
+    assert (pool.metrics().longest_running_seconds, pool.diagnose()) == (0, [])

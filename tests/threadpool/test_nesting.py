@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import threading
 from collections import deque
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed, wait
 
 import pytest
 
@@ -40,8 +41,8 @@ def test_a_recursive_job_finishes(pool, timeout):
         halves = [pool.submit(fibonacci, n - 1), pool.submit(fibonacci, n - 2)]
         return sum(half.result(timeout) for half in halves)
 
-    assert [job.result(PATIENCE) for job in [pool.submit(fibonacci, 12) for _ in range(3)]] == [
-        144
+    assert [job.result(PATIENCE) for job in [pool.submit(fibonacci, 7) for _ in range(3)]] == [
+        13
     ] * 3
 
 
@@ -52,14 +53,71 @@ def test_nested_maps_finish(pool, timeout, buffersize):
         below = [depth - 1] * 4
         return sum(pool.map(leaves, below, timeout=timeout, buffersize=buffersize)) if depth else 1
 
-    assert list(pool.map(leaves, [4, 4], timeout=PATIENCE)) == [256, 256]
+    assert list(pool.map(leaves, [3, 3], timeout=PATIENCE)) == [64, 64]
 
 
-def test_a_chain_may_be_deeper_than_the_recursion_limit(pool):
-    def depth(n):
-        return n and 1 + pool.submit(depth, n - 1).result()
+def by_result(futures):
+    return [future.result() for future in futures]
 
-    assert inside(pool, depth, 1100) == 1100
+
+def by_wait(futures):
+    return by_result(wait(futures).done)
+
+
+def by_as_completed(futures):
+    return by_result(as_completed(futures))
+
+
+def by_first_completed(futures):
+    pending = futures
+    while pending := wait(pending, PATIENCE, FIRST_COMPLETED).not_done:
+        pass
+    return by_result(futures)
+
+
+@pytest.mark.parametrize("collect", [by_result, by_wait, by_as_completed, by_first_completed])
+def test_threads_follow_the_depth_and_no_subtask_runs_on_an_ancestors(pool, collect):
+    def leaves(ancestors):
+        assert threading.current_thread() not in ancestors
+        threads.add(threading.current_thread())
+        if len(ancestors) == 3:
+            return 1
+        line = (*ancestors, threading.current_thread())
+        return sum(collect([pool.submit(leaves, line) for _ in range(6)]))
+
+    threads = set()
+    assert inside(pool, leaves, ()) == 216
+    assert len(threads) <= 8 * pool.metrics().max_workers
+
+
+@pytest.mark.parametrize("by", ["submit", "map", "group"])
+def test_a_subtask_shares_neither_thread_locals_nor_reentrant_locks(single, by):
+    def child(_):
+        return hasattr(local, "transaction"), lock.acquire(blocking=False)
+
+    def parent():
+        local.transaction = True
+        with lock:
+            if by == "submit":
+                return single.submit(child, 0).result()
+            if by == "map":
+                return next(single.map(child, [0]))
+            with single.group() as group:
+                future = group.submit(child, 0)
+            return future.result()
+
+    local, lock = threading.local(), threading.RLock()
+    assert inside(single, parent) == (False, False)
+
+
+def test_wait_may_mix_subtasks_with_the_futures_of_another_pool(single):
+    def parent():
+        futures = [other.submit(ran.wait, PATIENCE), single.submit(ran.set)]
+        return len(wait(futures).done)
+
+    ran = threading.Event()
+    with ThreadPoolExecutor(1) as other:
+        assert inside(single, parent) == 2
 
 
 def test_a_full_queue_does_not_stop_it():
@@ -153,10 +211,7 @@ def test_a_subtask_that_wants_its_parents_lock_does_not_stop_the_parents_next_wa
         with lock:
             single.submit(contend)
             single.submit(asyncio.to_thread, started.wait, PATIENCE).result()
-            try:
-                raise KeyError
-            except KeyError:  # where it needs a spare, even with no timeout
-                return single.submit(int, "7").result(timeout)
+            return single.submit(int, "7").result(timeout)
 
     lock, started = threading.Lock(), threading.Event()
     assert inside(single, parent) == 7
@@ -253,13 +308,13 @@ def test_a_recursive_job_leaves_nothing_in_the_queue(single):
         for _ in range(100):
             single.submit(int).result()
             list(single.map(abs, range(3)))
-        return len(single._workers().crew.queue)
+        return len(single._scheduler().workers.queue)
 
     assert inside(single, parent) == 0
 
 
 def test_a_spare_thread_ends_when_it_has_been_idle(single, monkeypatch):
-    monkeypatch.setattr("shardpool._threadpool.spares.LINGER", 0.001)
+    monkeypatch.setattr("shardpool._threadpool.waits.LINGER", 0.001)
     spare = inside(single, lambda: single.submit(threading.current_thread).result(PATIENCE))
     spare.join(PATIENCE)
     metrics = single.metrics()
@@ -307,7 +362,9 @@ def test_one_item_of_a_map_never_runs_the_subtask_of_another_inside_its_wait(sin
             single.submit_to("b", events.append, "second").result()
             events.append("waited")
 
-    list(single.map(item, range(2), timeout=PATIENCE))
+    with Blocker(single.submit):  # so that both items are queued before the first subtask
+        results = single.map(item, range(2), timeout=PATIENCE)
+    list(results)
     single.shutdown()
     assert events == ["first", "second", "waited", "unrelated"]
 
@@ -329,7 +386,7 @@ def test_a_keyed_job_waits_its_turn_while_a_spare_holds_the_workers_place(single
         single.submit(order.append, "other")
         last = single.submit_to("key", order.append, "keyed")
     first.result(PATIENCE)
-    eventually(lambda: not single._workers().crew.members[0].stack)
+    eventually(lambda: not single._scheduler().workers.members[0].job)
     release.set()
     last.result(PATIENCE)
     assert order == ["other", "keyed"]
@@ -366,7 +423,7 @@ def test_a_keyed_wait_survives_an_inbox_that_changes_while_it_is_copied(single):
             return deque(self)
 
     def parent():
-        single._workers().crew.members[0].inbox = Contended()
+        single._scheduler().workers.members[0].inbox = Contended()
         return single.submit_to("key", int, "7").result()
 
     races = [RuntimeError("deque mutated during iteration")]

@@ -1,4 +1,4 @@
-"""The ring, the cache, the wait queue, the hit path and a thread pool's jobs: in C and in Python.
+"""The ring, the cache, the wait queue and the hit path: in C and in Python.
 
 The Python twin is the reference and documents the interface. `SHARDPOOL_ENGINE` forces one;
 otherwise the extension is used where it was built.
@@ -35,17 +35,14 @@ else:
     _twin = import_module(_MODULES[name])
 
 AcquiringBase = _twin.AcquiringBase
-BatchBase = _twin.BatchBase
 BlockingLeaseBase = _twin.BlockingLeaseBase
 BlockingPoolBase = _twin.BlockingPoolBase
 ConnectionBase = _twin.ConnectionBase
-JobBase = _twin.JobBase
 LeaseBase = _twin.LeaseBase
 PoolBase = _twin.PoolBase
 Ring = _twin.Ring
 ShardBase = _twin.ShardBase
 SharedFlags = _twin.SharedFlags
-Tally = _twin.Tally
 ThreadWaker = _twin.ThreadWaker
 WaitQueue = _twin.WaitQueue
 WaiterBase = _twin.WaiterBase

@@ -75,6 +75,11 @@ class Cancellation:
         for each in tree:
             for callback in each._callbacks.copy():
                 each._call_back(callback)
+        for each in tree:
+            each.stop()
+
+    def stop(self) -> None:
+        """What a subclass does each time that it is cancelled."""
 
     def _call_back(self, callback: Callable[[], object]) -> None:
         try:

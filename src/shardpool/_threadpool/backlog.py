@@ -3,12 +3,13 @@
 import threading
 
 from .future import JobFuture
+from .scope import Scope
 from .settings import Settings
 from .waker import Waker, released
 
 
 class Backlog:
-    """Guarded by the workers' lock."""
+    """Guarded by the scheduler's lock."""
 
     def __init__(self, limit: int, settings: Settings, lock: threading.RLock) -> None:
         self._limit = limit
@@ -34,20 +35,24 @@ class Backlog:
             for waker in self._blocked[:1]:
                 waker.ring()
 
-    def wait_for_room(self, deadline: float | None) -> bool:
-        """Return False at the deadline, and True once there is room or the pool is closed."""
+    def wait_for_room(self, deadline: float | None, scope: Scope | None) -> bool:
+        """Return False at the deadline, and True once there is room or no more need of it."""
         if self._may_pass():
             return True
         waker = Waker()
         try:
             self._blocked.append(waker)
-            while not self._may_pass():
+            if scope is not None:
+                scope.add_callback(waker.ring)
+            while not self._may_pass() and not (scope and scope.cancelled):
                 with released(self._lock):
                     rung = waker.sleep(deadline)
                 if not rung:
                     return self._may_pass()
             return True
         finally:
+            if scope is not None:
+                scope.remove_callback(waker.ring)
             if waker in self._blocked:
                 self._blocked.remove(waker)
             self.ring()

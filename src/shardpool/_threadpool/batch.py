@@ -1,126 +1,219 @@
-"""A batch of a map's items, as a job that several workers run at once.
+"""A map, as one job that several workers run at once, in turns of about a millisecond.
 
-It stands in the queue once for each worker that could help. Items start in order, one at a time.
-Only when they prove quicker than sharing a counter does a worker deal itself a run of them, and
-even then it claims each as it gets there, so that any other worker may take the rest.
+Its items start strictly in order. While it is *listed*, either no worker is free or one is on its
+way to look at it, so its reader adds items with no lock. They may start once they are *released*,
+which puts the map behind every job that was queued before they were read.
 """
 
-from collections.abc import Callable
+from collections import OrderedDict, deque
 from contextvars import Context
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .._engine import BatchBase
-from .family import Family
-from .future import JobFuture
-from .threads import PoolThread
-from .waker import Waker
+from .._engine import now
+from .._runtime.cancellation import Cancellation
+from .._runtime.locked import locked
+from .engine import BatchBase, Tally
+from .future import JobFuture, Owner, Wait
+from .scope import Family, Job, Scope
+from .threads import PoolThread, calling_job
 
-if TYPE_CHECKING:
-    from .workers import Workers
+_SHARED_TURN = 512  # the most items in a turn while others run them too
+_QUICK = 5e-7  # seconds for an item. Workers who share quicker ones only slow each other
+_SHORTEST_SAMPLE = 1e-4
+# A map keeps its place in line until it has run this long, and if only so many rounds are left.
+_HEAD_START, _FEW_ROUNDS = 0.05, 8
 
-_QUICK = 0.0001  # seconds that a run of items may take, for the next to be longer
-_LONGEST_RUN = 256
-_PROOF = 8  # quick items in a row that earn one more in each run
+
+class MapOwner(Owner, Protocol):
+    maps: OrderedDict["Map", None]  # those that are listed
+    submitted: int
+
+    def inherit(self, tally: Tally) -> None: ...
 
 
 class Batch(BatchBase):
-    worker = None  # any may run it
+    def __init__(
+        self, job: "Map", fn: Any, capacity: int, star: bool, ordered: bool, context: Context | None
+    ) -> None:
+        super().__init__(fn, capacity, star, ordered, context)
+        self.settle, self.wake = job.settle, job.wait.ring
+
+
+class Map(Scope):
+    """It is also the scope of its items. The scheduler's lock guards every write."""
+
+    worker = None
+    family: Family | None
     is_coroutine = False
-    family: Family | None = None  # if its items are subtasks
-    depth = 0  # theirs
 
     def __init__(
-        self,
-        workers: "Workers",
-        fn: Callable[..., Any],
-        capacity: int,
-        star: bool,
-        keep: bool,
-        context: Context | None,
+        self, owner: MapOwner, fn: object, parent: Cancellation | None, group: Scope | None
     ) -> None:
-        super().__init__(fn, capacity, star, keep, context)
-        self._workers = workers
-        workers.nesting.link_to_caller(self)
-        self.ticket = 0  # under the workers' lock
-        self.runners = 0  # its places in the queue, and the workers who took one; likewise
-        self._dealt = 0  # where the next run starts. Only a hint, so anyone writes it
-        self._waker: Waker | None = None  # written by the taker
-        self._coroutines: list[JobFuture] = []  # that items returned; anyone appends
-        self._cancelled = False  # set once, by the taker
+        self._owner, self.function, self._group = owner, fn, group
+        job = calling_job(owner)
+        self.family, self.depth = (job.family, job.depth + 1) if job else (None, 0)
+        self.since = now()
+        self.wait = Wait()  # that of whoever takes the results
+        self.watchers: list[Any] = []  # rung when it has ended
+        self.is_read = False  # set by the reader, once no item is to come
+        self._batches: deque[Batch] = deque()  # from the first with an item to start
+        self._runners = self._released = 0
+        self._began: float | None = None
+        self._sample = (0.0, 0, False)  # when, how many had started, and whether it was crowded
+        super().__init__(parent)
+        self.ended = True  # whenever no item is running or ready
+
+    # As a scope. What belongs to a group's map belongs to the group too.
+
+    @property
+    def scope(self) -> Any:
+        return self
+
+    def check_open(self) -> None:
+        if self._group is not None:
+            self._group.check_open()
+
+    def add(self, job: Job) -> None:
+        if job is not self:
+            super().add(job)
+        if self._group is not None:
+            self._group.add(job)
+
+    def fail(self, error: BaseException) -> None:
+        if self._group is not None:
+            self._group.fail(error)
+
+    def stop(self) -> None:
+        self.withdraw()
+        super().stop()
+
+    # Under the lock.
+
+    def count_unreleased(self) -> int:
+        return self._batches[-1].size - self._batches[-1].released if self._batches else 0
+
+    def _count_unstarted(self) -> int:
+        return self.count_unreleased() + sum(batch.ready for batch in self._batches)
 
     @property
     def unstarted(self) -> bool:
-        return self.first_unstarted() is not None
+        return self in self._owner.maps
 
-    # Running.
+    def append(self, batch: Batch) -> None:
+        """List it, with the items that have been read into `batch`."""
+        self.ended, self._owner.maps[self] = False, None
+        if not self._batches or self._batches[-1] is not batch:
+            if self._batches:
+                self.release()
+            self._batches.append(batch)
+        batch.listed = 1
+        self.release()
+
+    def release(self) -> None:
+        if self._batches and (count := self._batches[-1].release()):
+            self._released += count
+            self._owner.submitted += count
+            self.since = now()
+            if self in self._owner.maps:
+                self._owner.maps.move_to_end(self)
+
+    def advance(self) -> bool:
+        """Move on to the next item that can start. If there is none, it is no longer listed."""
+        batches = self._batches
+        while len(batches) > 1 and not batches[0].ready:
+            batches.popleft()
+        while batches and not batches[0].ready and self in self._owner.maps:
+            self.release()
+            if not batches[0].ready:
+                self._unlist()
+        if batches and batches[0].ready:
+            return True
+        self._owner.maps.pop(self, None)
+        if not self._runners:
+            self._end()
+        return False
+
+    def _unlist(self) -> None:
+        last = self._batches[-1]
+        last.listed = 0  # before the size is read, as the reader does the opposite
+        if last.size > last.released:
+            last.listed = 1
+        else:
+            self._owner.maps.pop(self, None)
+            if self.family is not None:
+                self.family.discard(self)
+
+    def _end(self) -> None:
+        self._batches.clear()
+        self.ended = True
+        if self.is_read and not self.jobs:
+            self.detach()
+        for watcher in self.watchers.copy():
+            watcher.ring()
+
+    def is_big(self, workers: int) -> bool:
+        """Whether later jobs should have turns before it is done."""
+        has_run = self._began is not None and now() - self._began > _HEAD_START
+        return has_run and self._count_unstarted() > _FEW_ROUNDS * workers
+
+    def is_crowded(self) -> bool:
+        """Whether one more worker would slow it down."""
+        then, before, crowded = self._sample
+        if (elapsed := (moment := now()) - then) > _SHORTEST_SAMPLE:
+            started = self._released - sum(batch.ready for batch in self._batches)
+            crowded = elapsed * self._runners < (started - before) * _QUICK
+            self._sample = (moment, started, crowded)
+        return crowded and self._runners > 0
+
+    def begin_turn(self) -> None:
+        """The caller has advanced it, and will have it run."""
+        self._runners += 1
+        self._began = self._began or now()
+        if self._count_unstarted() == 1:  # so nobody else is woken for it
+            self._unlist()
+
+    # On a thread of the pool.
 
     def run(self, thread: PoolThread) -> None:
-        """Run items until none is left to start."""
-        streak = 0
-        while True:
-            count, start = min(streak // _PROOF, _LONGEST_RUN) or 1, self._dealt
-            if count == 1 or start >= self.size:
-                if (oldest := self.first_unstarted()) is None:
-                    if self._workers.leave_batch(self):
-                        return
-                    continue
-                start = oldest
-            self._dealt = max(self._dealt, min(start + count, self.size))
-            began = monotonic()
-            self.run_range(start, start + count, thread.tally)
-            streak = streak + count if monotonic() - began < _QUICK else 0
+        batch, began = self._batches[0], now()
+        try:
+            thread.function = self.function
+            if not self.cancelled:
+                batch.run(thread, _SHARED_TURN if self._runners > 1 else batch.capacity)
+        finally:
+            thread.jobs_until = 2 * now() - began
+            with self._owner.lock:
+                self._runners -= 1
+                self.advance()
+        if self.cancelled:
+            self.withdraw()
 
-    def run_awaited(self, thread: PoolThread) -> None:
-        self._run_item(self.taken, thread)
-
-    def run_one(self, thread: PoolThread) -> None:
-        if (oldest := self.first_unstarted()) is not None:
-            self._run_item(oldest, thread)
-
-    def _run_item(self, index: int, thread: PoolThread) -> None:
-        self.run_range(index, index + 1, thread.tally)
-        if not self.unstarted:
-            self._workers.dequeue(self)
-
-    def settle(self, outcome: Any, raised: bool, /) -> JobFuture:
-        future = JobFuture(self._workers)
-        future.family, future.depth = self.family, self.depth
-        future.settle(outcome, raised)
+    def settle(self, thread: PoolThread, outcome: Any, raised: bool) -> JobFuture:
+        future = JobFuture(self._owner)
+        future.scope, future.family, future.depth = self, self.family, self.depth
         if not raised:
-            self._coroutines.append(future)
-            if self._cancelled:
-                future.cancel()
+            with self._owner.lock:
+                self.add(future)
+        thread.settle(future, outcome, raised)
         return future
 
-    # Waiting for the next result.
+    # On any thread.
 
-    def watch(self, waker: Waker) -> None:
-        self._waker = waker
-        self.watch_next()
-
-    def unwatch(self, waker: Waker | None = None) -> None:
-        self._waker = None
-
-    def wake(self) -> None:
-        if (waker := self._waker) is not None:
-            waker.ring()
-
-    # Giving up.
-
+    @locked
     def withdraw(self, error: BaseException | None = None) -> None:
         """Cancel the items that have not started, or fail them with `error`."""
-        if self.unstarted:
-            outcome = JobFuture(self._workers)
-            if error is None:
-                outcome.cancel()
-            else:
-                outcome.set_exception(error)
-            self._workers.dropped(self, self.drop(outcome), error is not None)
+        while self.advance():
+            outcome = JobFuture(self._owner)
+            outcome.cancel() if error is None else outcome.set_exception(error)
+            for batch in self._batches.copy():
+                self._owner.dropped(self, batch.drop(outcome), error is not None)
 
-    def cancel(self) -> None:
-        """Nobody wants the rest of the results."""
-        self._cancelled = True
+    def disown(self) -> None:
+        """In a child that one of its items has forked."""
+        for batch in self._batches:
+            batch.wake = lambda: None
         self.withdraw()
-        for future in self._coroutines.copy():
-            future.cancel()
+
+    @property
+    def _lock(self) -> Any:
+        return self._owner.lock

@@ -1,28 +1,24 @@
-"""`ThreadPool`: checks what it is given, tells functions from coroutines, and asks its workers."""
+"""`ThreadPool`: checks what it is given, and asks its scheduler."""
 
-import inspect
 import itertools
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
 from functools import partial
-from inspect import CO_COROUTINE
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
 from .._config import Duration, limit, seconds
 from .._copying import NeverCopied
+from .._ops.diagnosis import Finding
 from .._runtime.process import PerProcess
-from .future import JobFuture
-from .mapping import BatchedMap, results_of_futures
-from .metrics import ThreadPoolMetrics
+from .group import Group, enclosing
+from .mapping import Reader, Results
+from .metrics import ThreadPoolMetrics, diagnose
+from .scheduler import Scheduler, Submit, is_async
 from .settings import Settings
 from .waker import deadline_in
-from .workers import Workers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,27 +73,26 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         if initializer is not None:
             if not callable(initializer):
                 raise TypeError("initializer must be a callable")
-            if _is_async(initializer):
+            if is_async(initializer):
                 raise TypeError("initializer must be a plain function: call shardpool.run in it")
             initializer = partial(initializer, *initargs)
         if copy_context not in (True, False):
             raise TypeError(f"copy_context must be True or False, not {copy_context!r}")
-        self._copy_context = copy_context
         self._settings = Settings(
             size=self._max_workers,
             name=thread_name_prefix or f"ThreadPool-{next(_numbers)}",
             initializer=initializer,
             max_queue=limit("max_queue", max_queue),
             max_tasks=limit("max_tasks", max_tasks),
+            copy_context=copy_context,
         )
-        self._workers = PerProcess(
-            partial(Workers, self._settings)
-        ).__call__  # bound, it is quicker
+        # Bound, it is quicker to call.
+        self._scheduler = PerProcess(partial(Scheduler, self._settings)).__call__
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Not `OnCollect`: a forked child, too, must end the workers that it started.
-        if hasattr(self, "_workers") and not is_finalizing():
-            self._workers().dismiss()
+        if hasattr(self, "_scheduler") and not is_finalizing():
+            self._scheduler().dismiss()
 
     @_overridable
     def name(self) -> str:
@@ -115,15 +110,11 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
     def metrics(self) -> ThreadPoolMetrics:
         """Its figures in this process."""
-        return self._workers().metrics()
+        return self._scheduler().metrics()
 
-    def _future(self, workers: Workers, fn: object, args: object, kwargs: object) -> JobFuture:
-        future = JobFuture(workers, fn, args, kwargs)
-        if _is_async(fn):
-            future.is_coroutine = True
-        elif self._copy_context:
-            future.context = copy_context()
-        return future
+    def diagnose(self) -> list[Finding]:
+        """The jobs that seem stuck, the oldest first, each with where it is."""
+        return diagnose(self._scheduler().waits, self.metrics())
 
     @overload
     def submit(
@@ -136,14 +127,8 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
         Cancelling a coroutine's future cancels its task, even after it has started.
         """
-        workers = self._workers()
-        is_plain = type(fn) is FunctionType and not fn.__code__.co_flags & CO_COROUTINE
-        if is_plain and not self._copy_context:
-            future = JobFuture(workers, fn, args, kwargs)  # the commonest case, in two calls fewer
-        else:
-            future = self._future(workers, fn, args, kwargs)
-        workers.add(future, None, None)
-        return future
+        scheduler = self._scheduler()
+        return scheduler.add(scheduler.future(fn, args, kwargs))
 
     @overload
     def submit_within(
@@ -166,9 +151,8 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         On a running event loop it does not wait: a full queue raises at once.
         """
         deadline = deadline_in(seconds("timeout", timeout, zero=True))
-        workers = self._workers()
-        workers.add(future := self._future(workers, fn, args, kwargs), None, deadline)
-        return future
+        scheduler = self._scheduler()
+        return scheduler.add(scheduler.future(fn, args, kwargs), None, None, deadline)
 
     @overload
     def submit_to(
@@ -190,11 +174,10 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
         That worker's functions start in the order given, and so do its coroutines.
         """
-        workers = self._workers()
-        future = self._future(workers, fn, args, kwargs)
+        scheduler = self._scheduler()
+        future = scheduler.future(fn, args, kwargs)
         future.key = hash(key)
-        workers.add(future, future.key % self._max_workers, None)
-        return future
+        return scheduler.add(future, None, future.key % self._max_workers)
 
     @overload
     def broadcast(
@@ -206,83 +189,68 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
     ) -> list[Future[T]]: ...
     def broadcast(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Run `fn` once on each of the `max_workers` workers, and return a future for each."""
-        workers = self._workers()
-        futures = [self._future(workers, fn, args, kwargs) for _ in range(self._max_workers)]
-        workers.broadcast(futures)
+        scheduler = self._scheduler()
+        futures = [scheduler.future(fn, args, kwargs) for _ in range(self._max_workers)]
+        scheduler.broadcast(futures)
         return list(futures)
 
-    @overload
     def map(
         self,
-        fn: Callable[..., Coroutine[Any, Any, T]],
+        fn: Callable[..., Coroutine[Any, Any, T] | T],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
-    ) -> Iterator[T]: ...
-    @overload
-    def map(
-        self,
-        fn: Callable[..., T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-    ) -> Iterator[T]: ...
-    def map(
-        self,
-        fn: Callable[..., Any],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-    ) -> Iterator[Any]:
+        ordered: bool = True,
+    ) -> Iterator[T]:
         """As `Executor.map`, with Python 3.14's `buffersize` on every version.
 
-        `chunksize` has no effect, and none is needed: a free worker takes any item not yet started.
+        With `ordered=False`, each result comes when it is ready. `chunksize` has no effect, and
+        none is needed: a free worker takes the next item.
         """
-        buffersize = limit("buffersize", buffersize)
-        deadline = deadline_in(timeout)
-        context = copy_context() if self._copy_context else None
-        overridden = getattr(self.submit, "__func__", None) is not _SUBMIT
-        if _is_async(fn) or self._settings.max_queue or overridden:
-            submit: Callable[..., Future[Any]] = self.submit
-            if context is not None:
-                submit = partial(context.run, submit)
-            unsent = (submit(fn, *args) for args in zip(*iterables, strict=False))
-            return results_of_futures(deque(itertools.islice(unsent, buffersize)), unsent, deadline)
-        mapping = BatchedMap(self._workers(), fn, iterables, context, buffersize)
-        return mapping.results(deadline, self)
+        options = fn, iterables, timeout, buffersize, ordered
+        return Results(
+            Reader(self._scheduler(), self._wrapper(), enclosing(), None, *options), self
+        )
+
+    def group(self, timeout: Duration | None = None) -> Group:
+        """Jobs that end together, for `with` or `async with`. The block ends when they all have.
+
+        The first error, the `timeout`, Ctrl-C or `cancel()` cancels the rest. Errors come as an
+        `ExceptionGroup`, and the timeout as `TimeoutError`.
+        """
+        timeout = seconds("timeout", timeout, zero=True)
+        return Group(self, self._scheduler(), self._wrapper(), timeout)
+
+    def _wrapper(self) -> Submit | None:
+        """Whoever replaces `submit`, to wrap each job, expects to see those of maps and groups."""
+        return None if getattr(self.submit, "__func__", None) is _SUBMIT else self.submit
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Accept no more jobs, and end the workers and their loops once the rest are done.
 
         `cancel_futures` cancels the jobs that have not started. `wait` blocks until all has ended.
         """
-        workers = self._workers()
-        workers.close()
+        scheduler = self._scheduler()
+        scheduler.close()
         if cancel_futures:
-            workers.withdraw_all()
+            scheduler.withdraw_all()
         if wait:
-            workers.join()
+            scheduler.join()
 
-
-_SUBMIT = ThreadPool.submit  # whoever replaces it, to wrap each job, expects to see a map's too
-
-
-def _is_async(fn: object) -> bool:
-    # The common kinds come first: `inspect` takes longer than the rest of a submit.
-    if type(fn) is FunctionType:
-        return fn.__code__.co_flags & CO_COROUTINE != 0
-    if type(fn) is BuiltinFunctionType:
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> Literal[False]:
+        """Ctrl-C, in the block or in this wait, drops the jobs that have not started."""
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                ThreadPool.shutdown(self, wait=False, cancel_futures=True)
+            self.shutdown(wait=True)
+        except KeyboardInterrupt:
+            ThreadPool.shutdown(self, wait=False, cancel_futures=True)
+            raise
         return False
-    if type(fn) is MethodType:
-        return _is_async(fn.__func__)
-    if isinstance(fn, partial):
-        return _is_async(fn.func)
-    return callable(fn) and (
-        inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
-    )
+
+
+_SUBMIT = ThreadPool.submit
 
 
 def _worker_count(max_workers: float | None) -> int:

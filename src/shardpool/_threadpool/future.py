@@ -2,42 +2,85 @@
 
 A stock future spends most of its time building and entering a `threading.Condition`. This one keeps
 the stock states and fields, which `wait` and `as_completed` read, under a plain lock. Reading it
-takes no lock, and nor does waiting: a `Waker` joins and leaves the waiters in one atomic call.
+takes no lock, and nor does waiting: a `Waker` joins and leaves the watchers in one atomic call.
 """
 
 import logging
+import threading
 from _thread import RLock
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextvars import Context
+from operator import attrgetter
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .._engine import JobBase
-from .current import current
+from .._engine import now
+from .engine import JobBase, Tally
+from .engine.job import Call
+from .scope import Family, Job, Scope, is_cancellation
 from .waker import Waker, deadline_in
 
-if TYPE_CHECKING:
-    from .family import Family
-    from .threads import PoolThread, Worker
-    from .workers import Workers
-
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-
 log = logging.getLogger("shardpool")
+
+
+class _Caller(threading.local):
+    thread: Any = None  # if it is a thread of a pool
+    scope: Scope | None = None  # for which a subclass's `submit` is being called
+
+
+caller = _Caller()
+
+
+class Wait(Waker):
+    """One thread's wait for some jobs. Whatever may have made `done` true rings it."""
+
+    done: Callable[[], object]
+    endless = True
+    invited: Job | None = None  # a keyed subtask for the thread to run; under the lock
+
+    def __init__(self) -> None:
+        # These three are kept only by a pool's threads. Others read them while it sleeps.
+        self.jobs: dict[Job, None] = {}
+        self.unstarted: OrderedDict[Job, None] = OrderedDict()  # what any thread could start
+        self.keyed: list[Any] = []
+
+    def add(self, *jobs: Job) -> None:
+        if caller.thread is not None:
+            for job in sorted(jobs, key=attrgetter("since")):
+                self.jobs[job] = None
+                if job.worker is not None:
+                    self.keyed.append(job)
+                elif job.unstarted and not job.is_coroutine:
+                    self.unstarted[job] = None
+
+    def discard(self, job: Job) -> None:
+        self.jobs.pop(job, None)
+        self.unstarted.pop(job, None)
+
+
+class Owner(Protocol):
+    """What a job asks of its scheduler."""
+
+    lock: RLock
+
+    def wait(self, wait: Wait, deadline: float | None) -> None: ...
+    def dequeue(self, job: Job) -> None: ...
+    def dropped(self, job: Job, count: int, failed: bool) -> None: ...
 
 
 class JobFuture(JobBase, Future[Any]):
     """The outcome of one job. That of a coroutine stays pending, so cancellable, until it ends."""
 
     new_lock = RLock
-    _owner: "Workers"
+    _owner: Owner
 
     # These are set before it is queued.
-    family: "Family | None" = None  # if it is a subtask
-    depth = 0  # in that family
-    worker: "Worker | None" = None  # the only one that may run it
+    family: Family | None = None
+    depth = 0
+    worker: Any = None
     key: int | None = None  # the hash of its key
     context: Context | None = None  # its own, to run in
     is_coroutine = False
@@ -73,38 +116,47 @@ class JobFuture(JobBase, Future[Any]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self.done():
-            self._owner.nesting.wait_for(self, deadline_in(timeout))
+            wait = Wait()
+            wait.done = self.done
+            wait.add(self)
+            self.watchers.append(wait)
+            try:
+                self._owner.wait(wait, deadline_in(timeout))
+            finally:
+                self.watchers.remove(wait)
         if not self.done():
             raise TimeoutError
         if self.cancelled():
             raise CancelledError
 
-    def watch(self, waker: Waker) -> None:
-        self._waiters.append(waker)
-
-    def unwatch(self, waker: Waker) -> None:
-        self._waiters.remove(waker)
+    @property
+    def _waiters(self) -> Any:  # type: ignore[override]
+        """What `concurrent.futures.wait` and `as_completed` join, and leave."""
+        thread = caller.thread
+        return _Waiters(self) if thread and thread.owner is self._owner else self.watchers
 
     # Starting. The job may be met more than once, and only the first to claim it acts.
 
     def claim(self, state: str = PENDING) -> Call | None:
         """Take the call and move to `state`, unless it is taken or cancelled."""
+        call = None
         with self._condition:
-            if self._state == PENDING and (call := self.take_call()) is not None:
+            stopped = self.scope is not None and self.scope.cancelled
+            if self._state == PENDING and not stopped and (call := self.take_call()) is not None:
                 self._state = state
-                return call
-        self.withdraw()  # in case a signal cut `cancel` short
-        return None
+        if call is None:
+            self.withdraw()  # in case a signal cut `cancel` short
+        elif self.is_listed:
+            self._owner.dequeue(self)
+        return call
 
-    def run(self, thread: "PoolThread") -> None:
+    def run(self, thread: Any) -> None:
         try:
-            if not self.is_listed and self.context is None and self.run_unwatched(thread.tally):
+            scope, context = self.scope, self.context
+            is_plain = context is None and not self.is_listed and not (scope and scope.cancelled)
+            if (is_plain and self.run_unwatched(thread)) or (call := self.claim(RUNNING)) is None:
                 return
-            if (call := self.claim(RUNNING)) is None:
-                return
-            if self.is_listed:
-                self._owner.dequeue(self)
-            if (context := self.context) is None:
+            if context is None:
                 self._execute(thread, call)
             else:
                 self.context = None
@@ -114,33 +166,17 @@ class JobFuture(JobBase, Future[Any]):
         finally:
             self = call = None  # type: ignore[assignment]  # an error's traceback keeps this frame
 
-    run_awaited = run_one = run
-
-    def _execute(self, thread: "PoolThread", call: Call) -> None:
-        thread.tally.started += 1
+    def _execute(self, thread: Any, call: Call) -> None:
+        thread.function, thread.began = call[0], now()
+        thread.started += 1
         try:
             result = call[0](*call[1], **call[2])
         except BaseException as error:
-            self.settle(error, True)
+            thread.settle(self, error, True)
             del self, call
         else:
-            if type(result) is CoroutineType:
-                self.settle(result, False)
-            else:
-                thread.tally.completed += 1
-                self.set_result(result)
-
-    def settle(self, outcome: Any, raised: bool, /) -> None:
-        thread = current.thread
-        assert thread is not None
-        if raised:
-            thread.tally.failed += 1
-            self.set_exception(outcome)
-            return
-        try:
-            thread.adopt(self, outcome)
-        except Exception as error:  # its loop cannot start
-            self.settle(error, True)
+            thread.completed += type(result) is not CoroutineType
+            thread.settle(self, result, False)
 
     def reopen(self) -> None:
         """Go back from running to pending: the function has turned out to be a coroutine."""
@@ -154,7 +190,19 @@ class JobFuture(JobBase, Future[Any]):
                 self._state = RUNNING
             return self._state == RUNNING
 
-    # Settling. Each writes the state before it reads the waiters, who do the opposite.
+    # Settling. Each writes the state before it reads the watchers, who do the opposite.
+
+    def report(self, error: BaseException, tally: Tally, interrupted: bool) -> BaseException:
+        """Count what the job raised, and tell its scope. Return what the future is to hold."""
+        if self.scope is not None and self.scope.cancelled and is_cancellation(error, interrupted):
+            tally.cancelled += 1
+            cancelled = CancelledError()
+            cancelled.__cause__ = error
+            return error if isinstance(error, CancelledError) else cancelled
+        tally.failed += 1
+        if self.scope is not None:
+            self.scope.fail(error)
+        return error
 
     def set_result(self, result: Any) -> None:
         with self._condition:
@@ -162,9 +210,8 @@ class JobFuture(JobBase, Future[Any]):
                 raise InvalidStateError(f"{self._state}: {self!r}")
             self._result = result
             self._state = FINISHED
-            if self._waiters:
-                for waiter in self._waiters.copy():
-                    waiter.add_result(self)
+            for watcher in self.watchers.copy():
+                watcher.add_result(self)
         if self._done_callbacks:
             self._invoke_callbacks()  # type: ignore[attr-defined]
 
@@ -174,8 +221,8 @@ class JobFuture(JobBase, Future[Any]):
                 raise InvalidStateError(f"{self._state}: {self!r}")
             self._exception = exception
             self._state = FINISHED
-            for waiter in self._waiters.copy():
-                waiter.add_exception(self)
+            for watcher in self.watchers.copy():
+                watcher.add_exception(self)
         self._invoke_callbacks()  # type: ignore[attr-defined]
 
     def cancel(self) -> bool:
@@ -189,9 +236,9 @@ class JobFuture(JobBase, Future[Any]):
             if on_cancel is not None:
                 on_cancel(self)
         finally:
-            for waiter in self._waiters.copy():
-                if isinstance(waiter, Waker):  # the others hear of it when the job has ended
-                    waiter.ring()
+            for watcher in self.watchers.copy():
+                if isinstance(watcher, Waker):  # the others hear of it when the job has ended
+                    watcher.ring()
         self._invoke_callbacks()  # type: ignore[attr-defined]
         return True
 
@@ -203,8 +250,8 @@ class JobFuture(JobBase, Future[Any]):
             with self._condition:
                 if self._state == CANCELLED:
                     self._state = CANCELLED_AND_NOTIFIED
-                    for waiter in self._waiters.copy():
-                        waiter.add_cancelled(self)
+                    for watcher in self.watchers.copy():
+                        watcher.add_cancelled(self)
 
     def withdraw(self, error: BaseException | None = None) -> bool:
         """If the job has not started, cancel it or fail it with `error`, and say so."""
@@ -218,6 +265,47 @@ class JobFuture(JobBase, Future[Any]):
         else:
             self.cancel_and_notify()
         return True
+
+
+class _Waiters:
+    """Tells the pool when a job sleeps in `wait` or `as_completed`, by replacing their event."""
+
+    def __init__(self, future: JobFuture) -> None:
+        self._future = future
+
+    def append(self, waiter: Any) -> None:
+        # The caller holds the lock of every future that could set the old event.
+        if not isinstance(waiter.event, _Event):
+            waiter.event = _Event(self._future._owner)
+        waiter.event.added.append(self._future)
+        self._future.watchers.append(waiter)
+
+    def remove(self, waiter: Any) -> None:
+        if isinstance(waiter.event, _Event):
+            waiter.event.discard(self._future)
+        self._future.watchers.remove(waiter)
+
+
+class _Event(Wait):
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self._owner, self._is_set = owner, False
+        self.added: list[Job] = []
+
+    def done(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        self.ring()
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.add(*self.added)
+        self.added.clear()
+        self._owner.wait(self, deadline_in(timeout))
 
 
 def log_escaped(error: BaseException) -> None:

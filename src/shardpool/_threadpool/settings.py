@@ -4,7 +4,10 @@ from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
 from dataclasses import dataclass
 
-from . import registry
+from .._runtime.process import in_forked_child
+
+exiting: list[None] = []  # filled as the interpreter exits, before the pools are closed
+in_forked_child(exiting.clear)
 
 
 @dataclass(slots=True)
@@ -14,7 +17,8 @@ class Settings:
     initializer: Callable[[], object] | None
     max_queue: int | None
     max_tasks: int | None
-    # Each of these is only ever set, and a submit reads them under the workers' lock.
+    copy_context: bool
+    # Each of these is only ever set, and a submit reads them under the scheduler's lock.
     closed: bool = False
     broken_by: BaseException | None = None
 
@@ -25,6 +29,5 @@ class Settings:
             error = BrokenThreadPool(f"{self.name} is not usable: its initializer raised {kind}")
             error.__cause__ = self.broken_by
             return error
-        if registry.exiting:
-            return RuntimeError("cannot schedule new futures after interpreter shutdown")
-        return RuntimeError("cannot schedule new futures after shutdown")
+        when = "interpreter shutdown" if exiting else "shutdown"
+        return RuntimeError(f"cannot schedule new futures after {when}")

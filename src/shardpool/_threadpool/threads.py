@@ -2,86 +2,99 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from types import CoroutineType
+from typing import Any, Self
 
-from .._engine import Tally
-from .._runtime.loops import new_loop_thread
-from .family import Family
-from .future import JobFuture
-from .loop_queue import LoopQueue
-from .task_limit import TaskLimit
+from .._runtime.cancellation import of_task, of_thread
+from .coroutines import LoopQueue
+from .engine import Tally
+from .future import JobFuture, Owner, caller
+from .scope import Job, JobScope
 from .waker import Waker
 
-if TYPE_CHECKING:
-    from .batch import Batch
-    from .workers import Workers
 
-Job: TypeAlias = "JobFuture | Batch"
-
-
-class PoolThread:
+class PoolThread(Tally):
     """Only the thread itself writes these fields, unless another writer is named."""
 
     loop_queue: LoopQueue  # for the coroutines that its functions return
 
-    def __init__(self, workers: "Workers", name: str, life: Callable[[Self], None]) -> None:
-        self.workers = workers
+    def __init__(self, owner: Owner, name: str, life: Callable[[Self], None]) -> None:
+        self.owner = owner
         self.thread = threading.Thread(target=life, args=(self,), name=name, daemon=False)
         self.waker = Waker()
-        self.tally = Tally()
         self.context = Context()  # a copy of its own, as the initializer left it
-        self.stack: tuple[Job, ...] = ()  # the job that it runs, and those run inside its waits
-        self.family: Family | None = None  # theirs
-        self._founded = 0  # `tally.started` when it made that family, plus the subtasks run since
-        self.spares: dict[Spare, Order] = {}  # at work in its place; under the workers' lock
+        self.job: Job | None = None
+        self.function: object = None  # that job's
+        self.scope: JobScope | None = None  # that job's, once anyone has asked for it
+        self.outer: tuple[Job | None, ...] = ()  # the jobs inside whose waits it runs
+        self.jobs_until = 0.0  # till when other jobs go before a big map
+        # At work in its place, each with the awaited job that it runs; under the scheduler's lock.
+        self.spares: dict[Spare, Job | None] = {}
 
     def start(self) -> None:
         Context().run(self.thread.start)
 
-    @property
-    def depth(self) -> int:
-        return self.stack[-1].depth if self.stack else 0
+    def initialize(self, initializer: Callable[[], object] | None) -> None:
+        caller.thread, of_thread.find = self, self._cancellation
+        if initializer is not None:
+            initializer()
+        self.context = copy_context()
 
-    def own_family(self) -> Family:
-        """That of the running function. Each item of a map from outside founds its own."""
-        if self.family is None or (not self.depth and self._founded != self.tally.started):
-            self.family, self._founded = Family(self.workers), self.tally.started
-        return self.family
-
-    def run_subtask(self, job: Job, run: Callable[["PoolThread"], None]) -> None:
+    def run_subtask(self, job: Job) -> None:
         """It neither sees nor changes the context variables of a job that waits for it."""
-        outer, since = (self.stack, self.family), self.tally.started - self._founded
+        before = self.job, self.function, self.began, self.scope, self.has_scope, self.outer
+        self.job, self.scope, self.has_scope, self.outer = job, None, 0, (*self.outer, self.job)
         try:
-            self.stack, self.family = (*self.stack, job), job.family
-            self.context.copy().run(run, self)
+            self.context.copy().run(job.run, self)
         finally:
-            self.stack, self.family = outer
-            self._founded = self.tally.started - since
+            self.job, self.function, self.began, self.scope, self.has_scope, self.outer = before
 
-    def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any]) -> None:
-        """Finish `future` with the coroutine that its function returned."""
-        context = copy_context()
-        if self.family is not None:
-            self.own_family().extend_to(context, self.depth)
-        self.loop_queue.adopt(future, coro, context)
+    def job_scope(self) -> JobScope | None:
+        """None between jobs, as in a done callback."""
+        if self.scope is None and self.job is not None and not self.job.ended:
+            self.scope, self.has_scope = JobScope(self.owner, self.job), 1
+        return self.scope
+
+    def _cancellation(self) -> JobScope | None:
+        return None if self.job is None or self.job.scope is None else self.job_scope()
+
+    def end_job(self) -> None:
+        if (scope := self.scope) is not None:
+            self.scope, self.has_scope = None, 0
+            scope.end()
+
+    def settle(self, future: JobFuture, outcome: Any, raised: bool) -> None:
+        """Its function has ended. A plain result has been counted already."""
+        job, scope = self.job, self.scope
+        self.job = None  # so that the callbacks below are no part of it
+        try:
+            self.end_job()
+            if not raised and type(outcome) is CoroutineType:
+                try:
+                    future.family = future.family if scope is None else scope.family
+                    return self.loop_queue.adopt(future, outcome, copy_context())
+                except Exception as error:  # its loop cannot start
+                    outcome, raised = error, True
+            if raised:
+                future.set_exception(
+                    future.report(outcome, self, bool(scope and scope.interrupted))
+                )
+            else:
+                future.set_result(outcome)
+        finally:
+            self.job = job
+            del future, outcome, job  # an error's traceback may keep this frame
 
 
 class Worker(PoolThread):
     def __init__(
-        self,
-        workers: "Workers",
-        index: int,
-        life: Callable[["Worker"], None],
-        limit: TaskLimit | None,
+        self, owner: Owner, name: str, life: Callable[["Worker"], None], index: int
     ) -> None:
-        name = f"{workers.settings.name}_{index}"
-        super().__init__(workers, name, life)
+        super().__init__(owner, f"{name}_{index}", life)
         self.index = index
-        self.loop_thread = new_loop_thread(f"{name}-loop")
-        self.loop_queue = LoopQueue(workers, self.loop_thread, limit)
         self.inbox: deque[Job] = deque()  # functions for it alone; used like the shared queue
 
     def in_inbox(self) -> deque[Job]:
@@ -91,13 +104,14 @@ class Worker(PoolThread):
                 return self.inbox.copy()
 
 
-class Order(NamedTuple):
-    """What a spare runs, in whose place, and whether that thread was waiting for this very job."""
-
-    lender: PoolThread
-    job: Job
-    awaited: bool
-
-
 class Spare(PoolThread):
-    order: Order | None = None  # under the workers' lock
+    order: tuple[PoolThread, Job] | None = None  # in whose place it runs what; under the lock
+
+
+def calling_job(owner: Owner) -> JobScope | None:
+    """The scope of the caller, if that is a running job of this scheduler's."""
+    if (thread := caller.thread) is not None:
+        return thread.job_scope() if thread.owner is owner else None
+    scope = of_task.get()
+    is_ours = isinstance(scope, JobScope) and scope.owner is owner and not scope.ended
+    return scope if is_ours else None  # type: ignore[return-value]

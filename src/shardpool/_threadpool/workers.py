@@ -1,311 +1,225 @@
-"""One process's part of a thread pool: it accepts jobs, counts them, and ends the threads.
+"""The worker threads, and the functions and maps that wait for them.
 
-Every job that is accepted settles. Nothing here refers to the `ThreadPool`, so that it can be
-collected. One lock guards this object and its parts. It is re-entrant, because a finalizer or a
-signal handler may submit, or shut down, in the middle of a submit.
+A function never waits while a worker that may run it is free or could be started. A busy worker
+takes its next function without the lock. Idle workers are woken one at a time, each waking the next
+if work is left. After a burst a worker naps, and looks again unasked, so that whoever is submitting
+pays for no wake-up. To wait for a result ends the nap.
+
+Steps under the lock are ordered so that a signal between two of them costs at most a needless
+wake-up.
 """
 
-import asyncio
-import logging
-import queue
-import threading
 from collections import deque
-from contextlib import suppress
-from contextvars import copy_context
-from dataclasses import replace
+from collections.abc import Callable
+from itertools import filterfalse
+from math import inf
+from time import monotonic
 from typing import Any
 
-from .._runtime.locked import locked
-from .._runtime.loops import current_loop_thread
-from .._runtime.process import keep_forever, this_process
-from . import registry
-from .backlog import Backlog
-from .batch import Batch
-from .crew import Crew
-from .current import current
-from .family import of_coroutine
-from .future import JobFuture, log, log_escaped
-from .loop_queue import LoopQueue
-from .metrics import Counts, ThreadPoolMetrics
-from .nesting import Nesting
-from .round_robin import RoundRobin
+from .._engine import now
+from .._runtime.loops import new_loop_thread, private_loop
+from .._runtime.lost_threads import safe_to_lose
+from .._runtime.process import this_process
+from .batch import MapOwner
+from .coroutines import LoopQueue, TaskLimit
+from .future import Wait
+from .scope import Family, Job
 from .settings import Settings
-from .spares import Spares
-from .threads import Job, PoolThread
-from .waker import released
+from .threads import PoolThread, Worker
+
+_BURST = 4  # jobs in a row
+_NAP_PER_JOB = 0.000008  # seconds: about what a wake-up for each would have cost
+_LONGEST_NAP = 0.001
 
 
 class Workers:
-    __slots__ = (
-        "settings", "_mark", "lock", "_lock", "crew", "spares", "nesting", "backlog",
-        "_round_robin", "_batches", "counts", "__weakref__",
-    )  # fmt: skip
+    """The scheduler's lock guards every write, except pops from a queue, which anyone may make."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._mark = this_process()
-        self.lock = self._lock = lock = threading.RLock()
-        self.crew = Crew(self, lock)
-        self.spares = Spares(self)
-        self.nesting = Nesting(self, lock)
-        self.backlog = Backlog(settings.max_queue, settings, lock) if settings.max_queue else None
-        self._round_robin = RoundRobin(settings.size)
-        self._batches: set[Batch] = set()  # those that have runners
-        self.counts = Counts()
-        registry.register(self)
+    def __init__(
+        self, owner: MapOwner, settings: Settings, initialize: Callable[[PoolThread], None]
+    ) -> None:
+        self.owner, self.settings, self.initialize = owner, settings, initialize
+        self.mark = this_process()  # false in a forked child
+        self._lock, self._maps = owner.lock, owner.maps
+        self._limit = None if settings.max_tasks is None else TaskLimit(settings.max_tasks)
+        self.queue: deque[Job] = deque()
+        self.members: dict[int, Worker] = {}  # only grows
+        self.ended = 0  # of those
+        self.can_grow = True  # until `staff` has found that every worker is started
+        self._starting: set[Worker] = set()  # yet to look for their first function
+        self.idle: dict[Worker, None] = {}  # the last to fall asleep comes last
+        self._called: Worker | None = None  # woken for the queue, and yet to look at it
+        self.napping: tuple[Worker, ...] = ()  # replaced whole
+        self._nap_ends = 0.0
+        self.waits: dict[PoolThread, Wait] = {}  # of the jobs that sleep until others are done
 
-    def is_own(self) -> bool:
-        """False in a forked child."""
-        return bool(self._mark[0])
+    # Finding workers, under the lock. One who is woken cannot look until it is released.
 
-    # Accepting jobs. `index` names a worker, and None means any.
+    def count_free(self) -> int:
+        coming = len(self._starting) + len(self.napping) + (self._called is not None)
+        return len(self.idle) + coming
 
-    def add(self, future: JobFuture, index: int | None, deadline: float | None) -> None:
-        lock, settings = self._lock, self.settings
-        try:  # as `locked` does, whose call would add a fifth to a submit
-            lock.acquire()
-            if self.backlog is not None:
-                self._wait_for_room(self.backlog, future, deadline)
-            if settings.closed or registry.exiting:
-                raise self._refusal()
-            self._enqueue(future, index)
-            # Only a signal handler's shutdown can come between, and it may have ended the workers.
-            if settings.closed and future.withdraw():
-                raise self._refusal()
-        finally:
-            try:
-                lock.release()
-            except RuntimeError:
-                pass
+    def staff(self, more: int) -> None:
+        """See that a worker is on its way to the queue, and start one if there are too few."""
+        if self.idle and self._called is None and not self.napping:
+            worker = next(reversed(self.idle))
+            worker.waker.put(None)
+            self._called = worker
+            self.idle.pop(worker, None)
+        if self.can_grow and len(self.queue) + more > self.count_free():
+            unstarted = filterfalse(self.members.__contains__, range(self.settings.size))
+            if (index := next(unstarted, None)) is None:
+                self.can_grow = False
+            else:
+                self.worker(index)
 
-    @locked
-    def broadcast(self, futures: list[JobFuture]) -> None:
-        if self.backlog is not None:
-            self._wait_for_room(self.backlog, futures[0], None)
-        if self.settings.closed or registry.exiting:
-            raise self._refusal()
-        for index, future in enumerate(futures):  # first, so that a failure leaves no job behind
-            worker = self.crew.worker(index)
-            if future.is_coroutine:
-                worker.loop_thread.start()
-        for index, future in enumerate(futures):
-            self._enqueue(future, index)
-        if self.settings.closed and sum(future.withdraw() for future in futures):  # as in `add`
-            raise self._refusal()
+    def call(self, worker: Worker) -> None:
+        """See that it looks at its inbox."""
+        if worker in self.idle or worker.spares:
+            worker.waker.put(None)
+            self.idle.pop(worker, None)
 
-    @locked
-    def add_items(self, batch: Batch, items: list[Any]) -> int:
-        """Return the count of jobs submitted so far."""
-        if self.settings.closed or registry.exiting or not self._mark[0]:
-            raise self._refusal()
-        if (wanted := self.settings.size - batch.runners) > 0:
-            self._batches.add(batch)
-            batch.ticket = self.counts.submitted
-            for _ in range(min(wanted, len(items))):
-                self.crew.staff(1)
-                batch.runners += 1
-                self.crew.queue.append(batch)
-        self.counts.submitted += len(items)
-        batch.extend(items)
-        if batch.family is not None:
-            self.nesting.offer(batch)
-        if self.settings.closed:  # as in `add`
-            batch.withdraw()
-            raise self._refusal()
-        return self.counts.submitted
+    def ring_waits(self, family: Family | None = None) -> None:
+        """Jobs are queued, of `family` if it is given. If no worker is free, spares must do."""
+        if self.waits and not self.count_free():
+            for thread, wait in self.waits.copy().items():
+                is_related = thread.scope is not None and family in (None, thread.scope.family)
+                if (is_related and not thread.spares) or (family is None and wait.unstarted):
+                    wait.ring()
 
-    def _enqueue(self, future: JobFuture, index: int | None) -> None:
-        # A thread is found first, because that can fail.
-        counts, crew, backlog = self.counts, self.crew, self.backlog
-        future.ticket = counts.submitted
-        is_subtask = (current.thread or of_coroutine.get()) and self.nesting.link_to_caller(future)
-        if is_subtask or backlog is not None:
-            future.is_listed = True
-        if future.is_coroutine:
-            self._enqueue_coroutine(future, index)
-        elif index is None:
-            if crew.idle or crew.can_grow:  # else there is nobody to find
-                crew.staff(1)
-            crew.queue.append(future)
-            if is_subtask:
-                self.nesting.offer(future)
-        else:
-            future.worker = worker = crew.worker(index)
-            crew.call(worker)
-            worker.inbox.append(future)
-        counts.submitted += 1
-        if backlog is not None:
-            backlog.add(future)
+    def worker(self, index: int) -> Worker:
+        if index not in self.members:
+            worker = Worker(self.owner, self.settings.name, self._live, index)
+            loop_thread = new_loop_thread(f"{worker.thread.name}-loop")
+            worker.loop_queue = LoopQueue(self.settings, loop_thread, self._limit)
+            worker.start()
+            self._enlist(worker)
+        return self.members[index]
 
-    def _enqueue_coroutine(self, future: JobFuture, index: int | None) -> None:
-        future.context = copy_context()
-        if future.family is not None:
-            future.family.extend_to(future.context, future.depth)
-        if index is None:
-            self._round_robin.next(self._loop_queue).add(future)
-        else:
-            self._loop_queue(index).add(future)
-
-    def _loop_queue(self, index: int) -> LoopQueue:
-        return self.crew.worker(index).loop_queue
-
-    def _wait_for_room(self, backlog: Backlog, future: JobFuture, deadline: float | None) -> None:
-        """One who must not block goes past the limit, or with a deadline is refused at once."""
-        if not backlog.applies_to(future):
-            return
-        on_loop = asyncio._get_running_loop() is not None
-        if deadline is None and (on_loop or self._is_inside()):
-            return
-        if not backlog.wait_for_room(0 if on_loop else deadline):
-            self.counts.rejected += 1
-            name, limit = self.settings.name, self.settings.max_queue
-            raise queue.Full(f"{name} has no room: max_queue={limit} jobs are waiting to start")
-
-    def _refusal(self) -> RuntimeError:
-        self.counts.rejected += 1
-        return self.settings.refusal()
-
-    def _is_inside(self) -> bool:
-        """Whether the caller is one of our threads, or on a worker's loop."""
-        if (thread := current.thread) is not None:
-            return thread.workers is self
-        own = current_loop_thread()
-        return own is not None and any(
-            w.loop_thread is own for w in self.crew.members.copy().values()
-        )
-
-    # What jobs and threads report.
-
-    @locked
-    def dequeue(self, job: Job) -> None:
-        """The job has started or been dropped, perhaps while it still stands in line."""
-        if self.backlog is not None:
-            self.backlog.discard(job)
-        if job.family is not None and not job.unstarted:
-            job.family.discard(job)
-            line = self.crew.queue if job.worker is None else job.worker.inbox
-            try:
-                while not line[-1].unstarted:  # or a recursive job would fill the queue with these
-                    if (last := line.pop()).unstarted:  # a finalizer has just submitted it
-                        line.append(last)
-                    elif isinstance(last, Batch):
-                        self.leave_batch(last)
-            except IndexError:
-                pass
-
-    @locked
-    def leave_batch(self, batch: Batch) -> bool:
-        """Give up one runner's place, unless more items have come."""
-        if batch.unstarted:
+    def _enlist(self, worker: Worker) -> bool:
+        """Its own thread calls this too, as a signal may stop its starter. A finalizer may have
+        started another with its index, and then it must end."""
+        if worker.index not in self.members:
+            self._starting.add(worker)
+        if self.members.setdefault(worker.index, worker) is not worker:
+            self._starting.discard(worker)
             return False
-        batch.runners -= 1
-        if not batch.runners:
-            self._batches.discard(batch)
-        if batch.family is not None:
-            batch.family.discard(batch)
         return True
 
-    @locked
-    def dropped(self, job: Job, count: int, failed: bool) -> None:
-        self.counts.drop(count, failed)
-        self.dequeue(job)
+    # A worker's life. It gets no signals, so it may use a plain `with`.
 
-    def initialize(self, thread: PoolThread) -> None:
-        current.thread = thread
-        try:
-            if self.settings.initializer is not None:
-                self.settings.initializer()
-        except BaseException as error:
-            self._break(error)
-        thread.context = copy_context()
-
-    @locked
-    def metrics(self) -> ThreadPoolMetrics:
-        members, spares = list(self.crew.members.values()), list(self.spares.living)
-        tallies = [thread.tally for thread in (*members, *spares)]
-        return replace(
-            self.counts.read([*tallies, *(worker.loop_queue.tally for worker in members)]),
-            workers=len(members) - self.crew.ended,
-            idle_workers=self.crew.count_free(),
-            spare_threads=len(spares),
-            max_workers=self.settings.size,
-        )
-
-    # Ending.
-
-    def _threads(self) -> set[PoolThread]:
-        return {*self.crew.members.copy().values(), *self.spares.living.copy(), *self.spares.ending}
-
-    def dismiss(self) -> None:
-        """Have the threads end once the work is done. It takes no lock, so a finalizer may call."""
-        self.settings.closed = True
-        for thread in self._threads():
-            thread.waker.ring()
-
-    @locked
-    def close(self) -> None:
-        self.dismiss()
-        if self.backlog is not None:
-            self.backlog.ring()
-
-    def withdraw_all(self) -> None:
-        """Cancel the jobs that have not started, or in a broken pool fail them. Close it first."""
-        for batch in self._batches.copy():
-            self._withdraw(batch)
-        members = self.crew.members.copy().values()
-        lines: list[deque[Any]] = [self.crew.queue, *(worker.inbox for worker in members)]
-        for line in [*lines, *(worker.loop_queue.unstarted for worker in members)]:
-            with suppress(IndexError):  # it cannot be copied, as workers pop meanwhile
-                while True:
-                    self._withdraw(line[0])  # before it is popped, lest a signal lose it
-                    self._withdraw(self._pop(line))
-
-    @locked
-    def _pop(self, line: deque[Job]) -> Job:
-        return line.popleft()
-
-    def _withdraw(self, job: Job) -> None:
-        if self.settings.broken_by is None:
-            job.withdraw()
-        else:
-            try:
-                job.withdraw(self.settings.refusal())
-            except BaseException as escaped:
-                log_escaped(escaped)
-
-    def join(self) -> None:
-        if self._is_inside():
-            raise RuntimeError(
-                "a job cannot wait for its own thread pool: use shutdown(wait=False)"
-            )
-        joined: set[PoolThread] = set()
-        with released(self._lock):  # a signal handler may have interrupted a submit
-            while threads := self._threads() - joined:  # one may start another meanwhile
-                for each in threads:
-                    each.thread.join()
-                joined |= threads
-
-    def _break(self, error: BaseException) -> None:
+    @safe_to_lose()
+    def _live(self, worker: Worker) -> None:
         with self._lock:
-            self.settings.broken_by = error
-            self.close()
-        log.error(
-            "%s is broken: its initializer raised %s", self.settings.name, type(error).__name__
-        )
-        logging.getLogger("concurrent.futures").critical(
-            "Exception in initializer:", exc_info=error
-        )
-        self.withdraw_all()
+            if not self._enlist(worker):
+                return
+        with private_loop(worker.loop_queue.loop_thread):
+            self.initialize(worker)
+            with self._lock:
+                worker.loop_queue.open()
+            rested_at = 0  # the count of its jobs when it last slept
+            while self.mark[0]:
+                with self._lock:
+                    job, nap_ends = self._look(worker, worker.started - rested_at)
+                    if job is None and self.settings.closed and not (worker.spares or self._maps):
+                        self._unlist(worker)
+                        break
+                if job is None:
+                    worker.waker.sleep(nap_ends)
+                    rested_at = worker.started
+                while job is not None:
+                    worker.job = job
+                    job.run(worker)
+                    job = self._take(worker, self._maps)
+                worker.job, worker.function, worker.began = None, None, 0
+            else:
+                return  # a job forked, and this is the child
+            worker.loop_queue.finish()
+        with self._lock:
+            self.ended += 1
+
+    def _look(self, worker: Worker, streak: int) -> tuple[Job | None, float | None]:
+        """Return the worker's next job, or else when it is to look again unasked."""
+        self._unlist(worker)
+        if worker.spares:  # which hold its place
+            return self._take(worker, None), None
+        self.idle[worker] = None  # before it looks, in case a finalizer submits just after
+        if (job := self._take_turn(worker) or self._take(worker, None)) is not None:
+            self._unlist(worker)
+            self._pass_on()
+            return job, None
+        if streak >= _BURST or self._maps:
+            nap = _LONGEST_NAP if self._maps else min(streak * _NAP_PER_JOB, _LONGEST_NAP)
+            self._nap_ends = monotonic() + nap
+        elif not self.napping or monotonic() >= self._nap_ends:
+            return None, None
+        # One who only helped with a burst naps too, or it would be woken at every turn.
+        self.napping += (worker,)
+        self.idle.pop(worker, None)
+        return None, self._nap_ends
+
+    def _unlist(self, worker: Worker) -> None:
+        self._starting.discard(worker)
+        self.idle.pop(worker, None)
+        if self._called is worker:
+            self._called = None
+        if worker in self.napping:
+            self.napping = tuple(other for other in self.napping if other is not worker)
+
+    def _pass_on(self) -> None:
+        """A worker is no longer free: find someone else for what is left."""
+        if self.queue or self._maps:
+            try:
+                self.staff(bool(self._maps))
+            except RuntimeError:  # no thread to be had, so the present ones must do
+                pass
+            self.ring_waits()
+
+    def _take_turn(self, worker: Worker) -> Job | None:
+        """The first map, if its turn has come. A big one shares the worker's time with the rest."""
+        while self._maps and not (first := next(iter(self._maps))).advance():
+            pass
+        if not self._maps:
+            return None
+        is_big = first.is_big(self.settings.size)
+        if (since := min(oldest(worker.inbox), oldest(self.queue))) < first.since:
+            return None
+        if since == inf and len(self._maps) == 1 and first.is_crowded():
+            return None
+        if is_big and since != inf and now() < worker.jobs_until:
+            return None
+        if is_big:
+            self._maps.move_to_end(first)
+        first.begin_turn()
+        return first
+
+    def _take(self, worker: Worker, maps: object) -> Job | None:
+        """Pop the oldest function that this worker may run, unless there are `maps` to weigh."""
+        inbox, queue = worker.inbox, self.queue
+        while (inbox or queue) and not maps:
+            try:
+                if queue and not (inbox and inbox[0].since < queue[0].since):
+                    if not worker.spares:
+                        return queue.popleft()
+                    # A spare holds its place, so the inbox waits too, unless a spare may need it.
+                    if not any(job.family for job in worker.in_inbox()):
+                        return None
+                return inbox.popleft()
+            except IndexError:  # someone else was quicker
+                pass
+        return None
 
     def disown(self) -> None:
-        """In a forked child: run none of the parent's jobs, and finalize none."""
-        inboxes = [worker.inbox for worker in self.crew.members.values()]
-        keep_forever((self, self.crew.queue, inboxes, self._batches))
-        self.lock = self._lock = threading.RLock()
-        self.backlog, self._batches = None, set()
-        self.crew.disown()
-        if (thread := current.thread) is not None and thread.workers is self:
-            for job in thread.stack:
-                if isinstance(job, Batch):  # whose item has forked
-                    job.unwatch()
-                    job.withdraw()
+        """In a forked child: one of these workers may be the thread that forked."""
+        self.queue, self._maps = deque(), self.owner.maps
+        for worker in self.members.values():
+            worker.inbox = deque()
+            worker.loop_queue.disown()
+
+
+def oldest(line: deque[Any]) -> float:
+    """Since when the head of a line has stood in it."""
+    try:
+        return line[0].since if line else inf
+    except IndexError:
+        return inf

@@ -109,15 +109,6 @@ usable(Flags *flags, Connection *connection, double moment)
            && (double)PEEK(connection->uses) < PEEK(flags->max_uses);
 }
 
-/* batch.c */
-
-typedef struct {
-    PyObject_HEAD
-    char before[CACHE_LINE]; /* each thread writes its own for every item */
-    _Atomic int64_t started, completed, failed, cancelled;
-    char after[CACHE_LINE];
-} Tally;
-
 /* ring_type.c */
 
 typedef struct {

@@ -47,7 +47,8 @@ load_globals(void)
            && INTERN(new_lock, "new_lock") && INTERN(states[0], "PENDING")
            && INTERN(states[1], "RUNNING") && INTERN(states[2], "FINISHED")
            && INTERN(states[3], "CANCELLED") && INTERN(states[4], "CANCELLED_AND_NOTIFIED")
-           && INTERN(set_result, "set_result") && INTERN(shard, "_shard") && INTERN(wake, "wake");
+           && INTERN(end_job, "end_job") && INTERN(function, "function")
+           && INTERN(shard, "_shard") && INTERN(wake, "wake");
 }
 
 static PyTypeObject *types[] = {

@@ -5,10 +5,8 @@ writes are sequentially consistent, both of which free-threaded CPython provides
 """
 
 from .awaiting import AcquiringBase
-from .batch import BatchBase, Tally
 from .clock import advance_clock, now
 from .connection import ConnectionBase, SharedFlags
-from .job import JobBase
 from .lease import BlockingLeaseBase, LeaseBase
 from .pool import BlockingPoolBase, PoolBase, forget_shards, read_stacks
 from .ring import Ring
@@ -18,17 +16,14 @@ from .waiter import ThreadWaker, WaiterBase
 
 __all__ = [
     "AcquiringBase",
-    "BatchBase",
     "BlockingLeaseBase",
     "BlockingPoolBase",
     "ConnectionBase",
-    "JobBase",
     "LeaseBase",
     "PoolBase",
     "Ring",
     "ShardBase",
     "SharedFlags",
-    "Tally",
     "ThreadWaker",
     "WaitQueue",
     "WaiterBase",

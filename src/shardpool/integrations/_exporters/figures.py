@@ -53,6 +53,8 @@ THREAD_GAUGES = {
     "idle_workers": "Workers whose thread has no function to run.",
     "spare_threads": "Threads that run subtasks in the place of a job that waits.",
     "max_workers": "The thread pool's max_workers.",
+    "longest_running_seconds": "For how long the oldest running job has run.",
+    "longest_queued_seconds": "For how long the oldest queued job has waited.",
 }
 THREAD_COUNTERS = {
     "submitted": "Jobs accepted.",

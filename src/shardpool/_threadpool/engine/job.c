@@ -1,17 +1,17 @@
-/* JobBase. python/job.py documents it.
+/* JobBase. job.py documents it.
  *
  * One word holds the state and two flags. An unwatched job changes state by compare-and-swap on
  * that word, which fails from the moment that anyone has asked for the lock or a list. */
 
-#include "engine.h"
+#include "tally.h"
 
-enum { PENDING, RUNNING, FINISHED, STATE = 7, UNSTARTED = 8, WATCHED = 16 };
+enum { PENDING, RUNNING, FINISHED, CANCELLED, NOTIFIED, STATE = 7, UNSTARTED = 8, WATCHED = 16 };
 
 typedef struct {
     PyObject_HEAD
     _Atomic int word;
-    _Atomic int64_t ticket;
-    PyObject *owner;     /* set once */
+    _Atomic double since;
+    PyObject *owner, *scope; /* set before it is queued */
     /* These belong to whoever clears UNSTARTED. They wait in no tuple, and without an empty dict,
      * because each further object in a long queue brings the next collection nearer. */
     PyObject *fn, *args, *kwargs;
@@ -39,6 +39,7 @@ job_init(Job *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
         self->kwargs = PyDict_GET_SIZE(kwargs) ? Py_NewRef(kwargs) : NULL;
         POKE(self->word, PEEK(self->word) | UNSTARTED);
     }
+    POKE(self->since, now());
     self->owner = Py_NewRef(PyTuple_GET_ITEM(args, 0));
     return 0;
 }
@@ -47,7 +48,7 @@ static int
 job_traverse(Job *self, visitproc visit, void *arg)
 {
     PyObject *held[] = {
-        self->owner, self->fn, self->args, self->kwargs, self->exception,
+        self->owner, self->scope, self->fn, self->args, self->kwargs, self->exception,
         PEEK(self->result), PEEK(self->condition), PEEK(self->waiters), PEEK(self->callbacks),
     };
     for (size_t index = 0; index < Py_ARRAY_LENGTH(held); index++)
@@ -68,6 +69,7 @@ job_clear(Job *self)
 {
     POKE(self->word, PEEK(self->word) & ~UNSTARTED);
     Py_CLEAR(self->owner);
+    Py_CLEAR(self->scope);
     Py_CLEAR(self->fn);
     Py_CLEAR(self->args);
     Py_CLEAR(self->kwargs);
@@ -160,6 +162,13 @@ get_unstarted(Job *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(atomic_load(&self->word) & UNSTARTED);
 }
 
+static PyObject *
+get_ended(Job *self, void *Py_UNUSED(closure))
+{
+    int state = atomic_load(&self->word) & STATE;
+    return PyBool_FromLong(state == FINISHED || state == NOTIFIED);
+}
+
 /* Starting and finishing. */
 
 static PyObject *
@@ -172,43 +181,42 @@ job_take_call(Job *self, PyObject *Py_UNUSED(ignored))
     return Py_BuildValue(self->lone ? "N(N)N" : "NNN", fn, args, kwargs ? kwargs : PyDict_New());
 }
 
-static PyObject *
-finish(Job *self, PyObject *result, Tally *tally)
+static bool
+finish_unwatched(Job *self, PyObject *result, Tally *tally)
 {
     int untouched = RUNNING;
+    if (result == NULL || PyCoro_CheckExact(result))
+        return false;
     POKE(tally->completed, PEEK(tally->completed) + 1);
     set_once(&self->result, Py_NewRef(result));
-    if (atomic_compare_exchange_strong(&self->word, &untouched, FINISHED))
-        Py_RETURN_NONE;
-    return PyObject_CallMethodOneArg((PyObject *)self, names.set_result, result);
+    return !PEEK(tally->has_scope)
+           && atomic_compare_exchange_strong(&self->word, &untouched, FINISHED);
 }
 
 static PyObject *
-job_run_unwatched(Job *self, PyObject *argument)
+job_run_unwatched(Job *self, PyObject *thread)
 {
-    if (!expect(argument, &TallyType))
+    if (!expect(thread, &TallyType))
         return NULL;
-    Tally *tally = (Tally *)argument;
     int untouched = PENDING | UNSTARTED;
     if (!atomic_compare_exchange_strong(&self->word, &untouched, RUNNING))
         Py_RETURN_FALSE;
-    POKE(tally->started, PEEK(tally->started) + 1);
-    PyObject *result = self->lone ? PyObject_CallOneArg(self->fn, self->args)
-                                  : PyObject_Call(self->fn, self->args, self->kwargs);
-    PyObject *outcome = result != NULL ? result : take_error(), *settled;
+    count_start((Tally *)thread);
+    PyObject *result = NULL;
+    if (PyObject_SetAttr(thread, names.function, self->fn) == 0)
+        result = self->lone ? PyObject_CallOneArg(self->fn, self->args)
+                            : PyObject_Call(self->fn, self->args, self->kwargs);
+    PyObject *outcome = result != NULL ? result : take_error();
     Py_CLEAR(self->fn);
     Py_CLEAR(self->args);
     Py_CLEAR(self->kwargs);
-    if (result != NULL && !PyCoro_CheckExact(result))
-        settled = finish(self, result, tally);
-    else
-        settled = PyObject_CallMethodObjArgs(
-            (PyObject *)self, names.settle, outcome, result != NULL ? Py_False : Py_True, NULL);
+    PyObject *settled = Py_None, *raised = result != NULL ? Py_False : Py_True;
+    if (!finish_unwatched(self, result, (Tally *)thread)) {
+        settled = PyObject_CallMethodObjArgs(thread, names.settle, self, outcome, raised, NULL);
+        Py_XDECREF(settled);
+    }
     Py_DECREF(outcome);
-    if (settled == NULL)
-        return NULL;
-    Py_DECREF(settled);
-    Py_RETURN_TRUE;
+    return settled == NULL ? NULL : Py_NewRef(Py_True);
 }
 
 #define ON_NEED(name, field) \
@@ -226,16 +234,18 @@ PyTypeObject JobType = {
     .tp_dealloc = (destructor)job_dealloc,
     .tp_members = (PyMemberDef[]){
         {"_owner", T_OBJECT_EX, offsetof(Job, owner), READONLY, NULL},
+        {"scope", T_OBJECT, offsetof(Job, scope), 0, NULL},
         {"_exception", T_OBJECT, offsetof(Job, exception), 0, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){
-        INT_FIELD(Job, ticket),
+        FLOAT_FIELD(Job, since),
         {"_state", (getter)get_state, (setter)set_state, NULL, NULL},
         {"_result", (getter)get_result, (setter)set_result, NULL, NULL},
         {"unstarted", (getter)get_unstarted, NULL, NULL, NULL},
+        {"ended", (getter)get_ended, NULL, NULL, NULL},
         ON_NEED("_condition", condition),
-        ON_NEED("_waiters", waiters),
+        ON_NEED("watchers", waiters),
         ON_NEED("_done_callbacks", callbacks),
         {0},
     },

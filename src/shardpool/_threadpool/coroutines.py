@@ -1,59 +1,62 @@
-"""The coroutines of one worker, on that worker's loop.
+"""Coroutines, on the workers' loops.
 
-They start in the order given, and a burst of them costs the loop one wake-up. Each future settles
-only after its task has ended, except that a cancelled one reads as cancelled at once.
+Those of one worker start in the order given, and a burst of them costs its loop one wake-up. A
+future settles only after its task has ended, but a cancelled one reads as cancelled at once.
 """
 
 import asyncio
 import sys
+import threading
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._engine import Tally
+from .._engine import now
+from .._runtime.cancellation import of_task
 from .._runtime.loop_thread import LoopThread
+from .engine import Tally
 from .future import JobFuture, log_escaped
-from .task_limit import TaskLimit
+from .scope import JobScope
+from .settings import Settings
 from .waker import Waker
-
-if TYPE_CHECKING:
-    from .workers import Workers
 
 _Start = tuple[JobFuture, Coroutine[Any, Any, Any], Context]
 
 _BATCH = 128  # tasks started before the loop gets a turn
 _EAGER = {"eager_start": True} if sys.version_info >= (3, 12) else {}  # spares two turns
+_PAUSE = 0.001  # seconds between two coroutines that end a burst
+_LONGEST_TURN = 64
 
 
 class LoopQueue:
-    def __init__(self, workers: "Workers", loop_thread: LoopThread, limit: TaskLimit | None):
-        self._workers = workers
-        self._loop_thread = loop_thread
+    def __init__(self, settings: Settings, loop_thread: LoopThread, limit: "TaskLimit | None"):
+        self._settings = settings
+        self.loop_thread = loop_thread
         self._limit = limit
-        self.unstarted: deque[JobFuture] = deque()  # appended to under the workers' lock
+        self.unstarted: deque[JobFuture] = deque()  # appended to under the lock
         # Whether someone is yet to look at `unstarted`: at first `open`, later the loop.
-        # Givers write it under the workers' lock. The loop clears it only on finding no job, lest
-        # batches multiply, and then looks again, so no job is missed by both.
+        # Submitters write it under the scheduler's lock. The loop clears it when it finds no job,
+        # and then looks again, so no job is missed by both.
         self._look_due = True
         self._inherited = False  # set by the fork hook
         # The loop writes the rest.
         self.tally = Tally()
         self._adopted: deque[_Start] = deque()  # coroutines that functions returned
-        self._tasks: dict[JobFuture, asyncio.Task[Any] | None] = {}  # None during a first step
+        self.tasks: dict[JobFuture, asyncio.Task[Any] | None] = {}  # None during a first step
         self._awaits_place = False  # under `max_tasks`
         self._finishing: Waker | None = None  # to ring when nothing is left
 
     @property
     def busy(self) -> bool:
-        return bool(self.unstarted or self._tasks or self._adopted)
+        return bool(self.unstarted or self.tasks or self._adopted)
 
-    # Under the workers' lock.
+    # Under the scheduler's lock.
 
     def add(self, future: JobFuture) -> None:
-        loop = self._loop_thread.start()
-        if self._workers.settings.closed:  # by a signal handler, so the loop may be ending
+        loop = self.loop_thread.start()
+        if self._settings.closed:  # by a signal handler, so the loop may be ending
             return
         future.on_cancel = self._interrupt
         self.unstarted.append(future)
@@ -64,7 +67,7 @@ class LoopQueue:
         """Let coroutines start, now that the worker's initializer has run."""
         self._look_due = False
         if self.unstarted:
-            self._wake(self._loop_thread.start())
+            self._wake(self.loop_thread.start())
 
     def _wake(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
@@ -78,17 +81,19 @@ class LoopQueue:
 
     def adopt(self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context) -> None:
         try:
-            loop = self._loop_thread.start()
+            loop = self.loop_thread.start()
         except BaseException:
             coro.close()
             raise
-        future.on_cancel = self._interrupt
+        future.on_cancel, future.is_coroutine, future.since = self._interrupt, True, now()
         future.reopen()
         loop.call_soon_threadsafe(self._start_adopted, (future, coro, context))
+        if future.scope is not None and future.scope.cancelled:  # while it could not be
+            future.cancel()
 
     def finish(self) -> None:
         """Wait for every coroutine. No more may be given."""
-        if loop := self._loop_thread.loop:
+        if loop := self.loop_thread.loop:
             ended = Waker()
             loop.call_soon_threadsafe(self._report_end, ended)
             ended.sleep()
@@ -98,19 +103,19 @@ class LoopQueue:
     def disown(self) -> None:
         self._inherited = True
 
-    def oldest_ticket(self) -> int:
+    def oldest(self) -> float:
         try:
-            return 0 if self._adopted else self.unstarted[0].ticket
+            return 0 if self._adopted else self.unstarted[0].since
         except IndexError:
             return 0
 
     def grant(self) -> None:
-        self._loop_thread.start().call_soon_threadsafe(self._use_granted_place)
+        self.loop_thread.start().call_soon_threadsafe(self._use_granted_place)
 
     def _interrupt(self, future: JobFuture) -> None:
         if not self._inherited:
             try:
-                self._loop_thread.start().call_soon_threadsafe(self._cancel_task, future)
+                self.loop_thread.start().call_soon_threadsafe(self._cancel_task, future)
             except RuntimeError:  # the loop has closed, so the task has ended
                 pass
 
@@ -150,8 +155,6 @@ class LoopQueue:
         if self._adopted:
             self._start_task(*self._adopted.popleft())
         elif (future := self._pop()) and (call := future.claim()):
-            if future.is_listed:
-                self._workers.dequeue(future)
             self.tally.started += 1
             context, future.context = future.context, None
             assert context is not None
@@ -173,42 +176,52 @@ class LoopQueue:
     def _start_task(
         self, future: JobFuture, coro: Coroutine[Any, Any, Any], context: Context
     ) -> None:
-        cancelled = future.cancelled()
+        scope = None
+        if future.scope is not None or future.family is not None:
+            scope = JobScope(future._owner, future)
+        if scope is not context.get(of_task):
+            context.run(of_task.set, scope)
+        cancelled = future.cancelled() or (scope is not None and scope.cancelled)
+        future.since = now()  # from here on, when it started
         options = {} if cancelled else _EAGER
-        self._tasks[future] = None
+        self.tasks[future] = None
         task: Any = asyncio.Task.__new__(asyncio.Task)
         try:
-            task.__init__(coro, loop=self._loop_thread.loop, context=context, **options)
+            task.__init__(coro, loop=self.loop_thread.loop, context=context, **options)
         except (SystemExit, KeyboardInterrupt):
             pass  # asyncio lets these out of an eager first step, after storing them in the task
         except TypeError as error:  # it only claimed to be a coroutine function
-            self._start_task(future, _raise(error), context)
-            return
-        self._tasks[future] = task
+            task = asyncio.Task(_raise(error), loop=self.loop_thread.loop, context=context)
+        self.tasks[future] = task
         if task.done():
-            context.run(self._settle, future, task)
+            context.run(self._settle, future, scope, task)
             return
-        task.add_done_callback(partial(self._settle, future), context=context)
+        task.add_done_callback(partial(self._settle, future, scope), context=context)
         if cancelled:
             task.cancel()  # before its first step, so none of it runs
 
     def _cancel_task(self, future: JobFuture) -> None:
-        if task := self._tasks.get(future):
+        if task := self.tasks.get(future):
             task.cancel()
 
-    def _settle(self, future: JobFuture, task: asyncio.Task[Any]) -> None:
-        del self._tasks[future]
+    def _settle(self, future: JobFuture, scope: JobScope | None, task: asyncio.Task[Any]) -> None:
+        del self.tasks[future]
         future.on_cancel = None
         try:
-            if task.cancelled() or not future.seal():
-                self.tally.cancelled += 1
-                future.cancel_and_notify()
-            elif (error := task.exception()) is None:
+            if scope is not None:
+                # If it was cancelled, so are the queries of threads that it has left behind.
+                scope.detach() if scope.cancelled else scope.end()
+                of_task.set(None)  # so that the callbacks are no part of the job
+            in_time = not task.cancelled() and future.seal()
+            if not task.cancelled() and (error := task.exception()) is not None:
+                error = future.report(error, self.tally, bool(scope and scope.interrupted))
+                future.set_exception(error) if in_time else future.cancel_and_notify()
+            elif in_time:
                 self.tally.completed += 1
                 future.set_result(task.result())
             else:
-                self.tally.failed += 1
-                future.set_exception(error)
+                self.tally.cancelled += 1
+                future.cancel_and_notify()
         except BaseException as escaped:
             log_escaped(escaped)
         if self._limit is not None:
@@ -230,3 +243,57 @@ class LoopQueue:
 
 async def _raise(error: BaseException) -> None:
     raise error
+
+
+class TaskLimit:
+    """`max_tasks`. Only loops call it, so no signal can cut a call short and lose a place."""
+
+    def __init__(self, places: int) -> None:
+        self._lock = threading.Lock()  # guards the rest
+        self._free = places
+        self._waiting: list[LoopQueue] = []
+
+    def acquire(self, queue: LoopQueue) -> bool:
+        """Take a place, or else be granted one later."""
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return True
+            self._waiting.append(queue)
+            return False
+
+    def release(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                self._free += 1
+                return
+            self._waiting.remove(heir := min(self._waiting, key=LoopQueue.oldest))
+        heir.grant()
+
+
+class RoundRobin:
+    """Loops take turns, and a further one is started only when the next is busy.
+
+    Waking a loop costs more than a small coroutine. So turns lengthen as a burst goes on, though
+    never beyond half a loop's even share of it so far. Guarded by the scheduler's lock.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._queues: deque[LoopQueue] = deque()  # the one whose turn it is comes last
+        self._burst = self._left = 0  # coroutines since the last pause, and left of this turn
+        self._latest = 0.0
+
+    def next(self, queue_of: Callable[[int], LoopQueue], moment: float) -> LoopQueue:
+        queues = self._queues
+        if moment - self._latest > _PAUSE:
+            self._burst = self._left = 0
+        self._latest = moment
+        self._burst += 1
+        self._left -= 1
+        if self._left <= 0:
+            if len(queues) < self._size and (not queues or queues[0].busy):
+                queues.appendleft(queue_of(len(queues)))
+            queues.rotate(-1)
+            self._left = min(self._burst // (2 * self._size), _LONGEST_TURN)
+        return queues[-1]

@@ -1,0 +1,205 @@
+"""Jobs that wait for other jobs of their pool. docs/decisions/nested-waits.md gives the reasons.
+
+While a worker is free, such a wait is like any other. Otherwise the thread lends its place to a
+spare thread, which runs what it waits for, or else deeper jobs of its family. A worker takes no job
+from the shared queue until its spares have finished, so they let no further unrelated job in.
+
+A keyed subtask must wait for its worker. If that worker is itself waiting for it, through any chain
+of waits, the worker runs it inside its wait. If it may not, the wait raises instead of hanging.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from .._runtime.lost_threads import safe_to_lose
+from .batch import Map
+from .future import JobFuture, Wait, caller
+from .scope import Job
+from .threads import PoolThread, Spare
+from .waker import deadline_in, time_left
+from .workers import Workers
+
+LINGER = 5.0  # seconds for which a spare with nothing to do is kept
+
+
+class Waits:
+    """Guarded by the scheduler's lock."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers, self._waits, self._lock = workers, workers.waits, workers.owner.lock
+        self._numbers = itertools.count()
+        self.spares: set[Spare] = set()
+        self.ending: list[Spare] = []  # for a shutdown to join; replaced whole
+        self._idle: dict[Spare, None] = {}  # the last to fall asleep comes last
+
+    def wait(self, wait: Wait, deadline: float | None) -> None:
+        """Return when it is done, or at the deadline. Any thread may call it."""
+        workers, thread = self.workers, caller.thread
+        for worker in workers.napping:
+            worker.waker.ring()
+        if thread is None or thread.owner is not workers.owner or not workers.mark[0]:
+            while not wait.done() and wait.sleep(deadline):
+                pass
+            return
+        wait.endless = deadline is None
+        try:
+            while not wait.done() and time_left(deadline) != 0:
+                with self._lock:
+                    keyed = self._plan(thread, wait)
+                if keyed is None:
+                    wait.sleep(deadline)
+                else:
+                    thread.run_subtask(keyed)
+        finally:
+            if thread in self._waits:
+                with self._lock:
+                    del self._waits[thread]
+
+    def _plan(self, thread: PoolThread, wait: Wait) -> Job | None:
+        """Return a keyed subtask that the thread is to run itself, or get it ready to sleep."""
+        if (invited := wait.invited) is not None:
+            wait.invited = None
+            self._waits.pop(thread, None)
+            return invited
+        self._waits[thread] = wait
+        if (job := self._choose(thread)) is not None:
+            try:
+                self._lend(thread, self._idle.popitem()[0] if self._idle else self._start(), job)
+            except RuntimeError:  # no thread to be had
+                if wait.endless and job in wait.jobs:
+                    raise
+        if any(each.keyed for each in self._waits.values()):
+            self._break_cycle(thread)
+        return None
+
+    # Spares.
+
+    def _choose(self, lender: PoolThread) -> Job | None:
+        """What a further spare should run in the place of that thread, if anything."""
+        while (wait := self._waits.get(lender)) and not (self.workers.count_free() or wait.done()):
+            if (job := next(iter(wait.unstarted), None)) is None:
+                job = self._choose_deeper(lender, wait)
+            elif not job.unstarted:
+                del wait.unstarted[job]
+                continue
+            # A spare that took some other job may be blocked on a lock that the lender holds.
+            # But one whose wait timed out stands in the way, or polling would start them all.
+            elif any(j and (j in wait.jobs or not wait.endless) for j in lender.spares.values()):
+                return None
+            if not isinstance(job, Map) or job.advance():
+                return job
+        return None
+
+    def _choose_deeper(self, lender: PoolThread, wait: Wait) -> Job | None:
+        """Not a sibling: if each of those waited in turn, each would get a thread."""
+        if lender.spares or lender.scope is None:
+            return None
+        threads = (*self.workers.members.values(), *self.spares)
+        running = sum(each.job is not None and each not in self._waits for each in threads)
+        if running > self.workers.settings.size and not any(j.is_coroutine for j in wait.jobs):
+            return None  # no core is idle, and no coroutine can be in need of a thread
+        return lender.scope.family.next_deeper_than(lender.scope.depth)
+
+    def _start(self) -> Spare:
+        name = f"{self.workers.settings.name}_spare_{next(self._numbers)}"
+        spare = Spare(self.workers.owner, name, self._live)
+        spare.start()
+        self.spares.add(spare)
+        return spare
+
+    def _lend(self, lender: PoolThread, spare: Spare, job: Job) -> None:
+        if isinstance(job, Map):
+            job.begin_turn()
+        spare.loop_queue, spare.order = lender.loop_queue, (lender, job)
+        lender.spares[spare] = job if job in self._waits[lender].jobs else None
+        spare.waker.ring()
+
+    @safe_to_lose()
+    def _live(self, spare: Spare) -> None:
+        self.workers.initialize(spare)
+        deadline = None
+        while self.workers.mark[0]:  # else a job forked, and this is the child
+            if not spare.waker.sleep(deadline) or self.workers.settings.closed:
+                with self._lock:
+                    if spare.order is None:
+                        del self._idle[spare]
+                        self.ending = [spare, *(s for s in self.ending if s.thread.is_alive())]
+                        self.spares.remove(spare)
+                        self.workers.owner.inherit(spare)
+                        return
+            if spare.order is not None:
+                self._serve(spare, *spare.order)
+                deadline = deadline_in(0 if self.workers.settings.closed else LINGER)
+
+    def _serve(self, spare: Spare, lender: PoolThread, job: Job) -> None:
+        if self.workers.settings.broken_by is not None:
+            job.withdraw(self.workers.settings.refusal())
+        spare.run_subtask(job)
+        while self.workers.mark[0]:
+            with self._lock:
+                if not spare.spares:
+                    del lender.spares[spare]
+                    if (following := self._choose(lender)) is not None:
+                        self._lend(lender, spare, following)
+                        return
+                    spare.order, self._idle[spare] = None, None
+                    if lender.job is None:  # it waits to have its place back
+                        lender.waker.ring()
+                    return
+                lender.spares[spare] = None
+                if lender in self._waits:
+                    self._waits[lender].ring()
+            spare.waker.sleep()
+
+    # Keyed subtasks.
+
+    def _break_cycle(self, thread: PoolThread) -> None:
+        cycle = self._cycle_through(thread)
+        keyed = [job for each in cycle for job in self._waits[each].keyed if job.worker in cycle]
+        for job in (keyed := [job for job in keyed if job.unstarted]):
+            if (first := _first_in_line(job)) is not None:
+                self._waits[job.worker].invited = first
+                self._waits[job.worker].ring()
+                return
+        if keyed and all(job.unstarted for job in keyed):
+            raise RuntimeError(
+                "this wait would never end: a keyed job needs a worker that is itself waiting, and "
+                "cannot run there without breaking its order or interrupting an unrelated job"
+            )
+
+    def _cycle_through(self, start: PoolThread) -> list[PoolThread]:
+        """Threads that each wait for the next, and the last for `start`, if there are any."""
+        paths, seen = [[start]], {start}
+        while paths:
+            path = paths.pop()
+            for thread in self._awaited_by(path[-1]):
+                if thread is start:
+                    return path
+                if thread not in seen:
+                    seen.add(thread)
+                    paths.append([*path, thread])
+        return []
+
+    def _awaited_by(self, thread: PoolThread) -> Iterator[PoolThread]:
+        wait = self._waits.get(thread)
+        if wait is not None and wait.endless and wait.invited is None and not wait.done():
+            yield from (job.worker for job in wait.keyed if job.unstarted)
+            yield from (t for t in self._waits if any(j in wait.jobs for j in (t.job, *t.outer)))
+
+
+def _first_in_line(job: JobFuture) -> JobFuture | None:
+    """What the keyed job's worker may run towards it, inside its wait: its family's oldest.
+
+    That may pass jobs of other keys. A broadcast has no key, and keeps its order with all.
+    """
+    scope = job.worker.scope or job.worker.job
+    if job.family is None or scope is None or scope.family is not job.family:
+        return None
+    passed: set[int | None] = set()
+    for each in job.worker.in_inbox():
+        if each.unstarted:
+            if each.family is job.family:
+                in_order = not passed or (each.key is not None and not passed & {each.key, None})
+                return each if in_order else None
+            passed.add(each.key)
+    return None
