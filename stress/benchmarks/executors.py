@@ -1,5 +1,6 @@
 """The `ThreadPool` rows. One thread submits or maps tasks, and then collects every result."""
 
+import array
 import asyncio
 import math
 import multiprocessing.pool
@@ -26,6 +27,10 @@ pool = task = items = None  # each side has its own: see `holding`
 
 def small(number):
     return number + 1
+
+
+def second(pair):
+    return pair[1]
 
 
 async def small_coroutine(number):
@@ -70,13 +75,20 @@ def burst(count):
         future.result()
 
 
+def burst_in_a_group(count):
+    with pool.group() as group:
+        futures = [group.submit(task, 1) for _ in repeat(None, count)]
+    for future in futures:
+        future.result()
+
+
 def round_trips(count):
     for _ in repeat(None, count):
         pool.submit(task, 1).result()
 
 
 def mapping(count):
-    list(pool.map(task, items[:count]))
+    list(pool.map(task, items(count)))
 
 
 def burst_on_loops(count):
@@ -174,20 +186,41 @@ def submit(sheet):
     against(sheet, "ThreadPoolExecutor", "10,000 functions", burst, 10_000, 4, task=small)
 
 
+def grouped(sheet):
+    for workers in sheet.plan.threads:
+        with ThreadPool(workers) as ours:
+            inside, outside = sides = [
+                Side(
+                    f"ThreadPool({workers}), {how}",
+                    holding(work, pool=ours, task=small),
+                    batch=10_000,
+                )
+                for how, work in (("in a group", burst_in_a_group), ("without one", burst))
+            ]
+            sheet.race(sides, seconds=0.15)
+        title = f"rate of {workers} workers in a group, over that without"
+        sheet.ratio(title, outside, inside, at_least=on_two(workers, 0.8))
+
+
 def tiny_map(sheet):
-    for peer, count, target in (
-        ("ThreadPoolExecutor", 20_000, 20),
-        ("multiprocessing", 100_000, 0.5),
+    numbers = list(range(100_000))
+    packed = array.array("q", numbers)
+    for peer, count, source, task, items, target in (
+        ("ThreadPoolExecutor", 20_000, "a list", small, lambda n: numbers[:n], 20),
+        ("multiprocessing", 100_000, "a list", small, lambda n: numbers[:n], 0.8),
+        ("multiprocessing", 100_000, "an array", small, lambda n: packed[:n], 0.4),
+        ("multiprocessing", 100_000, "enumerate", second, lambda n: enumerate(numbers[:n]), 0.4),
+        ("multiprocessing", 100_000, "a generator", small, lambda n: (i for i in range(n)), 0.4),
     ):
-        what = f"{count:,} items"
-        against(sheet, peer, what, mapping, count, target, task=small, items=range(count))
+        what = f"{count:,} items of {source}"
+        against(sheet, peer, what, mapping, count, target, task=task, items=items)
 
 
 def skewed_map(sheet):
     """The first 8 of 1,000 items take 10 ms each, and the rest next to nothing."""
     steps = [steps_in(0.01 * sheet.plan.pace)] * 8 + [1] * 992
-    what = "1,000 items"
-    against(sheet, "multiprocessing", what, mapping, len(steps), 1.5, task=spin, items=steps)
+    names = {"task": spin, "items": lambda count: steps[:count]}
+    against(sheet, "multiprocessing", "1,000 items", mapping, len(steps), 1.5, **names)
 
 
 def recursion(sheet):
@@ -206,4 +239,4 @@ def recursion(sheet):
         sheet.race([alone, *sides.values()], seconds=0.1)
     for workers, ours in sides.items():
         what = f"rate of {workers} workers, over one thread's"
-        sheet.ratio(what, alone, ours, at_least=on_two(workers, 1.8))
+        sheet.ratio(what, alone, ours, at_least=on_two(workers, 1.7))

@@ -48,6 +48,7 @@ ROWS = {
     "cpu": Row("executors:cpu", "ThreadPool, CPU-bound work"),
     "coroutines": Row("executors:coroutines", "ThreadPool, small coroutines"),
     "submit": Row("executors:submit", "ThreadPool, 10,000 tiny functions"),
+    "group": Row("executors:grouped", "ThreadPool, the same in a group"),
     "map": Row("executors:tiny_map", "ThreadPool, map of tiny items"),
     "skew": Row("executors:skewed_map", "ThreadPool, map with the work at the front"),
     "recursion": Row("executors:recursion", "ThreadPool, a recursive job"),

@@ -17,7 +17,7 @@ from ..trial import require
 from .executor import NAME, require_ended
 
 
-def _until_a_shutdown(trial, lap):
+def until_a_shutdown(trial, lap):
     """Call `lap(executor, random)` on several threads, and shut the executor down under them."""
     random, stopping = trial.random, threading.Event()
     executor = ThreadPool(
@@ -93,7 +93,7 @@ def mapping(trial, side):
         maps.append(each := _Map(random, side))
         each.consume(executor, random)
 
-    metrics = _until_a_shutdown(trial, lap)
+    metrics = until_a_shutdown(trial, lap)
     require(all(len(each.runs) == len(set(each.runs)) for each in maps), "an item ran twice")
     ran, ended = sum(len(each.runs) for each in maps), metrics.completed + metrics.failed
     right = ran >= ended if side is Async else ran == ended  # a coroutine can still be cancelled
@@ -132,6 +132,6 @@ def nesting(trial, side):
         total = job.result(trial.stall)
         require(total == 16, f"a recursive job counted {total} leaves of 16")
 
-    _until_a_shutdown(trial, lap)
+    until_a_shutdown(trial, lap)
     require(len(runs) == len(set(runs)), "a subtask ran twice")
     trial.count("jobs", len(runs))

@@ -80,9 +80,7 @@ def test_its_limit_of_clients_is_a_full_backend(db):
 @pytest.mark.parametrize("client_class", [Unprepared, Uncached])
 def test_a_ping_that_waits_in_its_queue_condemns_nothing(db, monkeypatch, client_class):
     monkeypatch.setattr("shardpool.adapters._liveness.LONGEST_PING", 0.05)
-    monkeypatch.setattr(
-        "shardpool.adapters._liveness._HIGHEST_PID", 0
-    )  # Its id is random.
+    monkeypatch.setattr("shardpool.adapters._liveness._HIGHEST_PID", 0)  # Its id is random.
     with (
         PgBouncer(db.server, "transaction", 1) as bouncer,
         closing(client_class(db.url(port=bouncer.port))) as client,
