@@ -14,7 +14,7 @@ from tests.support.threads import PATIENCE, eventually
 
 class Heard(list):
     def __call__(self, event):
-        self.append((event, threading.current_thread(), threading.get_ident() in lock.locking))
+        self.append((event, threading.current_thread(), threading.get_ident() in lock.locking()))
 
     def of(self, kind):
         return [event for event, *_ in self.copy() if event.kind == kind]

@@ -39,7 +39,7 @@ def test_close_fails_all_who_wait_at_once_and_closes_what_arrives_late(rig):
 @pytest.mark.kinds("threads", "bound-threads", "loops")
 def test_a_close_at_any_step_of_a_threads_first_visit_leaves_nothing_open(rig):
     def close_from_elsewhere():
-        if threading.get_ident() not in lock.locking:  # there, the close could only wait
+        if threading.get_ident() not in lock.locking():  # there, the close could only wait
             closing = closer.start(trial.pool.close, 0)
             eventually(lambda: trial.pool.closed or closing.done())
 

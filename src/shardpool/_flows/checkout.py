@@ -40,7 +40,7 @@ def require_open(runner: Runner) -> None:
     """Refuse a call that could never be answered."""
     if runner.state.closed or runner.state.lock.defunct():
         raise runner.state.refusals.closed()
-    if get_ident() in lock.locking:
+    if get_ident() in lock.locking():
         raise PoolError("a finalizer that interrupts a pool can release, but cannot acquire")
 
 

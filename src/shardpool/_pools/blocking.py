@@ -140,7 +140,7 @@ class ThreadRunner(BaseRunner):
         """
         require_real_threads()
         thread, main = get_ident(), threading.main_thread().ident
-        if self.mobility.hooked or thread == main or thread in lock.locking:
+        if self.mobility.hooked or thread == main or thread in lock.locking():
             return None
         return cast("ThreadShard | None", self.state.adopt_shard(thread))
 
@@ -204,7 +204,7 @@ class ThreadRunner(BaseRunner):
 
     def run_owner_jobs(self, shard: Shard, waker: Waker | None = None) -> None:
         """Jobs that come later wake `waker`."""
-        if not self.bound or shard.owner != get_ident() or get_ident() in lock.locking:
+        if not self.bound or shard.owner != get_ident() or get_ident() in lock.locking():
             return
         assert isinstance(shard, ThreadShard)
         while True:

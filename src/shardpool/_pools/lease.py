@@ -50,6 +50,11 @@ class Operation:
 class BaseLease(LeaseBase[C, S]):
     __slots__ = ()
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy. Then `conn` raises, and ending it does nothing."""
+        return not self._shard.mark[0]
+
     def take(self) -> C:
         """End the lease and keep the connection. The pool forgets it, and frees its place."""
         conn = self.conn

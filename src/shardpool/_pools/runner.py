@@ -71,7 +71,7 @@ class PoolShard(Shard):
             renew=_own_copy(hooks.renew),
             commit=_own_copy(hooks.commit),
             reset=_own_copy(hooks.reset),
-            locking=lock.locking,
+            locking=lock.locking(),
             mark=state.lock.mark,
             task_of=_task_of,
             job_variable=cancellation.of_task,

@@ -34,7 +34,7 @@ class _Threads:
     """The threads that we started in one process. Each change is one atomic call."""
 
     def __init__(self) -> None:
-        self.mark = this_process()
+        self.mark = this_process().mark
         self.frames: set[int] = set()  # where the interpreter keeps each one's innermost frame
         self.python_forks: list[None] = []  # as its length, the calls of `os.fork` under way
 

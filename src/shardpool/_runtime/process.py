@@ -1,8 +1,8 @@
-"""What outlives its context: objects inherited through a fork, and finalizers.
+"""One `Process` has all that a forked child must not use, and a child replaces it whole.
 
 A fork made in C, as uWSGI's is, runs none of Python's fork hooks. So nothing here waits to be told
-of a fork. Each process has a *mark*, which reads as false in its children, and the first call of
-`this_process()` in a child renews what the child inherited.
+of a fork: a process's *mark* reads as false in its children, where the first call of
+`this_process()` makes the next `Process`. Keep state in a `PerProcess`, and it is replaced too.
 """
 
 import ctypes
@@ -12,7 +12,8 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import ClassVar, Generic, Protocol, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, Protocol, TypeVar
 
 from .locked import locked
 
@@ -39,78 +40,20 @@ class _PidMark:
 
 
 def _new_mark() -> Mark:
-    if not hasattr(os, "fork"):
-        return b"\1"
-    if sys.platform != "linux":
-        return _PidMark()
-    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    try:
-        page.madvise(_MADV_WIPEONFORK)
-    except OSError:
-        return _PidMark()
-    page[0] = 1
-    keep_forever(mark := memoryview(page))  # or the collector could release it before its readers
-    return mark
+    if sys.platform == "linux":
+        page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        # Some emulators accept any advice, even nonsense, and ignore it.
+        if _accepts(page, _MADV_WIPEONFORK) and not _accepts(page, -1):
+            page[0] = 1
+            return memoryview(page)
+    return _PidMark() if hasattr(os, "fork") else b"\1"
 
 
-class _Renewal:
-    """One child's run through the hooks. Its threads take turns, under `_lock`."""
-
-    # Empty but while a child is renewing. Its threads agree on one entry by `setdefault`.
-    by_pid: ClassVar[dict[int, "_Renewal"]] = {}
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._mark = _new_mark()
-        self._hooks = deque(_hooks)  # each is removed once it has finished
-        self._running = False
-
-    @locked
-    def finish(self) -> Mark:
-        global _mark, _pid
-        if _mark[0]:
-            return _mark
-        if not self._running:  # else a hook, or a finalizer inside one, is asking
-            try:
-                self._running = True
-                while self._hooks:
-                    self._hooks[0]()
-                    self._hooks.popleft()
-                _mark, _pid, _Renewal.by_pid = self._mark, os.getpid(), {}
-            finally:
-                self._running = False
-        return self._mark
-
-
-def this_process() -> Mark:
-    """This process's mark. Call it before reading anything that a fork hook replaces."""
-    if _mark[0]:
-        return _mark
-    return _Renewal.by_pid.setdefault(os.getpid(), _Renewal()).finish()
-
-
-def process_mark() -> Mark:
-    """A value whose item 0 is true in this process, and false in any child, however it was forked.
-
-    Each call gives its own, so threads that keep one each share nothing when they read it.
-    """
-    mark = this_process()
-    return memoryview(mark) if isinstance(mark, memoryview) else mark
-
-
-def in_forked_child(hook: Callable[[], object]) -> None:
-    """Have every forked child call `hook`, before any of its threads gets past `this_process()`.
-
-    A hook must replace, and never clear, a dict or set that threads contend for. Without the GIL,
-    the fork may come just as its lock is handed to a thread that the child will not have.
-    """
-    _hooks.append(hook)
-
-
-def _after_python_fork() -> None:
-    if isinstance(_mark, memoryview) and _pid != os.getpid():
-        _mark[0] = 0  # some emulators accept the advice to wipe, and ignore it
-    this_process()
+def _accepts(page: Any, advice: int) -> bool:
+    with suppress(OSError):
+        page.madvise(advice)
+        return True
+    return False
 
 
 def keep_forever(inherited: object) -> None:
@@ -122,6 +65,58 @@ def keep_forever(inherited: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
+class Process:
+    def __init__(self) -> None:
+        self.mark = _new_mark()
+        # Never finalized in a child, in a cycle or at exit. Each change is one atomic call.
+        self.kept: set[object] = set()
+        # Empty here. In a child's copy, its threads agree on one entry by `setdefault`.
+        self.children: dict[int, Process] = {}
+        self._lock = threading.RLock()  # guards the next two
+        self._hooks = deque(_hooks)  # each is removed once it has finished
+        self._in_hook = False
+        keep_forever(self)
+
+    @locked
+    def take_over(self) -> None:
+        """In a child: run the hooks, while its other threads wait."""
+        global _process
+        if not self._in_hook:  # else a hook, or a finalizer inside one, is asking
+            try:
+                self._in_hook = True
+                while self._hooks:
+                    self._hooks[0]()
+                    self._hooks.popleft()
+                _process = self
+            finally:
+                self._in_hook = False
+
+
+def this_process() -> Process:
+    if not (process := _process).mark[0]:
+        process = process.children.setdefault(os.getpid(), Process())
+        process.take_over()
+    return process
+
+
+def process_mark() -> Mark:
+    """A value whose item 0 is true in this process, and false in any child, however it was forked.
+
+    Each call gives its own, so threads that keep one each share nothing when they read it.
+    """
+    mark = this_process().mark
+    return memoryview(mark) if isinstance(mark, memoryview) else mark
+
+
+def in_forked_child(hook: Callable[[], object]) -> None:
+    """Have every child call `hook` before it uses a pool, for what cannot wait until it is needed.
+
+    A hook must never change a dict or set that threads contend for. Without the GIL, the fork may
+    come just as its lock is handed to a thread that the child will not have.
+    """
+    _hooks.append(hook)
+
+
 class PerProcess(Generic[T]):
     """Calling it gives this process's value, which `make` supplies on first need.
 
@@ -131,16 +126,15 @@ class PerProcess(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        # By the id of a mark, which each entry keeps alive. Each process adds one, atomically.
-        self._values: dict[int, tuple[Mark, T]] = {}
+        self._values: dict[Process, tuple[Mark, T]] = {}  # each process adds one, atomically
         self._latest: tuple[Mark, T] | None = None  # within a process, every writer stores the same
 
     def __call__(self) -> T:
         if (latest := self._latest) is None or not latest[0][0]:
             if latest is not None:
                 keep_forever(latest)
-            mark = this_process()
-            latest = self._latest = self._values.setdefault(id(mark), (mark, self._make()))
+            process = this_process()
+            latest = self._latest = self._values.setdefault(process, (process.mark, self._make()))
         return latest[1]
 
 
@@ -151,24 +145,20 @@ class OnCollect:
     runs, and at interpreter exit, when a frozen daemon thread may hold any lock.
     """
 
-    __slots__ = ("_callback", "_pid", "__weakref__")
+    __slots__ = ("_callback", "_mark", "__weakref__")
 
     def __init__(self, callback: Callable[[], object]) -> None:
         self._callback = callback
-        self._pid = os.getpid()
+        self._mark = this_process().mark
 
-    def __del__(
-        self,
-        # Bound here because module globals may be gone at exit.
-        getpid: Callable[[], int] = os.getpid,
-        is_finalizing: Callable[[], bool] = sys.is_finalizing,
-    ) -> None:
-        if not is_finalizing() and getattr(self, "_pid", None) == getpid():
+    # The default is bound here because module globals may be gone at exit.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and getattr(self, "_mark", b"\0")[0]:
             self._callback()
 
 
 _hooks: list[Callable[[], object]] = []  # appended to at import
-_mark, _pid = _new_mark(), os.getpid()  # replaced by a child's `_Renewal`
+_process = Process()  # replaced by a child's `take_over`
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_python_fork)
+    os.register_at_fork(after_in_child=this_process)

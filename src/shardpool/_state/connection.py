@@ -12,7 +12,7 @@ from .._engine import ConnectionBase, SharedFlags, now
 from .._engine.states import ConnectionState
 from .._engine.waker import Waker
 from .._manager import FastPath
-from .._runtime.process import PerProcess, keep_forever
+from .._runtime.process import this_process
 from .._runtime.sockets import Identity
 from .._runtime.stacks import Stack
 from .limiter import Permit
@@ -50,19 +50,6 @@ class Cancelling:
     def wake(self) -> None:
         if self.waker is not None:
             self.waker.wake()
-
-
-def _new_pins() -> set["Connection"]:
-    keep_forever(pins := set[Connection]())
-    return pins
-
-
-_pinned = PerProcess(_new_pins)
-"""Held here, a connection is not finalized as part of a cycle, in a forked child, or at exit.
-
-One that is attached to a loop is left out, as it would keep that loop alive. Each change is one
-atomic call.
-"""
 
 
 class Connection(ConnectionBase):
@@ -152,10 +139,11 @@ class Connection(ConnectionBase):
         self.unpin()
 
     def pin(self) -> None:
-        _pinned().add(self)
+        """Keep it from being finalized. Not while attached to a loop, which it would keep too."""
+        this_process().kept.add(self)
 
     def unpin(self) -> None:
-        _pinned().discard(self)
+        this_process().kept.discard(self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,33 +16,23 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .._runtime import threads
-from .._runtime.process import in_forked_child, keep_forever, this_process
+from .._runtime.process import PerProcess, this_process
 
 T = TypeVar("T")
 _Calls = deque[Callable[[], object]]
 
 log = logging.getLogger("shardpool")
 
-locking: dict[int, _Calls] = {}
+locking = PerProcess(dict[int, _Calls])
 """The threads that are inside a pool's lock, and what each must do on leaving. Each writes its own.
 
-It is one table for all pools, so that no thread ever holds two of their locks. A forked child
-replaces it, so reach it as `lock.locking`.
+It is one table for all pools, so that no thread ever holds two of their locks.
 """
-
-
-def _renew_locking() -> None:
-    global locking
-    keep_forever(locking)
-    locking = {}
-
-
-in_forked_child(_renew_locking)
 
 
 def put_off(call: Callable[..., object], *args: object) -> bool:
     """If this thread is inside a pool's lock, queue the call for when it leaves, and say so."""
-    calls = locking.get(get_ident())
+    calls = locking().get(get_ident())
     if calls is not None:
         calls.append(partial(call, *args))
     return calls is not None
@@ -64,7 +54,7 @@ class PoolLock:
     def __init__(
         self, lock: AbstractContextManager[object], shield: Callable[..., Any] | None
     ) -> None:
-        self.mark = this_process()
+        self.mark, self._locking = this_process().mark, locking()
         self._lock = lock
         self._shield = shield
         self._main = threading.main_thread().ident if shield else None  # rewritten by that thread
@@ -103,11 +93,11 @@ class PoolLock:
         effects: _Calls = deque()
         intruders: _Calls = deque()
         try:
-            locking[thread] = intruders
+            self._locking[thread] = intruders
             with self._lock:
                 self._effects = effects
                 return step(*args)
         finally:
-            locking.pop(thread, None)
+            self._locking.pop(thread, None)
             _make_all(effects, "waking a caller, or starting a pool's job,")
             _make_all(intruders, "a finalizer's call to a pool")  # last: these may call a manager

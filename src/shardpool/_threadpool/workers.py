@@ -39,7 +39,7 @@ class Workers:
         self, owner: MapOwner, settings: Settings, initialize: Callable[[PoolThread], None]
     ) -> None:
         self.owner, self.settings, self.initialize = owner, settings, initialize
-        self.mark = this_process()  # false in a forked child
+        self.mark = this_process().mark  # false in a forked child
         self._lock, self._maps = owner.lock, owner.maps
         self._limit = None if settings.max_tasks is None else TaskLimit(settings.max_tasks)
         self.queue: deque[Job] = deque()
