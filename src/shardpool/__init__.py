@@ -15,8 +15,8 @@ from ._pools.keyed import AsyncKeyedPool, KeyedPool
 from ._pools.lease import Operation
 from ._pools.pool import Lease, Pool
 from ._runtime.cancellation import cancelled
-from ._runtime.loops import set_max_loops
-from ._runtime.run import run
+from ._runtime.loops.companions import set_max_loops
+from ._runtime.loops.run import run
 from ._threadpool import Group, ThreadPool, ThreadPoolMetrics
 
 engine: str = _engine_name

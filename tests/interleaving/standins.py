@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from shardpool._engine import ThreadWaker
 from shardpool._engine.python.clock import monotonic
 from shardpool._runtime.helpers import BoundedCalls, on_helper
-from shardpool._runtime.loops import claim_for_timers, shared_claim
-from shardpool._runtime.ticker import Ticker
+from shardpool._runtime.loops.companions import claim_for_timers, shared_claim
+from shardpool._runtime.loops.ticker import Ticker
 
 PACKAGES = ("shardpool._state", "shardpool._flows", "shardpool._engine.python", "shardpool._pools")
 

@@ -16,7 +16,7 @@ import pytest
 import shardpool
 from shardpool import Manager, Pool, PoolError, Reservoir, ThreadPool
 from shardpool._engine import advance_clock
-from shardpool._runtime.quiesce import wait_until_asleep
+from shardpool._runtime.fork import wait_until_asleep
 from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.faults.scripts import done
 from tests.support.forks import FORKS

@@ -8,8 +8,7 @@ import weakref
 
 import pytest
 
-from shardpool._runtime.loop_thread import LoopThread
-from shardpool._runtime.loops import (
+from shardpool._runtime.loops.companions import (
     companion_loop,
     current_companion_loop,
     new_loop_thread,
@@ -17,7 +16,8 @@ from shardpool._runtime.loops import (
     set_max_loops,
     shared_claim,
 )
-from shardpool._runtime.run import run
+from shardpool._runtime.loops.run import run
+from shardpool._runtime.loops.thread import LoopThread
 from tests.support.threads import PATIENCE, on_new_thread, run_script
 
 
@@ -96,7 +96,7 @@ def test_a_bad_limit_is_refused(limit, kind):
 def test_nothing_starts_before_it_is_needed_and_ended_threads_pass_their_loop_on():
     printed = run_script("""
         import threading
-        from shardpool._runtime.loops import companion_loop, current_companion_loop
+        from shardpool._runtime.loops.companions import companion_loop, current_companion_loop
         from tests.support.threads import on_new_thread
 
         print(current_companion_loop(), threading.active_count())
@@ -111,7 +111,7 @@ def test_nothing_starts_before_it_is_needed_and_ended_threads_pass_their_loop_on
 def test_past_the_limit_threads_share_evenly(setting, threads, expected):
     printed = run_script(f"""
         import collections, threading
-        from shardpool._runtime.loops import companion_loop, set_max_loops
+        from shardpool._runtime.loops.companions import companion_loop, set_max_loops
 
         def work():
             barrier.wait()
@@ -133,8 +133,8 @@ def test_past_the_limit_threads_share_evenly(setting, threads, expected):
 def test_a_dying_thread_can_start_the_shared_loop():
     printed = run_script("""
         import threading
-        from shardpool._runtime.loops import shared_claim
-        from shardpool._runtime.process import OnCollect
+        from shardpool._runtime.loops.companions import shared_claim
+        from shardpool._runtime.fork import OnCollect
         from tests.support.threads import on_new_thread
 
         local, ran = threading.local(), threading.Event()
@@ -148,8 +148,10 @@ def test_a_dying_thread_can_start_the_shared_loop():
 def test_a_forked_child_has_its_own_loops_and_the_parents_still_wake():
     printed = run_script("""
         import asyncio, gc, os, sys
-        from shardpool._runtime.loops import companion_loop, current_companion_loop, shared_claim
-        from shardpool._runtime.run import run
+        from shardpool._runtime.loops.companions import (
+            companion_loop, current_companion_loop, shared_claim
+        )
+        from shardpool._runtime.loops.run import run
 
         inherited = id(companion_loop())
         if os.fork() == 0:
@@ -168,9 +170,9 @@ def test_a_forked_child_has_its_own_loops_and_the_parents_still_wake():
 def test_a_signal_or_a_finalizer_anywhere_in_a_first_call_does_no_harm(intrusion):
     printed = run_script(f"""
         import asyncio
-        from shardpool._runtime import loops as _loops
-        from shardpool._runtime.loops import companion_loop, shared_claim
-        from shardpool._runtime.run import run
+        from shardpool._runtime.loops import companions as _loops
+        from shardpool._runtime.loops.companions import companion_loop, shared_claim
+        from shardpool._runtime.loops.run import run
         from tests.support.threads import at_each_step, on_new_thread
 
         def intrude():

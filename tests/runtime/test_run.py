@@ -8,8 +8,8 @@ from datetime import timedelta
 
 import pytest
 
-from shardpool._runtime.loops import companion_loop
-from shardpool._runtime.run import run
+from shardpool._runtime.loops.companions import companion_loop
+from shardpool._runtime.loops.run import run
 from tests.support.threads import run_script
 
 
@@ -104,7 +104,7 @@ def test_a_function_that_was_not_called_is_refused():
 def test_ctrl_c_cancels_the_coroutine_and_waits_for_it():
     printed = run_script("""
         import asyncio, signal, threading
-        from shardpool._runtime.run import run
+        from shardpool._runtime.loops.run import run
 
         async def main():
             try:
@@ -128,7 +128,7 @@ def test_ctrl_c_cancels_the_coroutine_and_waits_for_it():
 def test_a_signal_anywhere_leaves_no_coroutine_running():
     printed = run_script("""
         import asyncio, inspect
-        from shardpool._runtime.run import run
+        from shardpool._runtime.loops.run import run
         from tests.support.threads import at_each_step
 
         def interrupt():

@@ -16,7 +16,8 @@ import pytest
 import shardpool
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
 from shardpool._pools.blocking import MOST_CLOSES
-from shardpool._runtime import helpers, loops
+from shardpool._runtime import helpers
+from shardpool._runtime.loops import companions
 from tests.faults.processes import in_new_process
 from tests.support.actors import ThreadActor
 from tests.support.backend import MOVES, Backend, make_manager
@@ -168,7 +169,7 @@ def a_burst_of_threads():
     async def leave_a_task():
         return asyncio.get_running_loop(), asyncio.create_task(asyncio.Event().wait())
 
-    loops.LINGER = loops._TASK_POLL = 0.01
+    companions.LINGER = companions._TASK_POLL = 0.01
     before, together = footprint(), threading.Barrier(8)
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
@@ -269,7 +270,7 @@ def test_a_close_that_ends_its_thread_gives_its_turn_back():
 
 
 def lease_that_outlives_its_thread():
-    loops.LINGER = loops._TASK_POLL = 0.01
+    companions.LINGER = companions._TASK_POLL = 0.01
     backend = Backend()
     pool = AsyncPool(make_manager(backend, awaiting=True, hooks=["commit"]))
     lease = on_new_thread(lambda: shardpool.run(pool.acquire()))

@@ -12,7 +12,7 @@ from concurrent.futures.thread import BrokenThreadPool
 
 import pytest
 
-from shardpool._runtime.run import run
+from shardpool._runtime.loops.run import run
 from shardpool._threadpool import ThreadPool
 from shardpool._threadpool.coroutines import _BATCH
 from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually

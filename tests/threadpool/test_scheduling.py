@@ -7,7 +7,7 @@ from concurrent import futures
 
 import pytest
 
-from shardpool._runtime.run import run
+from shardpool._runtime.loops.run import run
 from shardpool._threadpool import ThreadPool
 from tests.support.threads import PATIENCE, Blocker
 

@@ -10,7 +10,7 @@ from weakref import ref
 from .._config import count
 from .._copying import NeverCopied
 from .._errors import PoolError
-from .._runtime.process import PerProcess
+from .._runtime.fork import PerProcess
 from .file import MOST_PLACES, BudgetFile
 from .keeper import Keeper
 from .ledger import Ledger

@@ -16,7 +16,7 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from .._runtime.process import PerProcess
+from .._runtime.fork import PerProcess
 
 if sys.platform != "win32":
     import fcntl

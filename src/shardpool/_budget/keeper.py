@@ -18,13 +18,13 @@ from time import monotonic
 from typing import Any
 
 from .._errors import PoolError
+from .._runtime.fork import note_woken
 from .._runtime.helpers import on_helper
-from .._runtime.loops import new_loop_thread
+from .._runtime.loops.companions import new_loop_thread
+from .._runtime.loops.ticker import post
 from .._runtime.peers import Listener, Reply
-from .._runtime.quiesce import note_woken
 from .._runtime.shield import shielded
 from .._runtime.threads import unless_short
-from .._runtime.ticker import post
 from .._state.pacer import entropy
 from .allocation import SHORTEST_TURN
 from .file import BudgetFile, Order

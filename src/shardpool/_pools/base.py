@@ -19,7 +19,7 @@ from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, Holding, diagnose
 from .._ops.holders import Holder, holders_of
-from .._runtime.process import in_forked_child, keep_forever, this_process
+from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
 from .._state.connection import Connection, Mobility
 from .._state.lock import put_off

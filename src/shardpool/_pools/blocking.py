@@ -11,14 +11,13 @@ from typing import Any, TypeVar, cast
 from .._engine import LeaseBase, ThreadWaker, forget_shards
 from .._engine.waker import Waker
 from .._flows.flow import Flow
+from .._runtime.fork import OnCollect, quiesce
 from .._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
 from .._runtime.imports import sharing_imports
-from .._runtime.loops import claim_for_timers
-from .._runtime.process import OnCollect
-from .._runtime.quiesce import quiesce
+from .._runtime.loops.companions import claim_for_timers
+from .._runtime.loops.ticker import Ticker
 from .._runtime.shield import shielded
 from .._runtime.threads import require_real_threads, unless_short
-from .._runtime.ticker import Ticker
 from .._state import lock
 from .._state.shard import AnyLease, Shard
 from .._state.waiter import Completion

@@ -14,10 +14,10 @@ from .._engine import now
 from .._errors import PoolClosed
 from .._flows.lifecycle import resolve_wait
 from .._ops.holders import Holder, holders_of
-from .._runtime.loops import shared_claim
-from .._runtime.process import PerProcess
+from .._runtime.fork import PerProcess
+from .._runtime.loops.companions import shared_claim
+from .._runtime.loops.ticker import Ticker
 from .._runtime.threads import unless_short
-from .._runtime.ticker import Ticker
 from .async_pool import AsyncLease, AsyncPool
 from .pool import Lease, Pool
 

@@ -21,10 +21,10 @@ from .._flows.flow import Flow, Hooks, Runner, log, log_news
 from .._manager import Meta
 from .._ops.holders import Holder, LongestHolder, describe, holders_of
 from .._runtime import cancellation
-from .._runtime.loops import shared_claim
+from .._runtime.loops.companions import shared_claim
+from .._runtime.loops.ticker import Ticker
 from .._runtime.stacks import thread_name
 from .._runtime.threads import require_real_threads, unless_short
-from .._runtime.ticker import Ticker
 from .._state import lock
 from .._state.connection import Connection, Mobility
 from .._state.limiter import Claim

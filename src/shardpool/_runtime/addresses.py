@@ -12,7 +12,7 @@ import threading
 from collections.abc import Container, Iterator
 from contextlib import suppress
 
-from .process import PerProcess, in_forked_child
+from .fork import PerProcess, in_forked_child
 
 _LISTED = re.compile(rb" @shardpool-([0-9a-z-]+)$", re.MULTILINE)
 

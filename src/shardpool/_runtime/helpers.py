@@ -14,11 +14,9 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from . import threads
-from .loops import Claim, shared_claim
-from .lost_threads import safe_to_lose
-from .process import OnCollect, in_forked_child
-from .quiesce import note_woken
-from .ticker import post
+from .fork import OnCollect, in_forked_child, note_woken, safe_to_lose
+from .loops.companions import Claim, shared_claim
+from .loops.ticker import post
 
 LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""

@@ -6,9 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from . import threads
-from .lost_threads import safe_to_lose
-from .process import in_forked_child
-from .quiesce import wait_until_asleep
+from .fork import in_forked_child, safe_to_lose, wait_until_asleep
 
 
 class _Shield:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from .process import in_forked_child
+from .fork import in_forked_child
 
 FORK_WAIT = 0.1
 """Seconds for which a fork waits for dials. A child cannot let go of a socket that nobody knows."""

@@ -6,7 +6,7 @@ import time
 
 from . import threads
 from .helpers import wake_helpers
-from .loops import stop_companions
+from .loops.companions import stop_companions
 
 
 def wait_for_threads(longest: float) -> None:

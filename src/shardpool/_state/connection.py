@@ -12,7 +12,7 @@ from .._engine import ConnectionBase, SharedFlags, now
 from .._engine.states import ConnectionState
 from .._engine.waker import Waker
 from .._manager import FastPath
-from .._runtime.process import this_process
+from .._runtime.fork import this_process
 from .._runtime.sockets import Identity
 from .._runtime.stacks import Stack
 from .limiter import Permit

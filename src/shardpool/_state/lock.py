@@ -16,7 +16,7 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .._runtime import threads
-from .._runtime.process import PerProcess, this_process
+from .._runtime.fork import PerProcess, this_process
 
 T = TypeVar("T")
 _Calls = deque[Callable[[], object]]

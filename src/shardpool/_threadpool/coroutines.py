@@ -15,7 +15,7 @@ from typing import Any
 
 from .._engine import now
 from .._runtime.cancellation import of_task
-from .._runtime.loop_thread import LoopThread
+from .._runtime.loops.thread import LoopThread
 from .engine import Tally
 from .future import JobFuture, log_escaped
 from .scope import JobScope

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 from .._config import Duration, limit, seconds
 from .._copying import NeverCopied
 from .._ops.diagnosis import Finding
-from .._runtime.process import PerProcess
+from .._runtime.fork import PerProcess
 from .group import Group, enclosing
 from .mapping import Reader, Results
 from .metrics import ThreadPoolMetrics, diagnose

@@ -23,9 +23,9 @@ from typing import Any
 
 from .._engine import now
 from .._runtime.cancellation import of_task
+from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.locked import locked
-from .._runtime.loops import current_loop_thread
-from .._runtime.process import in_forked_child, keep_forever, this_process
+from .._runtime.loops.companions import current_loop_thread
 from .backlog import Backlog
 from .batch import Batch, Map
 from .coroutines import LoopQueue, RoundRobin

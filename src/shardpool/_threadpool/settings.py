@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
 from dataclasses import dataclass
 
-from .._runtime.process import in_forked_child
+from .._runtime.fork import in_forked_child
 
 exiting: list[None] = []  # filled as the interpreter exits, before the pools are closed
 in_forked_child(exiting.clear)

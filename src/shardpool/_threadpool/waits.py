@@ -11,7 +11,7 @@ of waits, the worker runs it inside its wait. If it may not, the wait raises ins
 import itertools
 from collections.abc import Iterator
 
-from .._runtime.lost_threads import safe_to_lose
+from .._runtime.fork import safe_to_lose
 from .batch import Map
 from .future import JobFuture, Wait, caller
 from .scope import Job

@@ -1,7 +1,7 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
 from .._manager import Outdated
-from .._runtime.process import PerProcess, keep_forever, process_mark
+from .._runtime.fork import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully, cut_off_if_silent, socket_of
 from ._borrowing import acquire, drain, pin, report_error, require_commit

@@ -10,9 +10,9 @@ from io import BufferedRWPair, UnsupportedOperation
 from typing import Any
 
 from .._manager import Meta
-from .._runtime.loops import shared_claim
+from .._runtime.loops.companions import shared_claim
+from .._runtime.loops.ticker import Ticker
 from .._runtime.threads import unless_short
-from .._runtime.ticker import Ticker
 from .._runtime.tls import recover_from_tls
 from ._liveness import ping_is_due, ping_waits, watch
 

@@ -9,10 +9,10 @@ from weakref import WeakMethod, ref
 
 from .._errors import PoolError
 from .._runtime import addresses, peers
-from .._runtime.loops import Claim, shared_claim
-from .._runtime.process import OnCollect, PerProcess, in_forked_child, this_process
+from .._runtime.fork import OnCollect, PerProcess, in_forked_child, this_process
+from .._runtime.loops.companions import Claim, shared_claim
+from .._runtime.loops.ticker import post
 from .._runtime.threads import unless_short
-from .._runtime.ticker import post
 
 _groups: tuple[ref["WorkerGroup"], ...] = ()  # replaced whole under the lock, for a child to read
 _lock = PerProcess(threading.RLock)

@@ -17,8 +17,8 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ..threads import KNOWN_INTERPRETER
 from .process import in_forked_child, this_process
-from .threads import KNOWN_INTERPRETER
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None

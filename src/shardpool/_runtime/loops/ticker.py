@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable
 from contextvars import Context
 
-from .loops import Claim
-from .process import OnCollect
-from .quiesce import note_woken
+from ..fork import OnCollect, note_woken
+from .companions import Claim
 
 
 def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:

@@ -16,13 +16,13 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from time import monotonic
 
-from .._config import count
-from . import threads
-from .locked import locked
-from .loop_thread import LoopThread
-from .preload import preload
-from .process import OnCollect, in_forked_child, this_process
-from .shield import shielded
+from ..._config import count
+from .. import threads
+from ..fork import OnCollect, in_forked_child, this_process
+from ..fork.preload import preload
+from ..locked import locked
+from ..shield import shielded
+from .thread import LoopThread
 
 if sys.platform != "win32":
     import resource

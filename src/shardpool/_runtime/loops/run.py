@@ -10,9 +10,9 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from .._config import Duration, seconds
-from .imports import sharing_imports
-from .loops import companion_loop
+from ..._config import Duration, seconds
+from ..imports import sharing_imports
+from .companions import companion_loop
 
 T = TypeVar("T")
 

@@ -15,10 +15,9 @@ from queue import SimpleQueue
 from typing import Any, Protocol
 from weakref import ref
 
-from . import threads
-from .locked import locked
-from .lost_threads import safe_to_lose
-from .process import in_forked_child, keep_forever
+from .. import threads
+from ..fork import in_forked_child, keep_forever, safe_to_lose
+from ..locked import locked
 
 # Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
 _open_loops: set["_Loop"] = set()
