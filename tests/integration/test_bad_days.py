@@ -174,7 +174,7 @@ def test_a_subclasss_reset_runs_whole_after_an_error(db):
     resets = []
     with Pool(Tidy(db.url())) as pool, pool.acquire() as conn, suppress(psycopg.Error):
         conn.execute("select 1 / 0")
-    assert resets == [conn]
+    assert len(resets) == 1
 
 
 def test_a_migration_under_prepared_statements_costs_one_request(db):

@@ -3,11 +3,12 @@
 from .._manager import Outdated
 from .._runtime.fork import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
-from ._any_driver import check_connection, closing_fully, cut_off_if_silent, socket_of
+from ._any_driver import check_connection, closing_fully, cut_off_if_silent, shutdown_of, socket_of
 from ._borrowing import acquire, drain, pin, report_error, require_commit
 from ._dialing import CONNECT_TIMEOUT, RetriesOutages, libpq_timeout, retryable
 from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_is_due, ping_threshold, ping_timeout, ping_waits, watch
+from ._loop_loans import LoopLoans, close_soon, drop
 from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
 from ._pep249 import PEP249Guard
@@ -45,6 +46,7 @@ __all__ = [
     "check_connection",
     "closing_fully",
     "socket_of",
+    "shutdown_of",
     "Guard",
     "PEP249Guard",
     "recover_from_tls",
@@ -53,6 +55,9 @@ __all__ = [
     "pin",
     "require_commit",
     "TaskLease",
+    "LoopLoans",
+    "drop",
+    "close_soon",
     "Steps",
     "run_steps",
     "await_steps",

@@ -4,6 +4,7 @@ import os
 import socket
 import stat
 import threading
+from asyncio import AbstractEventLoop as _Loop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedRWPair, UnsupportedOperation
@@ -34,16 +35,19 @@ def check_connection(
 
 
 @contextmanager
-def cut_off_if_silent(conn: Any, time_left: float | None) -> Iterator[None]:
+def cut_off_if_silent(
+    conn: Any, time_left: float | None, loop: _Loop | None = None
+) -> Iterator[None]:
     """Give a block as long as a ping gets. Then shut the socket down, so that any read fails.
 
-    The timer is on a loop that the pool already has. Without one, the block has no deadline.
+    A block that awaits gives its own `loop` for the timer. Any other uses one that the pool already
+    has, and without one has no deadline.
     """
     descriptor = socket_of(conn)
-    if descriptor is None or (identity := _identify(descriptor)) is None:
+    if descriptor is None or _identify(descriptor) is None:
         yield
         return
-    alarm = _Alarm(descriptor, identity, ping_waits(conn, descriptor, time_left))
+    alarm = _Alarm(descriptor, ping_waits(conn, descriptor, time_left), loop)
     try:
         yield
     except Exception:
@@ -76,6 +80,23 @@ def socket_of(conn: Any) -> int | None:
     """A manager's `socket_of`, for any driver that shows its socket. None once that is closed."""
     descriptor = _descriptor(conn)
     return None if descriptor == _CLOSED else descriptor
+
+
+def shutdown_of(descriptor: int | None) -> Callable[[int], None]:
+    """Give a socket's `shutdown`, which needs no loop or new descriptor, and ignores errors."""
+    identity = None if descriptor is None else _identify(descriptor)
+
+    def shutdown(how: int) -> None:
+        # A driver that fails closes its descriptor, and the number is reused.
+        if descriptor is not None and identity and _identify(descriptor) == identity:
+            with suppress(OSError):
+                sock = socket.socket(fileno=descriptor)
+                try:
+                    sock.shutdown(how)
+                finally:
+                    sock.detach()
+
+    return shutdown
 
 
 def _descriptor(conn: Any) -> int | None:
@@ -112,9 +133,9 @@ def _identify(descriptor: int) -> tuple[int] | None:
 class _Alarm:
     """Shuts a socket down when `waits` raises, unless it has been stopped."""
 
-    def __init__(self, descriptor: int, identity: tuple[int], waits: Iterator[float]) -> None:
-        self._descriptor, self._identity, self._waits = descriptor, identity, waits
-        self._claim = unless_short(shared_claim)
+    def __init__(self, descriptor: int, waits: Iterator[float], loop: _Loop | None) -> None:
+        self._shutdown, self._waits = shutdown_of(descriptor), waits
+        self._where = loop or unless_short(shared_claim)
         self._lock = threading.Lock()  # guards the three fields below
         self._ticker: Ticker | None = None
         self._failure: OSError | None = None
@@ -130,20 +151,10 @@ class _Alarm:
 
     def _ring(self) -> None:
         with self._lock:
-            if self._stopped or self._claim is None:
+            if self._stopped or self._where is None:
                 return
             try:
-                self._ticker = Ticker(self._claim, next(self._waits), self._ring, once=True)
+                self._ticker = Ticker(self._where, next(self._waits), self._ring, once=True)
             except OSError as failure:
                 self._failure = failure
-                self._shut_down()
-
-    def _shut_down(self) -> None:
-        # A driver that fails closes its descriptor, and the number is reused.
-        if _identify(self._descriptor) == self._identity:
-            with suppress(OSError):
-                sock = socket.socket(fileno=self._descriptor)
-                try:
-                    sock.shutdown(socket.SHUT_RDWR)
-                finally:
-                    sock.detach()
+                self._shutdown(socket.SHUT_RDWR)
