@@ -8,6 +8,7 @@ import pytest
 import redis
 import redis.asyncio
 
+from shardpool import PoolError
 from shardpool.integrations.redis import AsyncConnectionPool, ConnectionPool
 
 KEPT = "id", "name", "db", "user", "flags", "sub", "psub", "multi", "resp", "redir"
@@ -117,3 +118,14 @@ def test_what_reset_cannot_undo_costs_the_connection_and_no_warning(play, caplog
 
     play(scenario)
     assert caplog.records == []
+
+
+def test_an_idle_connection_refuses_commands_from_its_last_borrower(play):
+    async def scenario(client, pool):
+        conn = await done(pool.get_connection())
+        await done(pool.release(conn))
+        with pytest.raises(PoolError, match="gone back to the pool"):
+            await done(conn.send_command("ECHO", "late"))
+        assert await done(client.echo("mine")) == b"mine"
+
+    play(scenario)

@@ -4,9 +4,15 @@ A connection is handed out connected, with its session as the handshake left it 
 read. One whose command was cut short is closed, so that a late reply cannot reach the next caller.
 """
 
-from shardpool.integrations.redis._async import AsyncConnectionPool
-from shardpool.integrations.redis._blocking import ConnectionPool
+from ._async import AsyncConnectionPool, AsyncSentinelConnectionPool
+from ._blocking import ConnectionPool, SentinelConnectionPool
 
-__all__ = ["ConnectionPool", "AsyncConnectionPool"]
+__all__ = [
+    "ConnectionPool",
+    "AsyncConnectionPool",
+    "SentinelConnectionPool",
+    "AsyncSentinelConnectionPool",
+]
 
-ConnectionPool.__module__ = AsyncConnectionPool.__module__ = __name__  # as `repr` shows them
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # as `repr` shows them

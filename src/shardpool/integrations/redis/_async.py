@@ -2,26 +2,28 @@
 
 import asyncio
 import inspect
-import socket
 import sys
 import time
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from redis.asyncio import BlockingConnectionPool, Connection
+from redis.asyncio import BlockingConnectionPool, Connection, sentinel
 from redis.asyncio import ConnectionPool as PlainPool
 from redis.event import AsyncAfterConnectionReleasedEvent
 from redis.maint_notifications import MaintNotificationsConfig
 
-from shardpool import AsyncLease, AsyncPool, PoolClosed, PoolTimeout, TooManyWaiters
-from shardpool.adapters import Duration, acquire, drain, from_text
-from shardpool.integrations._loop_watch import LoopWatch
-from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
-from shardpool.integrations.redis._base import BasePool, Loan, read_cap, refuse_notifications
-from shardpool.integrations.redis._connections import AsyncConnections, is_reusable
-from shardpool.integrations.redis._metrics import IDLE, record_wait
+from shardpool import AsyncPool, PoolTimeout, TooManyWaiters
+from shardpool.adapters import Duration, LoopLoans, acquire, drain, drop, from_text
+
+from ._base import BasePool, Loan, read_cap, refuse_notifications
+from ._connections import AsyncConnections
+from ._metrics import is_recording, record_wait
 
 _HAS_NOTIFICATIONS = "maint_notifications_config" in inspect.signature(PlainPool).parameters
+
+
+def _ignore(pool: object, value: object) -> None:
+    pass
 
 
 class AsyncConnectionPool(BasePool, BlockingConnectionPool):
@@ -32,8 +34,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
     """
 
     _pool: AsyncPool[Connection]
-    _manager: AsyncConnections
-    _event_dispatcher: Any
+    _loans: LoopLoans
     _lock: Any
 
     def __init__(
@@ -62,8 +63,8 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         self._lock = nullcontext()
         if hasattr(self._event_dispatcher, "_async_lock"):
             self._event_dispatcher._async_lock = nullcontext()
-        self._loops = LoopWatch(self._reclaim)
-        self._start(AsyncConnections(self, self._ping_after, self._clean_session))
+        self._loans = LoopLoans(self._reclaim)
+        self._start(AsyncPool, AsyncConnections)
 
     @property
     def shardpool(self) -> AsyncPool[Connection]:
@@ -71,28 +72,23 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         return self._pool
 
     async def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Any:
-        started, earlier_error = time.monotonic(), sys.exception()
-        lease = await self._acquire()
-        connection = self._lend(Loan(lease, earlier_error, self._loops.running_loop()))
+        started, earlier_error = is_recording() and time.monotonic(), sys.exception()
+        try:
+            lease = await acquire(self._pool, self.timeout)
+        except (PoolTimeout, TooManyWaiters) as error:
+            raise self._exhausted(error) from error
+        connection: Any = lease.conn
+        connection._shardpool.is_idle = False
+        self._loans()[connection] = Loan(lease, earlier_error, self._loans.running_loop())
+        if started:
+            record_wait(self, connection._shardpool.tally, started)
         if self._overrides_ensure:
             try:
                 await self.ensure_connection(connection)
             except BaseException:
                 await self.release(connection)
                 raise
-        record_wait(self, started)
         return connection
-
-    async def _acquire(self) -> AsyncLease[Connection]:
-        while True:
-            pool = self._pool
-            try:
-                return await acquire(pool, self.timeout)
-            except (PoolTimeout, TooManyWaiters) as error:
-                raise self._exhausted(error) from error
-            except PoolClosed:
-                if pool is self._pool:  # Otherwise `reset` replaced it meanwhile.
-                    raise
 
     def get_available_connection(self) -> Any:
         """Not supported, as the pool lends only connections that it has opened and checked."""
@@ -104,42 +100,31 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
     async def release(self, connection: Any) -> None:
         if (loan := self._loans().pop(connection, None)) is None:
             return
-        error, keep = sys.exception(), False
-        if isinstance(error, GeneratorExit):  # Its task may be being collected, and cannot wait.
+        if isinstance(sys.exception(), GeneratorExit):  # A task being collected cannot wait.
             drop(loan.lease)
             return
+        keep = False
         try:
-            if not (finished := loan.is_finished(error)):
+            if not (finished := loan.is_finished()):
                 # Before a listener can take the late reply for its own.
                 await self._manager.hang_up(connection)
-            event = AsyncAfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
-            await self._event_dispatcher.dispatch_async(event)
-            keep = finished and is_reusable(connection)
+            if self._must_announce(AsyncAfterConnectionReleasedEvent, connection):
+                event = AsyncAfterConnectionReleasedEvent(connection)  # type: ignore[no-untyped-call]
+                await self._event_dispatcher.dispatch_async(event)
+            keep = finished and self._manager.take_back(connection)
         finally:
-            if keep:
-                self._manager.count_as(connection, IDLE)
-                await loan.lease.release()
-            else:
-                await loan.lease.discard()
+            await (loan.lease.release() if keep else loan.lease.discard())
 
     def _reclaim(self, loop: asyncio.AbstractEventLoop) -> None:
         """Free the places that a closed loop has left in use, and end their sessions."""
-        loans = self._loans()
-        for connection, loan in loans.copy().items():
-            if loan.loop is loop and loans.pop(connection, None) is not None:
-                self._manager.disown(connection)
-                with shutdown_of(self._manager.socket_of(connection)) as shutdown:
-                    shutdown(socket.SHUT_RDWR)
-                drop(loan.lease)
+        for connection, loan in self._loans.take(loop):
+            self._manager.disown(connection)
+            drop(loan.lease, shut_down=self._manager.socket_of(connection))
 
     def reset(self) -> None:
         """Start afresh, with `max_connections` as it is now. Those in use stay with their users."""
         self._pool.invalidate()
-        if (replaced := self._start_afresh()) is not None:
-            close_soon(replaced)
-
-    def _make_pool(self, options: dict[str, Any]) -> AsyncPool[Connection]:
-        return AsyncPool(self._manager, **options)
+        self._start_afresh()
 
     async def disconnect(self, inuse_connections: bool = True) -> None:
         """Close the idle connections, and those in use now or on return. The pool stays usable.
@@ -176,22 +161,19 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         refuse_notifications(maint_notifications_config)
 
     # redis-py's other methods read these two, and its constructor assigns them.
-
-    @property
-    def _available_connections(self) -> list[Any]:
-        return list(self._get_free_connections())
-
-    @_available_connections.setter
-    def _available_connections(self, _: object) -> None:
-        pass
-
-    @property
-    def _in_use_connections(self) -> set[Any]:
-        return self._get_in_use_connections()
-
-    @_in_use_connections.setter
-    def _in_use_connections(self, _: object) -> None:
-        pass
+    _available_connections: Any = property(lambda self: [*self._get_free_connections()], _ignore)
+    _in_use_connections: Any = property(lambda self: self._get_in_use_connections(), _ignore)
 
     def __del__(self) -> None:
         """redis-py's would take the connections out of its figures, as their closing does too."""
+
+
+class AsyncSentinelConnectionPool(sentinel.SentinelConnectionPool, AsyncConnectionPool):  # type: ignore[misc]
+    """The `connection_pool_class` for a `redis.asyncio.Sentinel`, which itself serves one loop."""
+
+    async def get_master_address(self) -> Any:
+        """redis-py's would also retire the connection whose dial is asking."""
+        address = await self.sentinel_manager.discover_master(self.service_name)
+        if self.is_master:
+            self.master_address = address
+        return address

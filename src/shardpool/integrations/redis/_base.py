@@ -1,30 +1,22 @@
-"""What the two Redis pools share: their options, their loans, and when a connection is kept."""
+"""What the Redis pools share: their options, their loans, and when a connection is kept."""
 
 import re
-from abc import ABC, abstractmethod
+import sys
 from asyncio import AbstractEventLoop
 from typing import Any, NamedTuple, Self
 
 import redis
+from redis.event import EventDispatcher
 from redis.maint_notifications import MaintNotificationsConfig
 
-from shardpool import PoolError
-from shardpool.adapters import (
-    TUNING,
-    PerProcess,
-    all_from_text,
-    clean_url,
-    from_text,
-    ping_threshold,
-    report_error,
-    unwrap,
-)
-from shardpool.integrations.redis._connections import BaseConnections
-from shardpool.integrations.redis._metrics import USED, record_timeout
+from shardpool import PoolError, adapters
+from shardpool.adapters import PerProcess, from_text
+
+from ._metrics import record_timeout
 
 _DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
 _NO_CAP = 2**31  # redis-py wants a number, and has used this one for no limit.
-_POOL_OPTIONS = "min_idle", *TUNING
+_POOL_OPTIONS = "min_idle", *adapters.TUNING
 _CALLED_HERE = {
     "max_total": "max_connections",
     "max_size": "max_connections",
@@ -34,6 +26,7 @@ _CACHING = "cache", "cache_config", "cache_factory"
 _SWITCH = {"true": True, "1": True, "false": False, "0": False, "none": None}
 _SHOWN = "host", "port", "path", "db", "client_name"
 _WHOLE_REPLY = redis.ResponseError, redis.WatchError  # Raised once every reply has been read.
+_NO_CLUSTER = "shardpool's Redis pool does not support Redis Cluster: use redis-py's own pool"
 
 
 class Loan(NamedTuple):
@@ -42,34 +35,40 @@ class Loan(NamedTuple):
     """The exception that the borrower was already handling."""
     loop: AbstractEventLoop | None = None
 
-    def is_finished(self, error: BaseException | None) -> bool:
-        """Say whether every reply has been read, given the exception that the releaser handles.
+    def is_finished(self) -> bool:
+        """Say whether every reply has been read.
 
-        redis-py releases from `finally` blocks, so that is what interrupted a command.
+        redis-py releases from `finally` blocks, so the exception in hand interrupted a command.
         """
-        if error is None or error is self.earlier_error:
+        if (error := sys.exception()) is None or error is self.earlier_error:
             return True
         if isinstance(error, redis.RedisError):
-            report_error(self.lease, error)
+            adapters.report_error(self.lease, error)
         return isinstance(error, _WHOLE_REPLY)
 
 
-class BasePool(ABC):
+class BasePool:
     """Goes before redis-py's own class among the bases of a pool."""
 
     max_connections: int
     connection_kwargs: dict[str, Any]
     timeout: Any
-    _manager: BaseConnections
-    _pool: Any  # Replaced whole, by `reset`.
+    _event_dispatcher: Any
+    _manager: Any
+    _pool: Any
+    # A connection's holder adds its entry, and whoever pops that ends the lease. The dict's own
+    # lock guards those single steps.
+    _loans: PerProcess[dict[Any, Loan]]
 
     def _take_options(
         self, ping_after: Any, clean_session: Any, kwargs: dict[str, Any], plain: type[Any]
     ) -> None:
         """Remove ours from `kwargs`, and leave what is for redis-py."""
-        self._ping_after = ping_threshold(from_text("ping_after", ping_after))
-        self._clean_session = _SWITCH.get(unwrap(str(clean_session)).lower(), clean_session)
-        if isinstance(self._clean_session, str):
+        if isinstance(getattr(kwargs.get("redis_connect_func"), "__self__", 0), redis.RedisCluster):
+            raise ValueError(_NO_CLUSTER)
+        self._ping_after = adapters.ping_threshold(from_text("ping_after", ping_after))
+        self._clean = _SWITCH.get(adapters.unwrap(str(clean_session)).lower(), clean_session)
+        if not isinstance(self._clean, bool | None):
             raise ValueError("clean_session must be True, False or None")
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
@@ -79,10 +78,7 @@ class BasePool(ABC):
                 raise ValueError(f"shardpool's Redis pool does not support {name}")
         refuse_notifications(kwargs.pop("maint_notifications_config", None))
         options = {name: kwargs.pop(name) for name in _POOL_OPTIONS if name in kwargs}
-        self._options = all_from_text(options)
-        # A connection's holder adds its entry, and whoever pops that ends the lease. The dict's
-        # own lock guards those single steps.
-        self._loans = PerProcess(dict[Any, Loan])
+        self._options = adapters.all_from_text(options)
         # `recycle` does the work of redis-py's `ensure_connection`, so only an override is called.
         ensure, usual = (getattr(c, "ensure_connection", None) for c in (type(self), plain))
         self._overrides_ensure = ensure is not usual
@@ -90,7 +86,9 @@ class BasePool(ABC):
     @classmethod
     def from_url(cls, url: str, **kwargs: Any) -> Self:
         """As in redis-py. Quotes round the URL, or a password that is not encoded, do no harm."""
-        url = clean_url("the Redis URL", url)
+        url = adapters.clean_url("the Redis URL", url)
+        if "cluster" in url.partition(":")[0].lower():
+            raise ValueError(_NO_CLUSTER)
         # redis-py takes a database number that it cannot read for 0.
         url = re.sub(r"""^(rediss?://[^/?]*/\d+)["'`;,]+$""", r"\1", url)
         for name in "max_connections", "timeout":  # redis-py would insist on a number.
@@ -115,42 +113,39 @@ class BasePool(ABC):
         for connection in self._manager.all():
             connection.set_re_auth_token(token)
 
-    def _lend(self, loan: Loan) -> Any:
-        connection = loan.lease.conn
-        self._manager.count_as(connection, USED)
-        self._loans()[connection] = loan
-        return connection
+    def _must_announce(self, event: type, connection: Any) -> bool:
+        """Not if redis-py's own listener is the only one, and has no token to send."""
+        dispatcher = self._event_dispatcher
+        return (
+            getattr(connection, "_re_auth_token", True) is not None
+            or type(dispatcher) is not EventDispatcher
+            or len(listeners := dispatcher._event_listeners_mapping[event]) != 1
+            or type(listeners[0]).__module__ != "redis.event"
+        )
 
     def _exhausted(self, error: PoolError) -> redis.ConnectionError:
         record_timeout(self)
         return redis.ConnectionError(f"No connection available. {error}")
 
-    def _start(self, manager: BaseConnections) -> None:
-        self._manager = manager
-        self._pool = self._make_pool(self._pool_options())
+    def _start(self, pool_class: type[Any], manager_class: type[Any]) -> None:
+        self._manager = manager_class(self, self._ping_after, self._clean)
+        limits = {"max_size": None, "max_total": self._cap(), "acquire_timeout": self.timeout}
+        self._pool = pool_class(self._manager, **limits, **self._options)
 
-    def _start_afresh(self) -> Any:
-        """Forget the loans, and apply `max_connections`. Gives the old pool, if it is replaced."""
+    def _start_afresh(self) -> None:
+        """Forget the loans, and apply `max_connections`."""
         loans = self._loans()
         for connection in loans.copy():
             if loan := loans.pop(connection, None):
                 loan.lease.take()
-        old, options = self._pool, self._pool_options()
-        if not old.closed and options["max_total"] == old.config.max_total:
-            return None
-        self._pool = self._make_pool(options)
-        return old
+        self._pool.resize(max_total=self._cap())
 
-    def _pool_options(self) -> dict[str, Any]:
-        cap = None if self.max_connections == _NO_CAP else self.max_connections
-        return {"max_size": None, "max_total": cap, "acquire_timeout": self.timeout} | self._options
-
-    @abstractmethod
-    def _make_pool(self, options: dict[str, Any]) -> Any: ...
+    def _cap(self) -> int | None:
+        return None if self.max_connections == _NO_CAP else self.max_connections
 
     # redis-py's `get_connection_count` and `update_*` methods read these two.
 
-    def _get_free_connections(self) -> set[Any]:
+    def _get_free_connections(self) -> Any:
         return self._manager.all() - self._get_in_use_connections()
 
     def _get_in_use_connections(self) -> set[Any]:

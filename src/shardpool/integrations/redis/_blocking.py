@@ -6,16 +6,17 @@ import time
 from queue import LifoQueue
 from typing import Any
 
-from redis import BlockingConnectionPool, Connection
+from redis import BlockingConnectionPool, Connection, sentinel
 from redis import ConnectionPool as PlainPool
-from redis.event import AfterConnectionReleasedEvent, EventDispatcher
+from redis.event import AfterConnectionReleasedEvent
 from redis.maint_notifications import MaintNotificationsConfig
 
-from shardpool import Lease, Pool, PoolClosed, PoolTimeout, TooManyWaiters
-from shardpool.adapters import Duration, acquire, drain, from_text
-from shardpool.integrations.redis._base import BasePool, Loan, read_cap, refuse_notifications
-from shardpool.integrations.redis._connections import Connections, is_reusable
-from shardpool.integrations.redis._metrics import IDLE, record_wait
+from shardpool import Pool, PoolTimeout, TooManyWaiters
+from shardpool.adapters import Duration, PerProcess, acquire, drain, from_text
+
+from ._base import BasePool, Loan, read_cap, refuse_notifications
+from ._connections import Connections
+from ._metrics import is_recording, record_wait
 
 
 class ConnectionPool(BasePool, BlockingConnectionPool):
@@ -36,8 +37,6 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
     """
 
     _pool: Pool[Connection]
-    _manager: Connections
-    _event_dispatcher: EventDispatcher
 
     def __init__(
         self,
@@ -51,6 +50,7 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         **kwargs: Any,
     ) -> None:
         self._take_options(ping_after, clean_session, kwargs, PlainPool)
+        self._loans = PerProcess(dict)
         self._this_thread = threading.local()
         super().__init__(  # type: ignore[no-untyped-call]
             max_connections=read_cap(max_connections),
@@ -72,42 +72,40 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         return connection
 
     def get_connection(self, command_name: Any = None, *keys: Any, **options: Any) -> Connection:
-        started = time.monotonic()
+        started = is_recording() and time.monotonic()
         self._checkpid()
-        connection: Connection = self._lend(Loan(self._acquire(), sys.exception()))
-        if self._overrides_ensure:
+        try:
+            lease = acquire(self._pool, self.timeout)
+        except (PoolTimeout, TooManyWaiters) as error:
+            raise self._exhausted(error) from error
+        connection: Any = lease.conn
+        connection._shardpool.is_idle = False
+        self._loans()[connection] = Loan(lease, sys.exception())
+        if started:
+            record_wait(self, connection._shardpool.tally, started)
+        if self._overrides_ensure or getattr(connection, "_re_auth_token", None):
             try:
-                self.ensure_connection(connection)
+                connection.re_auth()  # A hit may have skipped `recycle`.
+                if self._overrides_ensure:
+                    self.ensure_connection(connection)
             except BaseException:
                 self.release(connection)
                 raise
-        record_wait(self, started)
-        return connection
-
-    def _acquire(self) -> Lease[Connection]:
-        while True:
-            pool = self._pool
-            try:
-                return acquire(pool, self.timeout)
-            except (PoolTimeout, TooManyWaiters) as error:
-                raise self._exhausted(error) from error
-            except PoolClosed:
-                if pool is self._pool:  # Otherwise `reset` replaced it meanwhile.
-                    raise
+        return connection  # type: ignore[no-any-return]
 
     def release(self, connection: Any) -> None:
         if (loan := self._loans().pop(connection, None)) is None:
             return
         keep = False
         try:
-            if not (finished := loan.is_finished(sys.exception())):
+            if not (finished := loan.is_finished()):
                 connection.disconnect()  # Before a listener can take the late reply for its own.
             if self.owns_connection(connection):
-                self._announce_release(connection)
-                keep = finished and is_reusable(connection)
+                if self._must_announce(AfterConnectionReleasedEvent, connection):
+                    self._announce_release(connection)
+                keep = finished and self._manager.take_back(connection)
         finally:
             if keep:
-                self._manager.count_as(connection, IDLE)
                 loan.lease.release()
             else:
                 loan.lease.discard()
@@ -129,15 +127,11 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         redis-py also calls this to set a pool up, and on a forked child's first use of it.
         """
         if not hasattr(self, "_pool"):
-            self._start(Connections(self, self._ping_after, self._clean_session))
+            self._start(Pool, Connections)
         else:
             drain(self._pool)
-            if (replaced := self._start_afresh()) is not None:
-                replaced.close()
+            self._start_afresh()
         PlainPool.reset(self)  # Sets `pid`. The blocking pool's version would also fill a queue.
-
-    def _make_pool(self, options: dict[str, Any]) -> Pool[Connection]:
-        return Pool(self._manager, **options)
 
     def disconnect(self, inuse_connections: bool = True) -> None:
         """Close the idle connections, and those in use now or on return. The pool stays usable."""
@@ -163,3 +157,14 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         oss_cluster_maint_notifications_handler: object = None,
     ) -> None:
         refuse_notifications(maint_notifications_config)
+
+
+class SentinelConnectionPool(sentinel.SentinelConnectionPool, ConnectionPool):
+    """The `connection_pool_class` for a `Sentinel`'s `master_for` and `slave_for`."""
+
+    def make_connection(self) -> Connection:
+        # A dial may begin before redis-py's constructor has added `connection_pool`. And with no
+        # way back to the pool, a dial that finds a new master does not retire its own connection.
+        self.proxy.connection_pool_ref = lambda: None  # type: ignore[assignment]
+        kwargs = self.connection_kwargs | {"connection_pool": self.proxy}
+        return self.connection_class(**kwargs)  # type: ignore[no-any-return]

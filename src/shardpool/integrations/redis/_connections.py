@@ -4,12 +4,10 @@ They are typed `Any` here: `connection_class` can be any class, and redis-py's o
 """
 
 import asyncio
-import inspect
 import socket
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,11 +15,11 @@ import redis
 from redis._parsers.socket import SocketBuffer
 from redis.asyncio import SSLConnection
 
-from shardpool import AsyncManager, Manager, Meta, adapters
-from shardpool.adapters import PerProcess
-from shardpool.integrations._on_loops import shutdown_of
-from shardpool.integrations.redis._metrics import IDLE, Tally, record_dial
-from shardpool.integrations.redis._session import Session
+from shardpool import AsyncManager, FastPath, Manager, Meta, adapters
+from shardpool.adapters import PerProcess, Steps, await_steps, run_steps
+
+from ._metrics import IDLE, USED, Tally, record_dial
+from ._session import Session
 
 _UNENCRYPTED = redis.Connection, redis.UnixDomainSocketConnection
 _UNFIT = "the connection is closed, or has an unread reply"
@@ -38,7 +36,7 @@ class BaseConnections(adapters.RetriesOutages):
     def __init__(self, owner: Any, ping_after: float, clean_session: bool | None) -> None:
         self._ping_after, self._clean_session = ping_after, clean_session
         self._owner = weakref.ref(owner)  # so that dropping the owner closes its connections
-        self._class, self._kwargs = owner.connection_class, owner.connection_kwargs
+        self._class, self.connection_kwargs = owner.connection_class, owner.connection_kwargs
         # An entry is added by the dial, and removed by whoever closes the connection, gives it
         # away or collects it. The dict's own lock guards those single steps. The keys are weak,
         # as the pool lets go of a closed loop's connections without a call to `disconnect`.
@@ -48,9 +46,16 @@ class BaseConnections(adapters.RetriesOutages):
     def all(self) -> set[Any]:
         return {conn for key in self._open().copy() if (conn := key()) is not None}
 
-    def count_as(self, conn: Any, state: object) -> None:
-        if tally := self._open().get(weakref.ref(conn)):
-            tally.count_as(state)
+    def take_back(self, conn: Any) -> bool:
+        """Say whether a returned connection can be kept, and if so refuse further commands."""
+        session = conn._shardpool
+        # One that has reconnected by itself has another socket than the pool is watching.
+        if session.sock is not getattr(conn, "_sock", None) or not _is_reusable(conn):
+            return False
+        session.is_idle = True
+        if session.tally.state is USED:
+            session.tally.count_as(IDLE)
+        return True
 
     def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
         return "connection" if isinstance(error, _Spent) else self._outdated(conn, error)
@@ -64,81 +69,87 @@ class BaseConnections(adapters.RetriesOutages):
 
     def _make(self) -> Any:
         if (owner := self._owner()) is None:  # Someone kept `.shardpool`, and dropped the rest.
-            return self._class(**self._kwargs)
+            return self._class(**self.connection_kwargs)
         conn = owner.make_connection()
         unlimited = getattr(conn, "socket_connect_timeout", 0) is None
         if unlimited and "socket_connect_timeout" not in owner.connection_kwargs:
             conn.socket_connect_timeout = adapters.CONNECT_TIMEOUT
-        # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
-        self._open()[weakref.ref(conn, self._unlist)] = Tally(owner)
         return conn
 
-    def _must_clean(self, conn: Any) -> bool:
-        """Raises if `RESET` and a new handshake would not give a session like a new one."""
-        session = _session_of(conn)
-        if not (self._clean_session or (session and session.changed)):
-            return False
-        if session is None or session.beyond_reset or not _has_usual_set_up(conn):
-            raise _Spent
-        return True
-
-    def _opened(self, conn: Any, started: float) -> Any:
-        if self._clean_session is not False and hasattr(conn, "send_packed_command"):
-            conn._shardpool_session = Session(conn)
-        self.count_as(conn, IDLE)
+    def _connect(self: Any, conn: Any) -> Steps[Any]:
+        started, tally = time.monotonic(), Tally(self._owner() or self)
+        # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
+        self._open()[weakref.ref(conn, self._unlist)] = tally
+        yield conn.connect()
+        yield self._ping(conn, adapters.CONNECT_TIMEOUT)  # A server that is loading refuses it.
+        conn._shardpool = Session(conn, tally)
+        tally.count_as(IDLE)
         if (owner := self._owner()) is not None:
             record_dial(owner, started)
         return conn
 
+    def _must_clean(self, conn: Any) -> Any:
+        return conn._shardpool.changed if self._clean_session is None else self._clean_session
+
+    def _clean(self, conn: Any) -> Steps[None]:
+        """Raises if `RESET` and a new handshake would not give a session like a new one."""
+        session = conn._shardpool
+        if session.beyond_reset or not _has_usual_set_up(conn):
+            raise _Spent
+        session.is_idle = False
+        try:
+            yield conn.send_command("RESET", check_health=False)
+            while (yield conn.read_response(disable_decoding=True)) != b"RESET":
+                pass  # A subscriber's messages come first.
+            if conn.redis_connect_func is not None:
+                yield conn.redis_connect_func(conn)
+            else:
+                yield conn.on_connect_check_health(check_health=False)
+        except redis.ResponseError as error:  # Servers before 6.2 and most proxies have no `RESET`.
+            raise _Spent from error
+        session.clear()
+        session.is_idle = True
+
 
 class Connections(BaseConnections, Manager[Any]):
     def connect(self) -> Any:
-        started, conn = time.monotonic(), self._make()
+        conn = self._make()
         try:
-            conn.connect()
-            if isinstance(getattr(conn, "_sock", None), socket.socket):
-                self._ping(conn, adapters.CONNECT_TIMEOUT)  # A server that is loading refuses it.
+            return run_steps(self._connect(conn))
         except BaseException:
             self.disconnect(conn)
             raise
-        return self._opened(conn, started)
 
     def recycle(self, conn: Any, meta: Meta) -> None:
+        conn._shardpool.is_idle = False
         if not hasattr(conn, "_sock"):
             conn.connect()  # It may not say whether it is closed, and this is harmless if not.
-        if not is_reusable(conn) or self._has_input(conn):
+        if not _is_reusable(conn) or conn.can_read():  # That raises if the server has closed.
             raise redis.ConnectionError(_UNFIT)
-        due = meta.idle_for >= self._ping_after
-        if due and isinstance(getattr(conn, "_sock", None), socket.socket):
+        if meta.idle_for >= self._ping_after:
             self._ping(conn, adapters.ping_timeout(meta.time_left))
         conn.re_auth()
 
     def _ping(self, conn: Any, timeout: float) -> None:
-        conn.send_command("PING", check_health=False)
-        if not conn.can_read(timeout=timeout):
-            raise TimeoutError(_SILENT)
-        with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
-            conn.read_response()
+        if isinstance(getattr(conn, "_sock", None), socket.socket):
+            conn.send_command("PING", check_health=False)
+            if not conn.can_read(timeout=timeout):
+                raise TimeoutError(_SILENT)
+            with suppress(redis.ResponseError):  # A user who may not ping has had an answer.
+                conn.read_response()
 
     def reset(self, conn: Any) -> None:
         if self._must_clean(conn):
-            with _or_replaced(), adapters.cut_off_if_silent(conn, None):
-                conn.send_command("RESET", check_health=False)
-                while conn.read_response(disable_decoding=True) != b"RESET":
-                    pass  # A subscriber's messages come first.
-                _shake_hands(conn)
-            _forget(conn)
+            with adapters.cut_off_if_silent(conn, None):
+                run_steps(self._clean(conn))
+        if (unread := _unread_bytes(conn)) and unread():
+            raise _Spent
 
-    def _has_input(self, conn: Any) -> Any:
-        """`can_read`, which raises if the server has closed, and would dial if we had.
-
-        It costs three system calls and an exception. Where we know every buffer, one poll does.
-        """
-        buffer = getattr(conn._parser, "_buffer", None) if type(conn) in _UNENCRYPTED else None
-        if isinstance(buffer, SocketBuffer):
-            arrived = buffer.unread_bytes() or adapters.watch(conn._sock.fileno())(0)
-            return arrived and conn.can_read()
-        return conn.can_read()
+    def fast_path(self, conn: Any) -> FastPath | None:
+        """Where we know every buffer, a poll does the work of `can_read`'s three system calls."""
+        if self._clean_session or _unread_bytes(conn) is None:
+            return None
+        return FastPath(conn._sock.fileno(), self._ping_after, _is_clean)
 
     def disconnect(self, conn: Any) -> None:
         self.disown(conn)
@@ -152,43 +163,36 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
     immovable_reason = "a redis.asyncio connection works only on the event loop that opened it"
 
     async def connect(self) -> Any:
-        started, conn = time.monotonic(), self._make()
+        conn = self._make()
         if isinstance(conn, SSLConnection) and "_connect" not in vars(conn):
             vars(conn)["_connect"] = partial(_connect_and_note, weakref.ref(conn))
         try:
-            await conn.connect()
-            if _transport(conn) is not None:
-                await self._ping(conn, adapters.CONNECT_TIMEOUT)
+            return await await_steps(self._connect(conn))
         except GeneratorExit:  # Its loop has gone.
             raise
         except BaseException:
             await self.disconnect(conn)
             raise
-        return self._opened(conn, started)
 
     async def recycle(self, conn: Any, meta: Meta) -> None:
-        if not is_reusable(conn) or await self._has_input(conn):
+        conn._shardpool.is_idle = False
+        if not _is_reusable(conn) or await self._has_input(conn):
             raise redis.ConnectionError(_UNFIT)
-        if meta.idle_for >= self._ping_after and _transport(conn) is not None:
+        if meta.idle_for >= self._ping_after:
             await self._ping(conn, adapters.ping_timeout(meta.time_left))
         await conn.re_auth()
 
     async def _ping(self, conn: Any, timeout: float) -> None:
-        await conn.send_command("PING", check_health=False)
-        with suppress(redis.ResponseError):
-            if await conn.read_response(timeout=timeout) is None:
-                raise TimeoutError(_SILENT)
+        if _transport(conn) is not None:
+            await conn.send_command("PING", check_health=False)
+            with suppress(redis.ResponseError):
+                if await conn.read_response(timeout=timeout) is None:
+                    raise TimeoutError(_SILENT)
 
     async def reset(self, conn: Any) -> None:
         if self._must_clean(conn):
-            with _or_replaced():
-                async with asyncio.timeout(adapters.LONGEST_PING):
-                    await conn.send_command("RESET", check_health=False)
-                    while await conn.read_response(disable_decoding=True) != b"RESET":
-                        pass
-                    if inspect.isawaitable(handshake := _shake_hands(conn)):
-                        await handshake
-            _forget(conn)
+            async with asyncio.timeout(adapters.LONGEST_PING):
+                await await_steps(self._clean(conn))
 
     async def _has_input(self, conn: Any) -> bool:
         """Look in the parser, in the stream, which redis-py 7 does not, and in the socket.
@@ -209,9 +213,9 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
     async def hang_up(self, conn: Any) -> None:
         """Wait neither for the server, nor for the connection's loop, which may have stopped."""
         transport = _transport(conn) or getattr(conn, "_latest_transport", None)
-        with shutdown_of(self.socket_of(conn)) as shutdown:
-            await conn.disconnect(nowait=True)
-            shutdown(socket.SHUT_WR)
+        shutdown = adapters.shutdown_of(self.socket_of(conn))
+        await conn.disconnect(nowait=True)
+        shutdown(socket.SHUT_WR)
         if transport is not None:
             transport.abort()  # TLS would wait for the server's goodbye.
             await asyncio.sleep(0)  # The socket closes at the loop's next turn.
@@ -222,14 +226,14 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
         return adapters.socket_of(transport.get_extra_info("socket"))
 
 
-def _session_of(conn: Any) -> Session | None:
-    return getattr(conn, "_shardpool_session", None)
+def _unread_bytes(conn: Any) -> Any:
+    """The method that counts what the parser holds, if nothing else can hold any."""
+    buffer = getattr(conn._parser, "_buffer", None) if type(conn) in _UNENCRYPTED else None
+    return buffer.unread_bytes if isinstance(buffer, SocketBuffer) else None
 
 
-def _forget(conn: Any) -> None:
-    """What the pool itself has sent is no borrower's change."""
-    if session := _session_of(conn):
-        session.clear()
+def _is_clean(conn: Any) -> bool:
+    return not (conn._shardpool.changed or conn._parser._buffer.unread_bytes())
 
 
 def _has_usual_set_up(conn: Any) -> bool:
@@ -237,21 +241,6 @@ def _has_usual_set_up(conn: Any) -> bool:
     owners = (getattr(conn, name, None) for name in ("connect", "connect_check_health"))
     is_stock = all(getattr(each, "__module__", "").startswith("redis.") for each in owners)
     return is_stock and not conn._connect_callbacks
-
-
-def _shake_hands(conn: Any) -> Any:
-    if conn.redis_connect_func is not None:
-        return conn.redis_connect_func(conn)
-    return conn.on_connect_check_health(check_health=False)
-
-
-@contextmanager
-def _or_replaced() -> Iterator[None]:
-    """Servers before 6.2 and most proxies have no `RESET`."""
-    try:
-        yield
-    except redis.ResponseError as error:
-        raise _Spent from error
 
 
 async def _connect_and_note(reference: weakref.ref[Any]) -> None:
@@ -266,8 +255,11 @@ def _transport(conn: Any) -> Any:
     return writer.transport if isinstance(writer, asyncio.StreamWriter) else None
 
 
-def is_reusable(conn: Any) -> bool:
-    """Say whether a connection is open, as far as it tells, and not marked for a reconnect."""
+def _is_reusable(conn: Any) -> bool:
+    """Say whether it is open, as far as it tells, and still leads where a new one would."""
+    sentinel: Any = getattr(conn, "connection_pool", None)
+    if getattr(sentinel, "is_master", False) and sentinel.master_address != (conn.host, conn.port):
+        return False
     return (
         getattr(conn, "_sock", True) is not None
         and getattr(conn, "is_connected", True)

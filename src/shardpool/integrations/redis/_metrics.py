@@ -9,21 +9,29 @@ def _nothing(*arguments: Any, **options: Any) -> None:
     pass
 
 
-def _find(module: str, name: str) -> Any:
+def _names_in(module: str) -> dict[str, Any]:
     try:
-        return getattr(import_module(f"redis.observability.{module}"), name, _nothing)
+        return vars(import_module(f"redis.observability.{module}"))
     except ImportError:
-        return _nothing
+        return {"_collector_resolved": True}
 
 
-_pool_name = _find("attributes", "get_pool_name")
-_count = _find("recorder", "record_connection_count")
-_create_time = _find("recorder", "record_connection_create_time")
-_wait_time = _find("recorder", "record_connection_wait_time")
-_timeout = _find("recorder", "record_connection_timeout")
-_states = _find("attributes", "ConnectionState")
+_recorder, _attributes = _names_in("recorder"), _names_in("attributes")
+_pool_name = _attributes.get("get_pool_name", _nothing)
+_count = _recorder.get("record_connection_count", _nothing)
+_create_time = _recorder.get("record_connection_create_time", _nothing)
+_wait_time = _recorder.get("record_connection_wait_time", _nothing)
+_timeout = _recorder.get("record_connection_timeout", _nothing)
+_states = _attributes.get("ConnectionState")
 
 IDLE, USED = getattr(_states, "IDLE", "idle"), getattr(_states, "USED", "used")
+
+
+def is_recording() -> bool:
+    """False once redis-py has found that nothing collects its figures."""
+    return _recorder.get("_metrics_collector") is not None or not _recorder.get(
+        "_collector_resolved"
+    )
 
 
 class Tally:
@@ -31,22 +39,23 @@ class Tally:
 
     def __init__(self, pool: object) -> None:
         self._pool_name = _pool_name(pool)
-        self._state: object = None
+        self.state: object = None
 
     def count_as(self, state: object) -> None:
         """Count the connection as `IDLE` or `USED`, or with None no longer."""
-        if self._state is not None:
-            _count(pool_name=self._pool_name, connection_state=self._state, counter=-1)
+        if self.state is not None:
+            _count(pool_name=self._pool_name, connection_state=self.state, counter=-1)
         if state is not None:
             _count(pool_name=self._pool_name, connection_state=state, counter=1)
-        self._state = state
+        self.state = state
 
 
 def record_dial(pool: object, started: float) -> None:
     _create_time(connection_pool=pool, duration_seconds=time.monotonic() - started)
 
 
-def record_wait(pool: object, started: float) -> None:
+def record_wait(pool: object, tally: Tally, started: float) -> None:
+    tally.count_as(USED)
     _wait_time(pool_name=_pool_name(pool), duration_seconds=time.monotonic() - started)
 
 

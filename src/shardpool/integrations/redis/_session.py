@@ -5,6 +5,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from shardpool import PoolError
+
+from ._metrics import Tally
+
 _CHANGING = b"""
     select auth hello reset readonly readwrite asking subscribe psubscribe ssubscribe monitor
 """.split()
@@ -24,25 +28,25 @@ _LENGTH = re.compile(rb"[*$](\d+)\r\n").match
 class Session:
     """Takes the place of a connection's `send_packed_command`, through which every route leads.
 
-    Only the connection's holder reads or writes it. A handshake counts too, so a connection that
-    has reconnected in its borrower's hands may be replaced.
+    Only the connection's holder reads or writes it. It is the connection's `_shardpool`.
     """
 
-    def __init__(self, conn: Any) -> None:
+    def __init__(self, conn: Any, tally: Tally) -> None:
         self._conn = weakref.ref(conn)  # so that dropping the connection closes it
         self._own_send = vars(conn).get("send_packed_command")
+        self.tally, self.sock = tally, getattr(conn, "_sock", None)
+        self.is_idle = False
         self.clear()
-        conn.send_packed_command = self
+        if hasattr(conn, "send_packed_command"):
+            conn.send_packed_command = self
 
     def clear(self) -> None:
         """Note that the session is as the next borrower should find it."""
-        self._changed = self._watching = self._in_multi = self.beyond_reset = False
-
-    @property
-    def changed(self) -> bool:
-        return self._changed or self._watching or self._in_multi or self.beyond_reset
+        self.changed = self.beyond_reset = self._lasting = self._watching = self._in_multi = False
 
     def __call__(self, command: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_idle:
+            raise PoolError("this connection has gone back to the pool: call get_connection()")
         pieces: list[Any] = [command] if isinstance(command, bytes | str) else list(command)
         if pieces and (pieces[0][:1] != b"*" or any(map(_MAY_MATTER, pieces))):
             self._note_all(pieces)
@@ -57,6 +61,7 @@ class Session:
                 self._note(*words)
         except (TypeError, ValueError):  # It is not a list of whole commands.
             self.beyond_reset = True
+        self.changed = self._lasting or self._watching or self._in_multi or self.beyond_reset
 
     def _note(self, name: bytes, second: bytes = b"") -> None:
         if name == b"watch":
@@ -69,7 +74,7 @@ class Session:
         elif name == b"auth" and getattr(self._conn(), "_re_auth_token", None) is not None:
             pass  # It is the pool's new token, or that is about to follow it.
         elif name in _CHANGING or (name == b"client" and second in _RESETTABLE_CLIENT):
-            self._changed = True
+            self._lasting = True
         elif name == b"client":
             self.beyond_reset |= second not in _HARMLESS_CLIENT
         else:
