@@ -10,8 +10,8 @@ from contextvars import Context
 from typing import Any
 
 from .._pools.async_pool import AsyncLease, AsyncPool
-from .._runtime.process import PerProcess
-from .._runtime.run import run
+from .._runtime.fork import PerProcess
+from .._runtime.loops.run import run
 from ._any_driver import shutdown_of
 
 _RENEWAL = 60.0
