@@ -1,15 +1,19 @@
-"""A pool's options, and the checks on them."""
+"""A pool's options, and the checks of arguments. Errors name the option, and quote no text."""
 
+import inspect
 import math
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ._events import Event
+
+_F = TypeVar("_F")
 
 Duration = float | timedelta
 
@@ -24,9 +28,7 @@ class Reservoir:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = count("capacity", capacity, least=1)
-        if self._capacity > MAX_CAPACITY:
-            raise ValueError(f"capacity must be at most {MAX_CAPACITY}, not {self._capacity}")
+        self._capacity = count("capacity", capacity, least=1, most=MAX_CAPACITY)
         self._unclaimed = [None]  # popping it is the claim
 
     @property
@@ -94,7 +96,7 @@ class Config:
     """The pool's name in errors, logs, thread names and metrics."""
 
 
-def seconds(option: str, value: object, *, zero: bool = False) -> float | None:
+def time_limit(option: str, value: object, *, zero: bool = False) -> float | None:
     """Check a duration. One too long to wait for, such as infinity, is the same as None."""
     if value is None:
         return None
@@ -111,15 +113,73 @@ def seconds(option: str, value: object, *, zero: bool = False) -> float | None:
     return float(number)
 
 
-def count(option: str, value: Any, *, least: int) -> int:
+def seconds(option: str, value: Duration, *, zero: bool = False) -> float:
+    """Check a duration that must be finite."""
+    if (number := time_limit(option, value, zero=zero)) is None:
+        raise ValueError(f"{option} must be a finite time, not {value}")
+    return number
+
+
+def count(option: str, value: Any, *, least: float = 0, most: float = math.inf) -> int:
     """Check a whole number."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{option} must be a whole number, not {type(value).__name__}")
-    if (number := operator.index(value)) < least:
-        raise ValueError(f"{option} must be at least {least}, not {number}")
+    if not least <= (number := operator.index(value)) <= most:
+        bound = f"least {least}" if number < least else f"most {most:,}"
+        raise ValueError(f"{option} must be at {bound}, not {number}")
     return number
 
 
 def limit(option: str, value: object, *, least: int = 1) -> int | None:
     """Check a whole number that None switches off."""
     return None if value is None else count(option, value, least=least)
+
+
+def flag(option: str, value: bool) -> bool:
+    """Refuse a string, since "false" would count as true."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{option} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
+def callback(option: str, value: _F, *, awaited: bool = False) -> _F:
+    """Check an optional function, which may be `async` only if it will be `awaited`."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{option} must be a function, not {type(value).__name__}")
+    if inspect.iscoroutinefunction(value) and not awaited:
+        raise TypeError(f"{option} must be a plain function: nothing here can await it")
+    return value
+
+
+def optional(kind: type, option: str, value: _F) -> _F:
+    """Check what must be None or an instance of a class."""
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{option} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+OPTIONS: dict[str, Callable[[str, Any], Any]] = {
+    "max_size": lambda option, value: value if value is ... else limit(option, value),
+    "min_idle": count,
+    "acquire_timeout": partial(time_limit, zero=True),
+    "max_lifetime": time_limit,
+    "idle_timeout": time_limit,
+    "max_uses": limit,
+    "reap_interval": seconds,
+    "reservoir": partial(optional, Reservoir),
+    "max_total": limit,
+    "min_total": count,
+    "budget": lambda _, value: value,  # The pool checks it, as `Budget` imports this module.
+    "max_waiters": partial(limit, least=0),
+    "max_connecting": limit,
+    "retry_for": partial(time_limit, zero=True),
+    "leak_timeout": time_limit,
+    "on_event": callback,
+    "name": partial(optional, str),
+}
+"""Each option of a pool, and its check."""
+
+
+def checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick out those that are a pool's options, and check each by itself."""
+    return {name: OPTIONS[name](name, each) for name, each in arguments.items() if name in OPTIONS}

@@ -1,6 +1,6 @@
 import pytest
 
-from shardpool.adapters import clean_url
+from shardpool.adapters import clean_url, read_url
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,19 @@ def test_a_password_that_could_pass_for_a_host_or_port_is_refused_unquoted(rest)
         clean_url("url", f"redis://{rest}")
     assert "s3c" not in repr(caught.value)
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    ("rest", "parts"),
+    [
+        ("", {}),
+        (
+            "u:a%40b+c@[::1]:7/d/",
+            {"user": "u", "password": "a@b+c", "host": "::1", "port": "7", "database": "d"},
+        ),
+        ("%2Frun%2FDB?a=b+c&password=b+c&", {"host": "/run/DB", "a": "b c", "password": "b+c"}),
+        (":%ff@h", {"password": "\udcff", "host": "h"}),
+    ],
+)
+def test_a_url_is_taken_apart(rest, parts):
+    assert read_url("url", f"db://{rest}", "db") == parts

@@ -51,7 +51,7 @@ def test_parameters_get_their_types_and_keywords_override_them(mysql_db):
 
 def test_a_unix_socket_may_be_a_parameter_or_the_host(mariadb):
     login, path = f"mysql://{mariadb.user}:{mariadb.password}@", str(mariadb.unix_socket)
-    places = f"/?unix_socket={path}", f"localhost/?socket={path}", quote(path, safe="")
+    places = f"/?unix_socket={path}", f"localhost/?unix_socket={path}", quote(path, safe="")
     for place in places:
         assert ask(login + place, "select user()", ssl_disabled=True) == f"{mariadb.user}@localhost"
 

@@ -73,9 +73,7 @@ class Budget(NeverCopied):
     """
 
     def __init__(self, limit: int, path: str | bytes | os.PathLike[str] | None = None) -> None:
-        self._limit = count("limit", limit, least=1)
-        if self._limit > MOST_PLACES:
-            raise ValueError(f"limit must be at most {MOST_PLACES:,}, not {self._limit:,}")
+        self._limit = count("limit", limit, least=1, most=MOST_PLACES)
         if path is None:
             self._path, self._account = None, _Account(None)
             return

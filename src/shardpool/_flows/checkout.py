@@ -7,7 +7,7 @@ from math import inf
 from threading import get_ident
 from typing import Any
 
-from .._config import seconds
+from .._config import time_limit
 from .._engine import now
 from .._engine.states import IN_QUEUE, WaiterState
 from .._errors import PoolError, PoolTimeout, TooManyWaiters
@@ -33,7 +33,7 @@ NO_QUEUE: float = type("NoQueue", (float,), {})(-1)
 def resolve_timeout(runner: Runner, timeout: object) -> float | None:
     if timeout is ...:
         return runner.config.acquire_timeout
-    return NO_QUEUE if timeout is NO_QUEUE else seconds("timeout", timeout, zero=True)
+    return NO_QUEUE if timeout is NO_QUEUE else time_limit("timeout", timeout, zero=True)
 
 
 def require_open(runner: Runner) -> None:

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from .._config import seconds
+from .._config import time_limit
 from .._engine import now
 from .._state.pacer import PACE
 from .._state.shard import Shard
@@ -65,7 +65,7 @@ def drain(runner: Runner, own: Shard | None) -> Flow[None]:
 def resolve_wait(wait: object) -> float | None:
     if wait is None:
         return None
-    checked = seconds("wait", wait, zero=True)
+    checked = time_limit("wait", wait, zero=True)
     return inf if checked is None else checked
 
 

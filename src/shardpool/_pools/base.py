@@ -3,14 +3,12 @@
 import atexit
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from inspect import iscoroutinefunction
 from itertools import count as counter
 from types import EllipsisType
 from typing import Any, ClassVar, Generic, TypeVar
 
 from .._budget import Budget
-from .._config import Config, Duration, Reservoir, limit, seconds
+from .._config import Config, Duration, Reservoir, checked, optional
 from .._copying import NeverCopied
 from .._engine import now
 from .._events import Event
@@ -23,7 +21,7 @@ from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
 from .._state.connection import Connection, Mobility
 from .._state.lock import put_off
-from .limits import LIMITS, USUAL_SIZE, check_limits, require_movable, settle_limits
+from .limits import require_movable, settle_limits
 from .runner import BaseRunner
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
@@ -41,7 +39,7 @@ class BasePool(NeverCopied, Generic[M, R]):
         self,
         manager: M,
         *,
-        max_size: int | None = USUAL_SIZE,
+        max_size: int | EllipsisType | None = ...,
         min_idle: int = 0,
         acquire_timeout: Duration | None = 30,
         max_lifetime: Duration | None = 1800,
@@ -63,42 +61,13 @@ class BasePool(NeverCopied, Generic[M, R]):
 
         `Config` describes the options. Durations are seconds or `timedelta`, and None switches a
         limit off. A bad value raises `ValueError` or `TypeError` naming the option. Unless it
-        is given, `max_size` rises to `max_total`, or else to the budget.
+        is given, `max_size` is 16, and rises to `max_total`, or else to the budget.
         """
         check_kind(manager, self._manager_type)
-        if not isinstance(reservoir, Reservoir | None):
-            raise TypeError(f"reservoir must be a Reservoir, not {type(reservoir).__name__}")
-        if not isinstance(name, str | None):
-            raise TypeError(f"name must be a string, not {type(name).__name__}")
-        if (period := seconds("reap_interval", reap_interval)) is None:
-            raise ValueError("reap_interval must be a finite time above 0")
-        if not isinstance(budget, Budget | None):
-            raise TypeError(f"budget must be a Budget, not {type(budget).__name__}")
-        if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
-            raise TypeError("on_event must be a plain function, which takes an Event")
-        limits = {
-            "max_size": max_size,
-            "min_idle": min_idle,
-            "max_total": max_total,
-            "min_total": min_total,
-            "max_waiters": max_waiters,
-            "max_connecting": max_connecting,
-        }
-        self._given = check_limits(limits)  # replaced by `resize`, under the pool's lock
-        config = Config(
-            acquire_timeout=seconds("acquire_timeout", acquire_timeout, zero=True),
-            max_lifetime=seconds("max_lifetime", max_lifetime),
-            idle_timeout=seconds("idle_timeout", idle_timeout),
-            max_uses=limit("max_uses", max_uses),
-            reap_interval=period,
-            reservoir=reservoir,
-            budget=budget,
-            retry_for=seconds("retry_for", retry_for, zero=True),
-            leak_timeout=seconds("leak_timeout", leak_timeout),
-            on_event=on_event,
-            name=name or f"pool-{next(_numbers)}",
-            **settle_limits(self._given, budget),
-        )
+        self._given = checked(locals())  # replaced by `resize`, under the pool's lock
+        optional(Budget, "budget", budget)
+        self._given["name"] = name or f"pool-{next(_numbers)}"
+        config = settle_limits(self._given)
         mobility = _mobility(manager, config)
         # Replaced only by the fork hook.
         self._latest = self._runner_type(config, Hooks(manager), mobility)
@@ -143,17 +112,14 @@ class BasePool(NeverCopied, Generic[M, R]):
         Waiters get any new room at once. Surplus connections close now if they are idle, and else
         as they come back: no lease is cut short.
         """
-        values = max_size, min_idle, max_total, min_total, max_waiters, max_connecting
-        given = {
-            name: value for name, value in zip(LIMITS, values, strict=True) if value is not ...
-        }
-        changes, runner = check_limits(given), self._runner
+        changes = checked({name: value for name, value in locals().items() if value is not ...})
+        runner = self._runner
         require_movable(runner.hooks.manager, runner.mobility, changes)
 
-        def change(config: Config) -> Config:
-            settled = settle_limits(self._given | changes, config.budget)
+        def change(_: Config) -> Config:
+            settled = settle_limits(self._given | changes)
             self._given = self._given | changes
-            return replace(config, **settled)
+            return settled
 
         runner.state.resize(change)
         if changes.get("min_total") and not runner.state.closed:

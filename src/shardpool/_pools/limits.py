@@ -2,37 +2,25 @@
 
 from typing import Any
 
-from .._config import SharedLimit, count, limit
+from .._config import Config
 from .._manager import AsyncManager, Manager
 from .._state.connection import Mobility
 
-USUAL_SIZE: int = type("Default", (int,), {})(16)  # this very object, so that 16 can be asked for
-
-LIMITS = "max_size", "min_idle", "max_total", "min_total", "max_waiters", "max_connecting"
+_USUAL_SIZE = 16
 
 
-def check_limits(given: dict[str, Any]) -> dict[str, Any]:
-    """Check each by itself."""
-    return {name: _check(name, value) for name, value in given.items()}
-
-
-def _check(name: str, value: object) -> object:
-    if name.startswith("min_"):
-        return count(name, value, least=0)
-    return value if value is USUAL_SIZE else limit(name, value, least=int(name != "max_waiters"))
-
-
-def settle_limits(limits: dict[str, Any], budget: SharedLimit | None) -> dict[str, Any]:
-    """Fit them to each other."""
+def settle_limits(limits: dict[str, Any]) -> Config:
+    """Fit checked options to each other."""
+    budget = limits["budget"]
     caps = {"max_total": limits["max_total"], "the budget's limit": budget and budget.limit}
     for name, cap in caps.items():
         if cap and limits["min_total"] > cap:
             raise ValueError(f"min_total ({limits['min_total']}) is above {name} ({cap})")
     max_size = limits["max_size"]
-    if max_size is USUAL_SIZE:
-        max_size = max(int(USUAL_SIZE), next(filter(None, caps.values()), limits["min_total"]))
+    if max_size is ...:
+        max_size = max(_USUAL_SIZE, next(filter(None, caps.values()), limits["min_total"]))
     min_idle = min(limits["min_idle"], max_size or limits["min_idle"])
-    return limits | {"max_size": max_size, "min_idle": min_idle}
+    return Config(**limits | {"max_size": max_size, "min_idle": min_idle})
 
 
 def require_movable(

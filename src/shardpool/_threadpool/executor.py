@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
-from .._config import Duration, limit, seconds
+from .._config import Duration, limit, time_limit
 from .._copying import NeverCopied
 from .._ops.diagnosis import Finding
 from .._runtime.fork import PerProcess
@@ -150,7 +150,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
         On a running event loop it does not wait: a full queue raises at once.
         """
-        deadline = deadline_in(seconds("timeout", timeout, zero=True))
+        deadline = deadline_in(time_limit("timeout", timeout, zero=True))
         scheduler = self._scheduler()
         return scheduler.add(scheduler.future(fn, args, kwargs), None, None, deadline)
 
@@ -219,7 +219,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         The first error, the `timeout`, Ctrl-C or `cancel()` cancels the rest. Errors come as an
         `ExceptionGroup`, and the timeout as `TimeoutError`.
         """
-        timeout = seconds("timeout", timeout, zero=True)
+        timeout = time_limit("timeout", timeout, zero=True)
         return Group(self, self._scheduler(), self._wrapper(), timeout)
 
     def _wrapper(self) -> Submit | None:

@@ -1,5 +1,6 @@
 """The kit for writing a manager, or an adapter for a framework. Ours use nothing else."""
 
+from .._config import Duration, callback, count, flag, seconds, time_limit
 from .._manager import Outdated
 from .._runtime.fork import PerProcess, keep_forever, process_mark
 from .._runtime.tls import recover_from_tls
@@ -9,26 +10,33 @@ from ._dialing import CONNECT_TIMEOUT, RetriesOutages, libpq_timeout, retryable
 from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_is_due, ping_threshold, ping_timeout, ping_waits, watch
 from ._loop_loans import LoopLoans, close_soon, drop
-from ._options import Duration, callback, flag, seconds, time_limit
 from ._outdated import OutdatedErrors
 from ._pep249 import PEP249Guard
 from ._proxy import Guard
-from ._settings import TUNING, all_from_text, from_text, unwrap
+from ._sessions import SessionRules
+from ._settings import SETTINGS, TUNING, all_from_text, from_text, pool_keywords, unwrap
 from ._steps import Steps, await_steps, run_steps
-from ._urls import clean_url
+from ._urls import clean_url, connection_string, dialing, read_url
 from ._workers import WorkerGroup
 
 __all__ = [
     "Duration",
     "seconds",
     "time_limit",
+    "count",
     "flag",
     "callback",
     "TUNING",
+    "SETTINGS",
+    "pool_keywords",
     "from_text",
     "all_from_text",
     "unwrap",
     "clean_url",
+    "read_url",
+    "connection_string",
+    "dialing",
+    "SessionRules",
     "CONNECT_TIMEOUT",
     "libpq_timeout",
     "retryable",

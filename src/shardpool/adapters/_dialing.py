@@ -8,7 +8,7 @@ from typing import Any
 
 from .._dial_errors import is_full, is_refusal, sqlstate
 
-CONNECT_TIMEOUT = 10.0
+CONNECT_TIMEOUT = 10
 """Seconds that our managers give a dial, unless the user has said."""
 
 # Each driver has exception classes of its own, so they are known by name.
@@ -55,4 +55,4 @@ def libpq_timeout(conninfo: str, keywords: Mapping[str, Any]) -> dict[str, int]:
         or any(os.environ.get(name) for name in ("PGCONNECT_TIMEOUT", "PGSERVICE"))
         or _SETS_TIMEOUT.search(conninfo)
     )
-    return {} if given else {"connect_timeout": int(CONNECT_TIMEOUT)}
+    return {} if given else {"connect_timeout": CONNECT_TIMEOUT}

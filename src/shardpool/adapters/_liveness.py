@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from .._config import Duration, seconds
 from .._manager import Meta
-from ._options import Duration, seconds
 
 if sys.platform == "linux":
     from fcntl import ioctl

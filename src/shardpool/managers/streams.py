@@ -13,8 +13,8 @@ from datetime import timedelta
 from ssl import SSLContext
 
 from shardpool import AsyncManager, Meta, adapters
-from shardpool.managers import _endpoints
-from shardpool.managers._endpoints import Exchanges
+from shardpool.managers.sockets import _endpoints
+from shardpool.managers.sockets._endpoints import Exchanges
 
 __all__ = ["TCP", "Unix"]
 
@@ -27,10 +27,8 @@ _TURNS_TO_SETTLE = 8
 
 class _Streams(adapters.RetriesOutages, AsyncManager[_Stream]):
     def __init__(self, connect_timeout: float | timedelta | None, limit: int) -> None:
-        if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
-            raise ValueError("limit must be a whole number of bytes, at least 1")
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
-        self._limit = limit
+        self._limit = adapters.count("limit", limit, least=1)
 
     async def recycle(self, conn: _Stream, meta: Meta) -> None:
         # The kernel may hold what the loop has yet to see. Only the loop can tell a TLS session

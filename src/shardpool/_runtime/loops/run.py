@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ..._config import Duration, seconds
+from ..._config import Duration, time_limit
 from ..imports import sharing_imports
 from .companions import companion_loop
 
@@ -27,7 +27,7 @@ def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
     if not asyncio.iscoroutine(coro):
         raise TypeError(f"run() takes a coroutine, as in run(main()), not {type(coro).__name__}")
     try:
-        limit = seconds("timeout", timeout, zero=True)
+        limit = time_limit("timeout", timeout, zero=True)
         if asyncio._get_running_loop() is not None:
             raise RuntimeError("run() would block the running event loop: use await instead")
         call = _Call(coro, loop := companion_loop())

@@ -5,12 +5,11 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from shardpool.adapters import all_from_text, from_text, unwrap
-from shardpool.integrations._pool_options import FOR_POOL, RENAMED
+from shardpool.adapters import SETTINGS, all_from_text, from_text, unwrap
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
-_NUMBERS = *FOR_POOL, "ping_after", "min_size", "max_size", *RENAMED
+_NUMBERS = *SETTINGS, "ping_after"
 _MODES = "transaction", "session"
 _SET_BY_DJANGO = "Django sets it itself"
 _UNSUPPORTED = {

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import shardpool
 from shardpool import AsyncPool
-from shardpool.adapters import Steps, callback, flag
-from shardpool.integrations._pool_options import within_limits
+from shardpool.adapters import Steps, callback, flag, from_text, time_limit
 from shardpool.integrations.psycopg_pool import _options
 from shardpool.integrations.psycopg_pool._deadline import Deadline, pauses
 from shardpool.integrations.psycopg_pool._lender import Lender
@@ -60,7 +59,8 @@ class BasePool(Lender, Generic[C]):
         self._connection_class = connection_class or self._usual_connection_class
         self.close_returns = flag("close_returns", close_returns)
 
-        patience = _options.duration("reconnect_timeout", reconnect_timeout, zero=True)
+        patience = from_text("reconnect_timeout", reconnect_timeout)
+        patience = time_limit("reconnect_timeout", patience, zero=True)
         patience = math.inf if patience is None else patience
         self._dials = Dials(conninfo, kwargs, patience, self._report_outage)
         self._stats = self._dials.stats
@@ -224,10 +224,10 @@ class BasePool(Lender, Generic[C]):
         yield self._pool.wait(timeout)
 
     def _resize(self, min_size: int, max_size: int | None) -> Steps[None]:
-        min_size, max_size = _options.sizes(min_size, max_size)
-        min_size = within_limits(min_size, max_size, self._pool.config.budget)
-        self._pool.resize(min_total=min_size, max_total=max_size)
-        self._min_size = min_size
+        given = {"min_size": min_size, "max_size": min_size if max_size is None else max_size}
+        sizes = _options.sized(given | {"budget": self._pool.config.budget})
+        self._pool.resize(min_total=sizes["min_total"], max_total=sizes["max_total"])
+        self._min_size = sizes["min_total"]
         if self._opened:
             yield from self._fill()
 

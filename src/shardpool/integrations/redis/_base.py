@@ -23,7 +23,6 @@ _CALLED_HERE = {
     "acquire_timeout": "timeout",
 }
 _CACHING = "cache", "cache_config", "cache_factory"
-_SWITCH = {"true": True, "1": True, "false": False, "0": False, "none": None}
 _SHOWN = "host", "port", "path", "db", "client_name"
 _WHOLE_REPLY = redis.ResponseError, redis.WatchError  # Raised once every reply has been read.
 _NO_CLUSTER = "shardpool's Redis pool does not support Redis Cluster: use redis-py's own pool"
@@ -67,9 +66,7 @@ class BasePool:
         if isinstance(getattr(kwargs.get("redis_connect_func"), "__self__", 0), redis.RedisCluster):
             raise ValueError(_NO_CLUSTER)
         self._ping_after = adapters.ping_threshold(from_text("ping_after", ping_after))
-        self._clean = _SWITCH.get(adapters.unwrap(str(clean_session)).lower(), clean_session)
-        if not isinstance(self._clean, bool | None):
-            raise ValueError("clean_session must be True, False or None")
+        self._clean = from_text("clean_session", clean_session)
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
                 raise ValueError(f"in the Redis pool, {ours} is called {theirs}")

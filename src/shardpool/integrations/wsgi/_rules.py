@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, Generic, Self, TypeVar
 
 from shardpool import PoolError, PoolTimeout, TooManyWaiters
+from shardpool.adapters import count, seconds
 
 P = TypeVar("P")
 
@@ -22,18 +23,9 @@ class Options:
     """The middleware's arguments, checked."""
 
     def __init__(self, commit_below: int, retry_after: float | timedelta) -> None:
-        if not isinstance(commit_below, int):
-            raise TypeError(f"commit_below must be an int, not {type(commit_below).__name__}")
-        if not 200 < commit_below <= 500:
-            raise ValueError(f"commit_below must be a status from 201 to 500, not {commit_below!r}")
-        if isinstance(retry_after, timedelta):
-            retry_after = retry_after.total_seconds()
-        if not isinstance(retry_after, int | float):
-            raise TypeError(f"retry_after must be seconds, not {type(retry_after).__name__}")
-        if not 0 <= retry_after < math.inf:
-            raise ValueError(f"retry_after must be seconds, at least 0, not {retry_after!r}")
-        self.commit_below = commit_below
-        self.retry_after = ("Retry-After", str(math.ceil(retry_after)))
+        self.commit_below = count("commit_below", commit_below, least=201, most=500)
+        pause = seconds("retry_after", retry_after, zero=True)
+        self.retry_after = ("Retry-After", str(math.ceil(pause)))
 
     @property
     def unavailable_headers(self) -> list[tuple[str, str]]:

@@ -8,14 +8,12 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import asyncpg
 
 from shardpool import AsyncManager, Meta, adapters
 from shardpool.adapters import Duration, callback, flag, ping_threshold, watch
 from shardpool.adapters.sql.postgresql import PostgreSQL
-from shardpool.managers._conninfo import dialing
 
 from ._connection import lend, revoke, track, tracker_of
 from ._tracker import InterfaceError
@@ -71,7 +69,11 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         if inspect.isawaitable(dsn):
             dsn = await dsn
         keywords = self._connect_kwargs
-        with dialing("dsn", "" if dsn is None else dsn, keywords, _parse, ValueError) as dsn:
+        dsn = "" if dsn is None else dsn
+        with adapters.dialing("dsn", dsn, keywords, "postgresql") as (
+            dsn,
+            _,
+        ):
             raw = await asyncpg.connect(dsn or None, **keywords)
         try:
             conn = track(raw, self._catalog())
@@ -143,23 +145,6 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         """`configure` gets an object of its own, so that what it prepares outlasts a lease."""
         await _run_hook("configure", self._configure, lend(conn.tracker))
         conn.tracker.raw._proxy = conn  # Listeners are called with the borrower's.
-
-
-def _parse(dsn: str) -> dict[str, str]:
-    """Return the parts of a URL that an error might quote."""
-    if dsn and not dsn.lower().startswith(("postgresql:", "postgres:")):
-        raise ValueError("dsn must be a URL that begins with the scheme postgresql://")
-    try:
-        url = urlsplit(dsn)
-        query = parse_qsl(url.query, strict_parsing=True)
-    except ValueError:
-        raise ValueError(
-            "dsn has a malformed host, or a parameter that is no name=value pair: "
-            "percent-encode any & in a value as %26"
-        ) from None
-    parts = {"host": url.netloc.rpartition("@")[2], "user": url.username, "database": url.path}
-    known = {name: value for name, value in query if name.isidentifier()}
-    return known | {name: unquote(part) for name, part in parts.items() if part}
 
 
 def _require_at_rest(conn: asyncpg.Connection) -> None:

@@ -23,11 +23,11 @@ _CAUSES = {
 }
 
 
-def parse(conninfo: str) -> Mapping[str, Any]:
+def parse(option: str, conninfo: str, scheme: str) -> Mapping[str, Any]:
     try:
         return conninfo_to_dict(conninfo)
     except ProgrammingError as error:
-        raise ValueError(f"conninfo {_cause(conninfo, str(error))}") from None
+        raise ValueError(f"{option} {_cause(conninfo, str(error))}") from None
 
 
 def _cause(conninfo: str, message: str) -> str:

@@ -13,12 +13,12 @@ from shardpool.adapters import (
     Steps,
     await_steps,
     callback,
+    dialing,
     ping_is_due,
     ping_threshold,
     ping_waits,
     run_steps,
 )
-from shardpool.managers._conninfo import dialing, require_text
 from shardpool.managers.psycopg._connection import disown, pgconn_of, renew
 from shardpool.managers.psycopg._conninfo import parse
 from shardpool.managers.psycopg._liveness import (
@@ -67,7 +67,8 @@ class _Common(adapters.RetriesOutages):
     def _connect(self) -> Steps[Any]:
         conninfo = yield self._conninfo()
         keywords = {**self._connect_kwargs, **(yield self._kwargs())}
-        with dialing("conninfo", conninfo, keywords, parse, ProgrammingError) as conninfo:
+        dial = dialing("conninfo", conninfo, keywords, "postgresql", ProgrammingError, parse)
+        with dial as (conninfo, _):
             timeout = adapters.libpq_timeout(conninfo, keywords)
             conn = yield self._connection_class.connect(conninfo, **(keywords | timeout))
         yield from self.adopt(conn)
@@ -135,7 +136,7 @@ class Psycopg(_Common, Manager[_C]):
         kwargs: Callable[[], Mapping[str, Any]] = dict,
         **connect_kwargs: Any,
     ) -> None:
-        self._conninfo = callback("conninfo", _as_function(conninfo))
+        self._conninfo = callback("conninfo", adapters.connection_string("conninfo", conninfo))
         self._sessions = Sessions(
             configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=False
         )
@@ -191,7 +192,7 @@ class AsyncPsycopg(_Common, AsyncManager[_A]):
         kwargs: Callable[[], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] = dict,
         **connect_kwargs: Any,
     ) -> None:
-        self._conninfo = _as_function(conninfo)
+        self._conninfo = adapters.connection_string("conninfo", conninfo)
         self._sessions = Sessions(
             configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=True
         )
@@ -232,10 +233,3 @@ class AsyncPsycopg(_Common, AsyncManager[_A]):
     async def attach(self, parked: _A) -> _A:
         parked.lock = asyncio.Lock()  # The old one belongs to any loop where it was contended.
         return parked
-
-
-def _as_function(conninfo: str | Callable[[], Any]) -> Callable[[], Any]:
-    if callable(conninfo):
-        return conninfo
-    text = require_text("conninfo", conninfo)
-    return lambda: text

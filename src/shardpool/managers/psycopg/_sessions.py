@@ -6,14 +6,15 @@ from typing import Any
 from psycopg import Error, ProgrammingError
 
 from shardpool import FastPath
-from shardpool.adapters import PerProcess, Steps, flag, watch
+from shardpool.adapters import PerProcess, SessionRules, Steps, flag, watch
 from shardpool.adapters.sql import CHANGES_SESSION
 from shardpool.adapters.sql.postgresql import PostgreSQL
-from shardpool.managers._sessions import Hook, SessionRules
 from shardpool.managers.psycopg._connection import pgconn_of, track
 from shardpool.managers.psycopg._liveness import deliver_notifications, require_at_rest
 from shardpool.managers.psycopg._settings import Settings
 from shardpool.managers.psycopg._tracking import DOOMED, Tracker
+
+Hook = Callable[[Any], object] | None
 
 
 class Baseline(Tracker):

@@ -9,8 +9,6 @@ import pymysql
 from shardpool import FastPath, Manager, Meta, adapters
 from shardpool.adapters import Duration, PerProcess, callback, ping_threshold
 from shardpool.adapters.sql.mysql import MySQL
-from shardpool.managers._conninfo import require_text
-from shardpool.managers._sessions import SessionRules
 from shardpool.managers.pymysql._baseline import Baseline
 from shardpool.managers.pymysql._connection import SESSION_TRACK, Connection
 from shardpool.managers.pymysql._url import connect_keywords
@@ -56,7 +54,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     ) -> None:
         if connect_kwargs.get("defer_connect"):
             raise ValueError("defer_connect is not supported: the pool connects on demand")
-        self._url = callback("url", url) if callable(url) else require_text("url", url)
+        self._url = callback("url", adapters.connection_string("url", url))
         self._sessions = _Sessions(configure, reset, check, clean_session, awaited=False)
         self._catalog = PerProcess(MySQL)
         self._ping_after = ping_threshold(ping_after)
@@ -73,13 +71,12 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         return conn
 
     def _dial(self, **overrides: Any) -> Connection:
-        url = require_text("url", self._url()) if callable(self._url) else self._url
         given = {**self._connect_kwargs, **self._more_kwargs(), **overrides}
-        keywords = connect_keywords(url, given)
+        keywords = connect_keywords(self._url(), given)
         if callable(password := keywords.get("password")):
             keywords["password"] = password = password()
         if isinstance(password, str):  # PyMySQL would try Latin-1, and fail with it in the error.
-            keywords["password"] = password.encode()
+            keywords["password"] = password.encode(errors="surrogateescape")
         keywords["client_flag"] = keywords.get("client_flag", 0) | SESSION_TRACK
         keywords["defer_connect"] = True
         conn = Connection.wrap(pymysql.connect(**keywords), self._catalog())  # as tracers expect
@@ -136,7 +133,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         holder.close(wait=_CANCEL_TIMEOUT)
 
 
-class _Sessions(SessionRules):
+class _Sessions(adapters.SessionRules):
     def set_up(self, conn: Connection) -> None:
         Baseline(conn, self._configure, self._clean)
 

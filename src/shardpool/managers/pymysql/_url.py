@@ -4,15 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from ssl import CERT_REQUIRED, SSLContext
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from pymysql import ProgrammingError
 
-from shardpool.adapters import clean_url
-from shardpool.managers._conninfo import raise_alone, refuse_misplaced_password, without_wrapping
+from shardpool.adapters import dialing, read_url
 
-_SCHEME = re.compile(r"^(jdbc:)?(mysql(2|gis|-connector)?|mariadb)(\+\w+)?://", re.IGNORECASE)
-_QUOTED_IN_ERRORS = "host", "user", "database", "charset", "collation"
 _VERIFIES = re.compile(r'{\s*"rejectUnauthorized"\s*:\s*true\s*}')
 _YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
@@ -24,9 +20,9 @@ def _flag(text: str) -> bool:
 
 
 _TEXT = (
-    *("user", "host", "database", "unix_socket", "bind_address", "charset", "collation"),
+    *("user", "password", "host", "database", "unix_socket", "bind_address", "charset"),
     *("sql_mode", "init_command", "program_name", "read_default_file", "read_default_group"),
-    *("ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_password"),
+    *("collation", "ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_password"),
 )
 _FLAGS = (
     *("autocommit", "local_infile", "use_unicode", "reconnect"),
@@ -38,12 +34,10 @@ _PARAMETERS: dict[str, tuple[Callable[[str], object], str]] = {
     **dict.fromkeys(_FLAGS, (_flag, "true or false")),
     **dict.fromkeys(("port", "client_flag", "max_allowed_packet"), (int, "a whole number")),
     **dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), (float, "a number")),
-    "password": (str.encode, "text"),
 }
 _OTHER_NAMES = {
     "db": "database",
     "passwd": "password",
-    "socket": "unix_socket",
     "sslmode": "ssl_mode",
     "sslaccept": "ssl_mode",
     "sslrootcert": "ssl_ca",
@@ -65,54 +59,30 @@ _TLS_FILES = {"ssl_ca": "ca", "ssl_cert": "cert", "ssl_key": "key", "ssl_key_pas
 
 def connect_keywords(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return what the URL says, overridden by what is `given`, or raise `ProgrammingError`."""
-    try:
-        keywords = _parse(without_wrapping(url)) | dict(given)
-        if given.get("ssl_ca") and given.get("ssl_verify_cert") and "ssl_mode" not in keywords:
-            keywords.setdefault("ssl_verify_identity", False)  # as with `pymysql.connect`
-        keywords = _tls(keywords)
-        refuse_misplaced_password({name: keywords.get(name) for name in _QUOTED_IN_ERRORS})
-    except UnicodeError:
-        raise_alone(ProgrammingError("url is not valid UTF-8: percent-encode a % as %25"))
-    except ValueError as error:
-        raise_alone(ProgrammingError(str(error)))
-    return keywords
+
+    def read(option: str, text: str, scheme: str) -> dict[str, Any]:
+        found = _typed(read_url(option, text, scheme), text.partition("?")[2]) | dict(given)
+        if given.get("ssl_ca") and given.get("ssl_verify_cert") and "ssl_mode" not in found:
+            found.setdefault("ssl_verify_identity", False)  # as with `pymysql.connect`
+        return _tls(found)
+
+    with dialing("url", url, given, "mysql", ProgrammingError, read) as (_, keywords):
+        return dict(keywords)
 
 
-def _parse(text: str) -> dict[str, Any]:
-    if not text:
-        return {}
-    if not _SCHEME.match(text):
-        raise ValueError("url must begin with the scheme mysql:// or mariadb://")
-    url = urlsplit(clean_url("url", _SCHEME.sub("mysql://", text)), allow_fragments=False)
-    host = _decode(url.hostname or "")
-    found = {
-        "user": _decode(url.username or ""),
-        # As bytes, since PyMySQL would encode text as Latin-1, and the server has it in UTF-8.
-        "password": unquote_to_bytes(url.password or ""),
-        "unix_socket" if host.startswith("/") else "host": host,
-        "port": url.port,
-        "database": _decode(url.path.strip("/")),
-    }
-    return {name: value for name, value in found.items() if value} | _parameters(url.query)
-
-
-def _parameters(query: str) -> dict[str, Any]:
+def _typed(parts: dict[str, str], query: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for pair in filter(None, query.split("&")):
-        typed, equals, text = pair.partition("=")
+    for typed, text in parts.items():
         name = typed.lower().replace("-", "_")
-        name = _OTHER_NAMES.get(name, name)
-        if not equals or name not in _PARAMETERS:
+        name = "unix_socket" if name == "host" and text[:1] == "/" else _OTHER_NAMES.get(name, name)
+        if name not in _PARAMETERS:
             # It may be the rest of a password that has an & or a ?.
-            secret = "%40" in query or "@" in query or any("password" in each for each in found)
-            quoted = f" {typed!r}" if equals and not secret else ""
+            quoted = "" if re.search("@|%40|passw", query, re.IGNORECASE) else f" {typed!r}"
             raise ValueError(
                 f"url has an unknown parameter{quoted}: use the name of a keyword of "
                 "pymysql.connect, and percent-encode any & in a value as %26"
             )
         read, wanted = _PARAMETERS[name]
-        # A + stands for a space, as in `urlencode`, but in a password it is far likelier a +.
-        text = _decode(text if "password" in name else text.replace("+", " "))
         if name == "ssl" and _VERIFIES.fullmatch(text):  # Hosts hand this out for Node's driver.
             name = "ssl_verify_identity"
             text = "true"
@@ -152,7 +122,3 @@ def _tls(found: dict[str, Any]) -> dict[str, Any]:
         # PyMySQL would use the system's authorities anyway, but would not check the host's name.
         options.setdefault("capath", "")
     return found | {"ssl": options | {"verify_mode": True, "check_hostname": bool(identity)}}
-
-
-def _decode(text: str) -> str:
-    return unquote(text, errors="strict")

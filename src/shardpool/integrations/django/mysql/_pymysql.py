@@ -8,8 +8,8 @@ from pymysql import OperationalError, ProgrammingError
 from pymysql.constants import CR, FLAG
 
 from shardpool import Pool, PoolError
+from shardpool.adapters import pool_keywords
 from shardpool.adapters.sql import CHANGES_SESSION, RECALLS, WRITES, Session
-from shardpool.integrations._pool_options import RENAMED, within_limits
 from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
 from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango
@@ -49,7 +49,7 @@ class MySQLPool(DatabasePool):
             **{name: options.pop(name) for name in _FOR_MANAGER if name in options},
         )
         self.manager.new_wrapper = self.new_wrapper
-        self.pool = self.public = Pool(self.manager, **_for_pool(options))
+        self.pool = self.public = Pool(self.manager, **pool_keywords(options))
 
     @staticmethod
     def session(conn: Any) -> Session:
@@ -63,19 +63,6 @@ class MySQLPool(DatabasePool):
         conn.query("SET SQL_AUTO_IS_NULL = 0")
         if self._isolation_level:
             conn.query(f"SET SESSION TRANSACTION ISOLATION LEVEL {self._isolation_level.upper()}")
-
-
-def _for_pool(options: dict[str, Any]) -> dict[str, Any]:
-    """Of two names for one option, ours wins."""
-    if options.get("max_waiting") == 0:  # which to psycopg_pool means no limit
-        options["max_waiting"] = None
-    if least := options.pop("min_size", None):
-        kept = within_limits(least, options["max_total"], options.get("budget"))
-        options.setdefault("min_total", kept)
-    for theirs, ours in RENAMED.items():
-        if theirs in options:
-            options.setdefault(ours, options.pop(theirs))
-    return options | {"max_size": None}
 
 
 class _Connection(ConnectionProxy):

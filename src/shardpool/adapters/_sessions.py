@@ -1,10 +1,11 @@
-"""What the psycopg and PyMySQL managers share about a session: its hooks, and going out of date."""
+"""What the managers of databases share about a session: its hooks, and going out of date."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
-from shardpool.adapters import OutdatedErrors, callback, flag
+from .._config import callback, flag
+from ._outdated import OutdatedErrors
 
 Hook = Callable[[Any], object] | None
 

@@ -15,7 +15,7 @@ from ssl import SSLContext, SSLSocket, SSLWantReadError, SSLWantWriteError
 from typing import Any
 
 from shardpool import Manager, Meta, adapters
-from shardpool.managers import _endpoints
+from shardpool.managers.sockets import _endpoints
 
 __all__ = ["TCP", "Unix"]
 

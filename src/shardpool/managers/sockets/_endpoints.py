@@ -11,7 +11,7 @@ from contextlib import suppress
 from ssl import SSLContext, create_default_context
 from typing import NamedTuple
 
-from shardpool.adapters import Guard, Outdated
+from shardpool.adapters import Guard, Outdated, count, from_text
 
 BACKLOG_PAUSE = 0.005
 
@@ -52,7 +52,7 @@ class TCPEndpoint(NamedTuple):
 def tcp_endpoint(
     host: str, port: int | str, ssl: SSLContext | bool | None, server_hostname: str | None
 ) -> TCPEndpoint:
-    host, port = _host(host), _port(port)
+    host, port = _host(host), count("port", from_text("port", port), least=1, most=65535)
     if ssl is None or ssl is False:
         if server_hostname is not None:
             raise ValueError("server_hostname is only for TLS: pass ssl=True as well")
@@ -75,14 +75,6 @@ def _host(host: str) -> str:
                 "host must be a bare name or address, with no scheme, user, port or path"
             ) from None
     return host
-
-
-def _port(port: int | str) -> int:
-    if isinstance(port, str) and port.strip().isdecimal():
-        port = int(port)
-    if isinstance(port, bool) or not isinstance(port, int) or not 0 < port < 65536:
-        raise ValueError("port must be a whole number from 1 to 65535")
-    return port
 
 
 def unix_path(path: str | bytes | os.PathLike[str]) -> str:
