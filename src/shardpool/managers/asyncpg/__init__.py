@@ -1,7 +1,7 @@
 """A manager for asyncpg. `track` serves an adapter whose host opens the connections itself."""
 
-from ._connection import track
+from ._connection import renew, track
 from ._manager import Asyncpg
 from ._tracker import Tracker
 
-__all__ = ["Asyncpg", "Tracker", "track"]
+__all__ = ["Asyncpg", "Tracker", "renew", "track"]

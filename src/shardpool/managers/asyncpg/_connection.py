@@ -46,15 +46,15 @@ def lend(tracker: Tracker) -> Any:
     return conn
 
 
-def revoke(conn: Any) -> Tracker:
-    """Make `conn` raise from now on. Any thread may call it."""
+def renew(conn: Any) -> Any:
+    """Make `conn` raise from now on, and give the next borrower's. Any thread may call it."""
     tracker: Tracker = conn.tracker
     conn.tracker = _RETURNED
-    return tracker
+    return lend(tracker)
 
 
 def tracker_of(conn: Any) -> Tracker | None:
-    """None once `conn` has been revoked."""
+    """None once `conn` has been renewed."""
     return None if (tracker := conn.tracker) is _RETURNED else tracker
 
 

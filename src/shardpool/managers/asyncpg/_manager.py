@@ -15,7 +15,7 @@ from shardpool import AsyncManager, Meta, adapters
 from shardpool.adapters import Duration, callback, flag, ping_threshold, watch
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
-from ._connection import lend, revoke, track, tracker_of
+from ._connection import lend, renew, track, tracker_of
 from ._tracker import InterfaceError
 
 _CLOSE_TIMEOUT = 2.0
@@ -108,7 +108,7 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         conn.tracker.begins = True
 
     def renew(self, conn: asyncpg.Connection) -> asyncpg.Connection:
-        return lend(revoke(conn))
+        return renew(conn)
 
     def disown(self, conn: asyncpg.Connection) -> None:
         conn.tracker.raw._proxy = None  # Without this cycle, dropping `conn` closes it at once.

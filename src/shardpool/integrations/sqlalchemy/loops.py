@@ -6,29 +6,34 @@ goes the other way, and starts a greenlet for each hook.
 
 import asyncio
 import socket
+import sys
+import threading
 import weakref
 from collections.abc import Coroutine
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import exc
 from sqlalchemy.pool import ConnectionPoolEntry
 from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 
-from shardpool import AsyncLease, AsyncManager, AsyncPool, Meta, adapters
+from shardpool import AsyncLease, AsyncManager, AsyncPool, FastPath, Meta, adapters
 from shardpool.adapters import PerProcess
-from shardpool.integrations import _sqlalchemy_drivers as drivers
 from shardpool.integrations._loop_watch import LoopWatch
 from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
-from shardpool.integrations._sqlalchemy_check import check
-from shardpool.integrations._sqlalchemy_loop_lock import AnyLoopLock
-from shardpool.integrations._sqlalchemy_record import Record
-from shardpool.integrations._sqlalchemy_records import Records, close_record, retryable
+
+from .records import Record, Records, close_record
 
 T = TypeVar("T")
 
 _CLOSE_TIMEOUT = 2.0
 """Seconds for a close, in which asyncpg waits for the server."""
+
+_POLL = 0.002
+"""How often a loop looks whether another has set up the engine's first connection."""
+
+_MOST_CANCELLATIONS = 100
+"""Each wait on a task's way out takes one more."""
 
 
 class LoopRecords(Records):
@@ -38,22 +43,21 @@ class LoopRecords(Records):
 
     def _set_up(self, options: dict[str, Any]) -> None:
         self._movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
-        self._first_dial = AnyLoopLock(self._sleep)
+        self._first_dial = _AnyLoopLock()
         # A borrower adds its entry, and whoever pops that ends the lease. The dict's own lock
         # guards those single steps.
         self._loans = PerProcess(dict[Record, _Loan])
         self._loops = LoopWatch(self._reclaim)
         self._manager = (_MovingManager if self._movable else _Manager)(self)
         self.pool = AsyncPool(self._manager, **options)
+        self._acquire = lambda pool=self.pool: _wait(pool.acquire())  # type: ignore[misc]
 
     @staticmethod
     def _sleep(seconds: float) -> None:
         _wait(asyncio.sleep(seconds))
 
-    def lend(self, *, queue: bool) -> Record:
-        record = super().lend(queue=queue)
+    def _lent(self, record: Record) -> None:
         self._loans()[record] = _Loan(self._loops.running_loop())
-        return record
 
     def take_back(self, record: Record) -> None:
         lender = cast(LoopRecords | None, record.lender)
@@ -66,18 +70,19 @@ class LoopRecords(Records):
 
         A psycopg connection whose task has finished is spared, as it works on the next loop.
         """
+        self._first_dial.unwind_holder(loop)
         loans = self._loans()
         for record, loan in loans.copy().items():
             stranded = loan.loop is loop and not (self._movable and loan.finished)
             if stranded and loans.pop(record, None) is not None:
                 lease, record.lease, record.lender = record.lease, None, None
                 record.reusable = False  # Its borrower still has it.
-                with shutdown_of(drivers.socket_of(record.dbapi_connection)) as shutdown:
+                with shutdown_of(record.socket()) as shutdown:
                     shutdown(socket.SHUT_RDWR)
                 drop(cast(AsyncLease[ConnectionPoolEntry], lease))
 
-    def _acquire(self, queue: bool) -> AsyncLease[ConnectionPoolEntry]:
-        return _wait(self.pool.acquire() if queue else adapters.acquire(self.pool, 0))
+    def _acquire_now(self) -> AsyncLease[ConnectionPoolEntry]:
+        return _wait(adapters.acquire(self.pool, 0))
 
     def _has_room_for(self, record: Record) -> bool:
         return self._most_idle is None or self.pool.local_idle() < self._most_idle
@@ -101,13 +106,41 @@ class LoopRecords(Records):
         self._manager.abandoned = True
 
     def open(self) -> Record:
+        _spare_ending_threads()
+        self._loops.running_loop()
         dispatch = self._owner.dispatch
         for listeners in dispatch.first_connect, dispatch.connect:
             cast(Any, listeners.for_modify(dispatch))._exec_once_mutex = self._first_dial
         return super().open()
 
-    def check(self, record: Record, meta: Meta) -> None:
-        check(self._owner, record, meta, self._ping_after, drivers.check_connection)
+
+class _AnyLoopLock:
+    """Replaces the lock under which SQLAlchemy sets up a first connection: that serves one loop."""
+
+    def __init__(self) -> None:
+        self._lock = PerProcess(threading.Lock)
+        self._holder: asyncio.Task[Any] | None = None  # written under `_lock`
+
+    def __enter__(self) -> None:
+        while not self._lock().acquire(blocking=False):
+            _wait(asyncio.sleep(_POLL))
+        self._holder = asyncio.current_task()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._holder = None
+        self._lock().release()
+
+    def unwind_holder(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Cancel a holder whose loop has closed. Only then will SQLAlchemy repeat the set-up."""
+        holder = self._holder
+        if holder is None or holder.get_loop() is not loop or not self._lock().locked():
+            return
+        coroutine: Any = holder.get_coro()
+        for _ in range(_MOST_CANCELLATIONS):
+            try:
+                coroutine.throw(asyncio.CancelledError())
+            except (asyncio.CancelledError, Exception):
+                return
 
 
 class _Loan:
@@ -132,20 +165,17 @@ class _Loan:
             task.remove_done_callback(self._note_end)
 
 
-class _Manager(AsyncManager[ConnectionPoolEntry]):
+class _Manager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry]):
     """Loops keep it alive, so it holds its records weakly: a dropped engine can be collected."""
 
     def __init__(self, records: LoopRecords) -> None:
         self._records = weakref.ref(records)
-        self._outdated = adapters.OutdatedErrors()
         self.abandoned = False  # set once, by `LoopRecords.abandon`
 
     async def connect(self) -> Record:
         if (records := self._records()) is None:
             raise exc.InvalidRequestError("this pool's engine has been disposed of, or dropped")
-        record = await greenlet_spawn(records.open)
-        self._outdated.opened(drivers.driver_of(record.dbapi_connection))
-        return record
+        return await greenlet_spawn(records.open)
 
     async def recycle(self, record: Any, meta: Meta) -> None:
         if (records := self._records()) is not None:
@@ -153,20 +183,23 @@ class _Manager(AsyncManager[ConnectionPoolEntry]):
 
     async def disconnect(self, record: Any) -> None:
         async with asyncio.timeout(_CLOSE_TIMEOUT):
-            with drivers.closing_fully(record.dbapi_connection):
+            is_open = record.driver is not None and record.dbapi_connection is not None
+            with record.driver.closing() if is_open else nullcontext():
                 if (records := self._records()) is None:
                     await greenlet_spawn(close_record, record, abandoned=self.abandoned)
                 else:
                     await greenlet_spawn(records.close, record)
 
-    def retryable(self, error: Exception) -> bool:
-        return retryable(error)
-
     def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
-        return self._outdated(drivers.driver_of(record.dbapi_connection), error)
+        records = self._records()
+        return records.outdated(record, error) if records else None
 
     def socket_of(self, record: Any) -> int | None:
-        return drivers.socket_of(record.dbapi_connection)
+        return Record.socket(record)
+
+    async def cancel(self, record: Any) -> None:
+        if (driver := record.driver) is not None and (step := driver.cancel(record.dial)):
+            await step
 
 
 class _MovingManager(_Manager):
@@ -175,10 +208,28 @@ class _MovingManager(_Manager):
     def detach(self, record: ConnectionPoolEntry) -> ConnectionPoolEntry:
         return record
 
-    async def attach(self, record: ConnectionPoolEntry) -> ConnectionPoolEntry:
-        if record.dbapi_connection is not None:
-            drivers.renew_locks(record.dbapi_connection)
+    async def attach(self, record: Any) -> Any:
+        """A lock belongs to any loop where it was contended."""
+        if (conn := record.dbapi_connection) is not None:
+            conn._connection.lock = asyncio.Lock()
+            if hasattr(conn, "_execute_mutex"):
+                conn._execute_mutex = asyncio.Lock()
         return record
+
+    def fast_path(self, record: Any) -> FastPath | None:
+        """Other drivers close their socket when the server does, and its number is then reused."""
+        records = self._records()
+        return records.fast_path_of(record) if records else None
+
+
+def _spare_ending_threads() -> None:
+    """Without the GIL, greenlet's search for leaks can crash the process as a thread ends."""
+    if (native := sys.modules.get("greenlet._greenlet")) and not _has_gil():
+        native.enable_optional_cleanup(False)
+
+
+def _has_gil() -> bool:
+    return sys.version_info < (3, 13) or sys._is_gil_enabled()
 
 
 def _wait(step: Coroutine[Any, Any, T]) -> T:

@@ -6,32 +6,53 @@ SQLAlchemy runs its async pools in greenlets, where plain code can await. So one
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from traceback import walk_stack
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import sqlalchemy.pool
-from sqlalchemy import exc
+from sqlalchemy import Dialect, event, exc
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.pool import ConnectionPoolEntry, PoolProxiedConnection
+from sqlalchemy.pool.base import _AsyncConnDialect
 
-from shardpool import Budget, Event, PoolClosed, PoolTimeout, TooManyWaiters, adapters
+from shardpool import (
+    AsyncPool,
+    Budget,
+    Event,
+    Pool,
+    PoolClosed,
+    PoolTimeout,
+    TooManyWaiters,
+    adapters,
+)
 from shardpool.adapters import (
     Duration,
+    PerProcess,
     all_from_text,
+    flag,
     from_text,
     ping_threshold,
     seconds,
     time_limit,
 )
-from shardpool.integrations._sqlalchemy_check import has_server
-from shardpool.integrations._sqlalchemy_events import listen_to
-from shardpool.integrations._sqlalchemy_record import ForkGuard, Record
-from shardpool.integrations._sqlalchemy_records import Records
+from shardpool.adapters.sql import Session
+
+from .drivers import Settings, driver_for
+from .drivers.base import WritesLost
+from .loops import LoopRecords
+from .proxy import Proxy
+from .records import Record, Records, closing_fully, has_server
+from .threads import ThreadRecords
+
+_SWITCHES = {"true": True, "false": False, "none": None}
 
 
 class BaseShardPool(sqlalchemy.pool.Pool):
     """All of a pool but its `Records`, which know whether to block or to await."""
 
     _records_type: Callable[..., Records]
+    _successor: Self | None = None  # what `recreate` made; set once
 
     def __init__(
         self,
@@ -55,6 +76,8 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         reap_interval: Duration = 30,
         on_event: Callable[[Event], object] | None = None,
         name: str | None = None,
+        clean_session: bool | None = None,
+        lazy_begin: bool = False,
         **kw: Any,
     ) -> None:
         size = _whole_number("pool_size", pool_size, least=0)
@@ -62,6 +85,9 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         lifetime = _recycle_time(recycle)
         timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
         ping_after = from_text("ping_after", ping_after)
+        self._clean_session = _switch("clean_session", clean_session)
+        self._lazy_begin = bool(_switch("lazy_begin", lazy_begin))
+        self._bind(self._dialect)
         super().__init__(creator, recycle=lifetime, **kw)
         self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
         self._timeout, self._use_lifo = timeout, use_lifo
@@ -82,7 +108,29 @@ class BaseShardPool(sqlalchemy.pool.Pool):
             }
         )
         self._records = self._new_records()  # Replaced whole by `dispose`.
-        listen_to(self._dialect)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_dialect":  # `create_engine(pool=...)` sets it on a pool that is already made.
+            self._bind(value)
+
+    def _bind(self, dialect: Any) -> None:
+        self._driver_type = kind = driver_for(dialect)
+        self._settings = Settings(dialect, self._clean_session, self._lazy_begin, PerProcess(dict))
+        if not isinstance(dialect, Dialect):
+            return
+        if self._lazy_begin and (kind is None or dialect.name != "postgresql"):
+            raise ValueError(
+                "lazy_begin needs PostgreSQL, with psycopg, psycopg2, asyncpg or pg8000"
+            )
+        if not event.contains(dialect, "handle_error", _report):  # An earlier pool has listened.
+            event.listen(dialect, "handle_error", _report)
+            if kind is not None:
+                event.listen(dialect, "do_connect", partial(_prepare_dial, kind))
+
+    def _should_wrap_creator(self, creator: Any) -> Any:
+        dial = super()._should_wrap_creator(creator)
+        return lambda record: record.adopt(dial) if isinstance(record, Record) else dial(record)
 
     def _new_records(self) -> Records:
         size, overflow = self._size, self._max_overflow
@@ -110,26 +158,9 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         return min(filter(None, (given, recycle)), default=None)
 
     def connect(self) -> PoolProxiedConnection:
-        proxy = super().connect()
-        ForkGuard(proxy)
-        return proxy
+        return Proxy(self)
 
     def _do_get(self) -> ConnectionPoolEntry:
-        record = self._borrow()
-        if record.ping_error is not None:
-            error, record.ping_error = record.ping_error, None
-            record._checkin_failed(error, _fairy_was_created=False)
-            raise error
-        if not record.starttime:  # It has never been connected.
-            try:
-                record.get_connection()
-            except BaseException:
-                record.reusable = False
-                self._do_return_conn(record)
-                raise
-        return record
-
-    def _borrow(self) -> Record:
         """Borrow, across any `dispose`.
 
         As in `QueuePool`, a waiter stays under the old cap, and tries the new one only when its
@@ -139,7 +170,8 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         queue = self._timeout != 0
         while True:
             try:
-                record = records.lend(queue=queue)
+                record = records.lend(queue)
+                break
             except PoolClosed:
                 if records is self._records:
                     raise
@@ -147,17 +179,30 @@ class BaseShardPool(sqlalchemy.pool.Pool):
                 if records is self._records:
                     raise exc.TimeoutError(str(error), code="3o7r") from error
                 queue = False
-            else:
-                record.reusable = records is first  # One that outwaited `dispose` is not kept.
-                return record
             records = self._records
+        record.reusable = records is first  # One that outwaited `dispose` is not kept.
+        if record.ping_error is not None:
+            failure, record.ping_error = record.ping_error, None
+            record._checkin_failed(failure, _fairy_was_created=False)
+            raise failure
+        if not record.starttime:  # It has never been connected.
+            try:
+                record.get_connection()
+            except BaseException:
+                record.reusable = False
+                self._do_return_conn(record)
+                raise
+        events = self.dispatch
+        if record.driver is not None and (events.checkout or events.reset or events.checkin):
+            record.touched, record.dbapi_connection = True, record.driver.lent
+        return record
 
     def _do_return_conn(self, record: Any) -> None:
         self._records.take_back(record)
 
     def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
         # An invalidation closes the connection here, on the borrower's thread.
-        with adapters.closing_fully(connection):
+        with closing_fully(connection):
             super()._close_connection(connection, terminate=terminate)
 
     def dispose(self) -> None:
@@ -173,7 +218,7 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         if not _engine_is_closing():  # If it is, all that is here was opened by latecomers.
             self._records.abandon()
         self.logger.info("Pool recreating")
-        return type(self)(
+        self._successor = type(self)(
             self._creator,
             pool_size=self._size,
             max_overflow=self._max_overflow,
@@ -181,6 +226,8 @@ class BaseShardPool(sqlalchemy.pool.Pool):
             use_lifo=self._use_lifo,
             recycle=self._recycle,
             ping_after=self._ping_after,
+            clean_session=self._clean_session,
+            lazy_begin=self._lazy_begin,
             pre_ping=self._pre_ping,
             echo=self.echo,
             logging_name=self._orig_logging_name,
@@ -189,6 +236,7 @@ class BaseShardPool(sqlalchemy.pool.Pool):
             _dispatch=self.dispatch,
             **self._options,
         )
+        return self._successor
 
     def status(self) -> str:
         return (
@@ -221,6 +269,71 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         return metrics.live + metrics.parked + spares - self._size if self._size else 0
 
 
+class ShardPool(BaseShardPool):
+    """Takes the arguments of `QueuePool`, and these others through `create_engine`.
+
+    Args:
+        clean_session: When to discard the session's state and run the connect listeners again: by
+            default after a borrower who may have changed it. True is at every return, False never.
+        lazy_begin: On PostgreSQL under READ COMMITTED, the reads before a transaction's first
+            write or lock begin no transaction, and hold no connection between them.
+        ping_after: A connection idle for this long is pinged at checkout. None never pings.
+        idle_timeout, max_lifetime, max_uses, leak_timeout, max_waiters, max_connecting: As for
+            `shardpool.Pool`, all off by default.
+        retry_for, min_total, budget, reap_interval, on_event: As for `shardpool.Pool`, with its
+            defaults.
+        name: As for `shardpool.Pool`. The default is `pool_logging_name`.
+    """
+
+    _is_asyncio = False  # which `create_async_engine` refuses
+    _records_type = ThreadRecords
+
+    @property
+    def shardpool(self) -> Pool[ConnectionPoolEntry]:
+        """The pool underneath, for `metrics()` and `invalidate()`. `dispose()` replaces it."""
+        return cast(ThreadRecords, self._records).pool
+
+
+class AsyncShardPool(BaseShardPool):
+    """For `create_async_engine`, with the arguments of `ShardPool`.
+
+    One engine serves any number of event loops under one cap. Each loop keeps up to `pool_size`
+    idle connections. psycopg's move between loops, and other drivers' close with their loop.
+    """
+
+    _is_asyncio = True
+    _dialect = _AsyncConnDialect()
+    _records_type = LoopRecords
+
+    @property
+    def shardpool(self) -> AsyncPool[ConnectionPoolEntry]:
+        """The pool underneath, for `metrics()` and `invalidate()`. `dispose()` replaces it."""
+        return cast(LoopRecords, self._records).pool
+
+
+def _prepare_dial(kind: Any, dialect: object, record: object, args: Any, keywords: Any) -> None:
+    if "async_creator_fn" not in keywords:  # The user's own function may take no more keywords.
+        kind.prepare_dial(args, keywords)
+
+
+def _report(context: ExceptionContext) -> None:
+    """Show the pool a borrower's error, and have a commit name it if it lost the session."""
+    connection, error = context.connection, context.original_exception
+    record = getattr(getattr(connection, "_dbapi_connection", None), "_connection_record", None)
+    if connection is None or not isinstance(record, Record) or record.lease is None:
+        return
+    if not context.is_disconnect:
+        adapters.report_error(record.lease, error)
+    elif record.driver is not None and (session := record.driver.session).unsaved:
+        lost, transaction = Session(session.catalog, WritesLost), connection.get_transaction()
+        lost.lost = session.lost or error
+
+        @event.listens_for(connection, "commit")
+        def refuse(connection: Any) -> None:
+            if connection.get_transaction() is transaction:
+                lost.require_nothing_lost()
+
+
 def _engine_is_closing() -> bool:
     """Whether the caller is `Engine.dispose(close=True)`. The engine does not tell its pool."""
     return any(
@@ -234,6 +347,13 @@ def _whole_number(option: str, value: Any, *, least: float) -> int:
     if not isinstance(number, int) or number < least:
         raise ValueError(f"{option} must be a whole number, {least} or more, not {number!r}")
     return number
+
+
+def _switch(option: str, value: Any) -> bool | None:
+    """True, False or None, which a settings file gives as text."""
+    if isinstance(value, str):
+        value = _SWITCHES.get(adapters.unwrap(value).lower(), value)
+    return None if value is None else flag(option, value)
 
 
 def _recycle_time(value: Any) -> Any:

@@ -6,17 +6,16 @@ from typing import Any
 
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from shardpool import Lease, Manager, Meta, Pool, Reservoir, adapters
+from shardpool import FastPath, Lease, Manager, Meta, Pool, Reservoir, adapters
 from shardpool.adapters import PerProcess
-from shardpool.integrations._sqlalchemy_check import check, has_server
-from shardpool.integrations._sqlalchemy_record import Record
-from shardpool.integrations._sqlalchemy_records import Records, close_record, retryable
+
+from .records import Record, Records, close_record
 
 _LARGEST_RESERVOIR = 1024
 """Idle connections beyond it stay with their threads. Every place is built in advance."""
 
 
-class ThreadRecords(Records, Manager[ConnectionPoolEntry]):
+class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntry]):
     """Is also the manager of its `pool`. `most_idle` is for the whole process."""
 
     pool: Pool[ConnectionPoolEntry]
@@ -27,26 +26,24 @@ class ThreadRecords(Records, Manager[ConnectionPoolEntry]):
         self.returned = PerProcess(dict[Record, None])
         # Each caller of `close_idle` adds its own list and removes it, in single steps.
         self._closers = PerProcess(dict[int, list[Record]])
-        self._outdated = adapters.OutdatedErrors()
         # With overflow, idle connections are shared through a reservoir of `pool_size`. Were they
         # kept by their threads, any other thread would open an overflow connection beside them.
         most = self._most_idle
         reservoir = None if most is None else Reservoir(min(most, _LARGEST_RESERVOIR))
         self.pool = Pool(self, reservoir=reservoir, **options)
+        self._acquire = self.pool.acquire
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     # Lending
 
-    def _acquire(self, queue: bool) -> Lease[ConnectionPoolEntry]:
-        return self.pool.acquire() if queue else adapters.acquire(self.pool, 0)
+    def _acquire_now(self) -> Lease[ConnectionPoolEntry]:
+        return adapters.acquire(self.pool, 0)
 
-    def lend(self, *, queue: bool) -> Record:
-        record = super().lend(queue=queue)
+    def _lent(self, record: Record) -> None:
         if self._most_idle is not None:
             self.returned().pop(record, None)
-        return record
 
     def _end(self, lease: Lease[ConnectionPoolEntry], *, keep: bool) -> None:
         if keep:
@@ -95,23 +92,22 @@ class ThreadRecords(Records, Manager[ConnectionPoolEntry]):
 
     def connect(self) -> Record:
         record = self.open()
-        if has_server(self._owner):
-            self._outdated.opened(record.dbapi_connection)
         if self._most_idle is not None:
             self.returned()[record] = None  # Its caller may have gone.
         return record
 
-    def retryable(self, error: Exception) -> bool:
-        return retryable(error)
-
-    def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
-        return self._outdated(record.dbapi_connection, error)
-
     def socket_of(self, record: Any) -> int | None:
-        return adapters.socket_of(record.dbapi_connection)
+        return Record.socket(record)
 
     def recycle(self, record: Any, meta: Meta) -> None:
-        check(self._owner, record, meta, self._ping_after, adapters.check_connection)
+        self.check(record, meta)
+
+    def fast_path(self, record: Any) -> FastPath | None:
+        return self.fast_path_of(record)
+
+    def cancel(self, record: Any) -> None:
+        if (driver := record.driver) is not None:
+            driver.cancel(record.dial)
 
     def disconnect(self, record: Any) -> None:
         closers = self._closers()
