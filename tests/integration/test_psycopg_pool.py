@@ -211,7 +211,7 @@ def test_a_connection_that_check_has_returned_is_not_lent_twice(db, kind):
 
 
 @both_kinds
-def test_a_clean_return_skips_the_hooks_but_a_checkout_does_not(db, kind):
+def test_a_checkout_and_a_clean_return_can_skip_the_hooks(db, kind):
     async def case(side):
         pool = await side.opened()
         async with block(pool.connection()) as conn:
@@ -219,7 +219,7 @@ def test_a_clean_return_skips_the_hooks_but_a_checkout_does_not(db, kind):
             fast_path = pool._manager.fast_path(conn)
             return fast_path.ping_after, fast_path.is_clean(conn)
 
-    assert Side("ours", kind, db).run(case) == (0, True)
+    assert Side("ours", kind, db).run(case) == (1, True)
 
 
 def test_an_error_in_a_block_shows_the_pool_a_failover(db):

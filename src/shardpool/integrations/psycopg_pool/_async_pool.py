@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -11,11 +11,10 @@ from psycopg.rows import TupleRow
 
 from shardpool import AsyncPool
 from shardpool.adapters import await_steps, drain
-from shardpool.integrations.psycopg_pool import _theirs
-from shardpool.integrations.psycopg_pool._base import BasePool
-from shardpool.integrations.psycopg_pool._lender import ping
-from shardpool.integrations.psycopg_pool._loan import Loan
-from shardpool.integrations.psycopg_pool._managers import AsyncConnections
+
+from . import _theirs
+from ._base import StandIn, lease_of, ping
+from ._managers import AsyncConnections
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -29,7 +28,7 @@ else:
 _tasks: set[asyncio.Task[None]] = set()  # Loops hold theirs weakly. Its own lock guards each step.
 
 
-class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
+class AsyncConnectionPool(StandIn[C], _theirs.AsyncConnectionPool):
     """An `AsyncPool` with the interface of `psycopg_pool.AsyncConnectionPool`.
 
     One pool serves any number of event loops. Its callbacks may be plain or `async` functions.
@@ -38,7 +37,7 @@ class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
     _pool: AsyncPool[C]
     _pool_type, _manager_type = AsyncPool, AsyncConnections
     _usual_connection_class = AsyncConnection
-    _run = staticmethod(await_steps)
+    _run, _sleep = staticmethod(await_steps), staticmethod(asyncio.sleep)
 
     @property
     def shardpool(self) -> AsyncPool[C]:
@@ -68,13 +67,13 @@ class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
     async def connection(self, timeout: float | None = None) -> AsyncIterator[C]:
         """Lend a connection for a block, which commits on a clean exit and else rolls back."""
         conn = await self.getconn(timeout=timeout)
-        loan, started = Loan.of(conn), time.monotonic()
+        lease, started = lease_of(conn), time.monotonic()
         try:
             yield conn
         except BaseException as error:
-            await await_steps(self._end_block(conn, loan, started, error))
+            await await_steps(self._end_block(conn, lease, started, error))
             raise
-        await await_steps(self._end_block(conn, loan, started, None))
+        await await_steps(self._end_block(conn, lease, started, None))
 
     async def getconn(self, timeout: float | None = None) -> C:
         """Lend a connection until `putconn`, or its own `close()`."""
@@ -89,8 +88,8 @@ class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
         await await_steps(self._resize(min_size, max_size))
 
     async def check(self) -> None:
-        """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        await await_steps(self._check_idle(self.min_size))
+        """Ping up to `min_size` idle connections, and replace those that do not answer."""
+        await await_steps(self._check_idle())
 
     @staticmethod
     async def check_connection(conn: AsyncConnection[Any]) -> None:
@@ -104,10 +103,6 @@ class AsyncConnectionPool(BasePool[C], _theirs.AsyncConnectionPool):
     async def reconnect_failed(self) -> None:
         """Called each time that dials have failed for `reconnect_timeout`."""
         await await_steps(self._call_reconnect_failed())
-
-    @staticmethod
-    def _sleep(seconds: float) -> Awaitable[None]:
-        return asyncio.sleep(seconds)
 
     def _start_filling(self) -> None:
         with suppress(RuntimeError):  # No loop is running, so the first caller's will fill it.

@@ -1,53 +1,28 @@
-"""The psycopg managers, with what psycopg_pool's interface needs to know of them.
+"""The psycopg managers, with settings that can be assigned, and a record of how the dials went.
 
 A pool that is dropped must be collected, so nothing here refers to it strongly.
 """
 
-import math
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakMethod
 
-from shardpool import FastPath, Meta
-from shardpool.adapters import PerProcess
-from shardpool.integrations.psycopg_pool._stats import Stats
+from shardpool.adapters import PerProcess, Steps
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 
-
-class Outage:
-    """One process's run of failed dials."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.since = self._reported_at = math.inf  # Written under `_lock`.
-
-    def end(self) -> None:
-        with self._lock:
-            self.since = self._reported_at = math.inf
-
-    def go_on(self, dial_started: float, report_every: float) -> bool:
-        """Note a failed dial, and say whether a report is due."""
-        with self._lock:
-            if self.since == math.inf:
-                self.since = self._reported_at = dial_started
-            if due := (now := time.monotonic()) - self._reported_at >= report_every:
-                self._reported_at = now
-        return due
+from ._stats import Stats
 
 
-class Dials:
-    """Says where each dial goes, and records how it went."""
-
+class _Recording:
     def __init__(
-        self, conninfo: Any, kwargs: Any, reconnect_timeout: float, report: Callable[[], None]
+        self, conninfo: Any, kwargs: Any, patience: float, report: Callable[[], None], **rest: Any
     ) -> None:
         # These three are the user's to assign. Each dial reads them afresh.
-        self.conninfo, self.kwargs, self.reconnect_timeout = conninfo, kwargs, reconnect_timeout
-        self.stats, self.outage = PerProcess(Stats), PerProcess(Outage)
+        self.conninfo, self.kwargs, self.reconnect_timeout = conninfo, kwargs, patience
+        self.stats = PerProcess(Stats)
         self._report = WeakMethod(report)
+        super().__init__(self.next_conninfo, kwargs=self.next_kwargs, **rest)  # type: ignore[call-arg]
 
     def next_conninfo(self) -> Any:
         return conninfo() if callable(conninfo := self.conninfo) else conninfo or ""
@@ -55,55 +30,20 @@ class Dials:
     def next_kwargs(self) -> Any:
         return kwargs() if callable(kwargs := self.kwargs) else kwargs or {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def _connect(self) -> Steps[Any]:
         started = time.monotonic()
         try:
-            yield
+            conn = yield from super()._connect()  # type: ignore[misc]
         except Exception:
-            if self.outage().go_on(started, self.reconnect_timeout) and (report := self._report()):
+            due = self.stats().dial_failed(started, self.reconnect_timeout)
+            if due and (report := self._report()):
                 report()
             raise
-        self.outage().end()
-        self.stats().add("connections_ms", (time.monotonic() - started) * 1000)
+        self.stats().dial_succeeded(started)
+        return conn
 
 
-class _Rules:
-    """What both managers add."""
-
-    suspect_before = -math.inf  # Replaced whole by any thread, and a later time is never wrong.
-
-    def __init__(self, dials: Dials, **options: Any) -> None:
-        self._dials = dials
-        options["kwargs"] = dials.next_kwargs
-        super().__init__(dials.next_conninfo, **options)  # type: ignore[call-arg]
-
-    def _inspect(self, conn: Any, meta: Meta) -> Meta:
-        """Ask for a ping of any connection that has been idle since before `suspect_before`."""
-        if time.monotonic() - meta.idle_for <= self.suspect_before:
-            return meta._replace(idle_for=math.inf)
-        return meta
+class Connections(_Recording, Psycopg[Any]): ...
 
 
-class Connections(_Rules, Psycopg[Any]):
-    def connect(self) -> Any:
-        with self._dials.recording():
-            return super().connect()
-
-    def recycle(self, conn: Any, meta: Meta) -> None:
-        super().recycle(conn, self._inspect(conn, meta))
-
-    def fast_path(self, conn: Any) -> FastPath:
-        return super().fast_path(conn)._replace(ping_after=0)  # Every checkout needs `_inspect`.
-
-
-class AsyncConnections(_Rules, AsyncPsycopg[Any]):
-    async def connect(self) -> Any:
-        with self._dials.recording():
-            return await super().connect()
-
-    async def recycle(self, conn: Any, meta: Meta) -> None:
-        await super().recycle(conn, self._inspect(conn, meta))
-
-    def fast_path(self, conn: Any) -> FastPath:
-        return super().fast_path(conn)._replace(ping_after=0)
+class AsyncConnections(_Recording, AsyncPsycopg[Any]): ...

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from psycopg import AsyncConnection, Connection
 
 from shardpool.adapters import Steps, from_text
-from shardpool.integrations.psycopg_pool import _theirs
-from shardpool.integrations.psycopg_pool._async_pool import AsyncConnectionPool
-from shardpool.integrations.psycopg_pool._base import BasePool
-from shardpool.integrations.psycopg_pool._loan import Loan
-from shardpool.integrations.psycopg_pool._pool import ConnectionPool
+
+from . import _theirs
+from ._async_pool import AsyncConnectionPool
+from ._base import StandIn
+from ._pool import ConnectionPool
 
 C = TypeVar("C", bound=Connection[Any])
 A = TypeVar("A", bound=AsyncConnection[Any])
@@ -18,7 +18,7 @@ A = TypeVar("A", bound=AsyncConnection[Any])
 _LINGER = 1.0  # for a connection whose caller gave up just before it came
 
 
-class _KeepsNone(BasePool[Any]):
+class _KeepsNone(StandIn[Any]):
     def __init__(
         self,
         conninfo: str | Callable[[], Any] = "",
@@ -34,12 +34,12 @@ class _KeepsNone(BasePool[Any]):
         super().__init__(conninfo, min_size=0, **(ours | options))
 
     @property
-    def max_size(self) -> int:
+    def max_size(self) -> int:  # type: ignore[override]
         """The cap for the process, or 0 if there is none."""
         return self._pool.config.max_total or 0
 
     @property
-    def max_idle(self) -> float | None:
+    def max_idle(self) -> float | None:  # type: ignore[override]
         """As it was given. It has no effect."""
         return self._max_idle
 
@@ -50,8 +50,8 @@ class _KeepsNone(BasePool[Any]):
         lease = yield self._pool.acquire(timeout)
         yield lease.discard()
 
-    def _take_back(self, loan: Loan) -> object:
-        return loan.release(keep=self._pool.metrics().waiting > 0)
+    def _take_back(self, lease: Any) -> object:
+        return lease.release() if self._pool.metrics().waiting else lease.discard()
 
 
 class NullConnectionPool(_KeepsNone, ConnectionPool[C], _theirs.NullConnectionPool):

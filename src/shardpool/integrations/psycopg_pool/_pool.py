@@ -11,11 +11,10 @@ from psycopg.rows import TupleRow
 
 from shardpool import Pool
 from shardpool.adapters import drain, run_steps
-from shardpool.integrations.psycopg_pool import _theirs
-from shardpool.integrations.psycopg_pool._base import BasePool
-from shardpool.integrations.psycopg_pool._lender import ping
-from shardpool.integrations.psycopg_pool._loan import Loan
-from shardpool.integrations.psycopg_pool._managers import Connections
+
+from . import _theirs
+from ._base import StandIn, lease_of, ping
+from ._managers import Connections
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -25,12 +24,12 @@ else:
     C = TypeVar("C")
 
 
-class ConnectionPool(BasePool[C], _theirs.ConnectionPool):
+class ConnectionPool(StandIn[C], _theirs.ConnectionPool):
     """A `Pool` with the interface of `psycopg_pool.ConnectionPool`. Safe from any thread."""
 
     _pool: Pool[C]
     _pool_type, _manager_type, _usual_connection_class = Pool, Connections, Connection
-    _run = staticmethod(run_steps)
+    _run, _sleep = staticmethod(run_steps), staticmethod(time.sleep)
 
     @property
     def shardpool(self) -> Pool[C]:
@@ -60,13 +59,13 @@ class ConnectionPool(BasePool[C], _theirs.ConnectionPool):
     def connection(self, timeout: float | None = None) -> Iterator[C]:
         """Lend a connection for a block, which commits on a clean exit and else rolls back."""
         conn = self.getconn(timeout=timeout)
-        loan, started = Loan.of(conn), time.monotonic()
+        lease, started = lease_of(conn), time.monotonic()
         try:
             yield conn
         except BaseException as error:
-            run_steps(self._end_block(conn, loan, started, error))
+            run_steps(self._end_block(conn, lease, started, error))
             raise
-        run_steps(self._end_block(conn, loan, started, None))
+        run_steps(self._end_block(conn, lease, started, None))
 
     def getconn(self, timeout: float | None = None) -> C:
         """Lend a connection until `putconn`, or its own `close()`."""
@@ -81,8 +80,8 @@ class ConnectionPool(BasePool[C], _theirs.ConnectionPool):
         run_steps(self._resize(min_size, max_size))
 
     def check(self) -> None:
-        """Ping the idle connections: those within reach now, and the rest before they are lent."""
-        run_steps(self._check_idle(self.min_size))
+        """Ping up to `min_size` idle connections, and replace those that do not answer."""
+        run_steps(self._check_idle())
 
     @staticmethod
     def check_connection(conn: Connection[Any]) -> None:
@@ -96,10 +95,6 @@ class ConnectionPool(BasePool[C], _theirs.ConnectionPool):
     def reconnect_failed(self) -> None:
         """Called each time that dials have failed for `reconnect_timeout`."""
         run_steps(self._call_reconnect_failed())
-
-    @staticmethod
-    def _sleep(seconds: float) -> None:
-        time.sleep(seconds)
 
     def _start_filling(self) -> None:
         run_steps(self._fill())

@@ -1,5 +1,7 @@
 """A pool's figures in one process, under psycopg_pool's names."""
 
+import math
+import time
 from collections import Counter
 from threading import Lock, get_ident, local
 
@@ -15,21 +17,41 @@ class Stats:
         self._own = local()  # A thread's entry. On 3.13t, to look it up would take the dict's lock.
         self._lock = Lock()
         self._popped = Counter[str]()  # Read and replaced under `_lock`.
+        self._failing_since = self._reported_at = math.inf  # Written under `_lock`.
+
+    @property
+    def failing_for(self) -> float:
+        """For how long every dial has failed."""
+        return max(time.monotonic() - self._failing_since, 0)
+
+    def dial_succeeded(self, started: float) -> None:
+        self.add("connections_ms", (time.monotonic() - started) * 1000)
+        with self._lock:
+            self._failing_since = math.inf
+
+    def dial_failed(self, started: float, report_every: float) -> bool:
+        """Say whether a report of the outage is due."""
+        with self._lock:
+            if self._failing_since == math.inf:
+                self._failing_since = self._reported_at = started
+            if due := (now := time.monotonic()) - self._reported_at >= report_every:
+                self._reported_at = now
+        return due
 
     def add(self, counter: str, amount: float = 1) -> None:
         if (counts := getattr(self._own, "counts", None)) is None:
             counts = self._own.counts = self._by_thread.setdefault(get_ident(), {})
         counts[counter] = counts.get(counter, 0) + amount
 
-    def read(self, now: Metrics, *, pop: bool) -> dict[str, int]:
+    def read(self, now: Metrics, least: int, most: int | None, *, pop: bool) -> dict[str, int]:
         """As in psycopg_pool, the counters that are 0 are left out."""
         totals = self._totals(now)
         with self._lock:
             window = totals - self._popped
             if pop:
                 self._popped += window
-        gauges = {"pool_size": now.live, "pool_available": now.idle}
-        return gauges | {"requests_waiting": now.pending, **window}
+        gauges = {"pool_min": least, "pool_max": most or 0, "pool_size": now.live}
+        return gauges | {"pool_available": now.idle, "requests_waiting": now.pending, **window}
 
     def _totals(self, now: Metrics) -> Counter[str]:
         totals = Counter(

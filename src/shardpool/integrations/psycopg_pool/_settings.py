@@ -1,0 +1,145 @@
+"""A pool's constructor, and the attributes that show its arguments."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from shardpool import AsyncPool, Pool
+from shardpool.adapters import callback, flag, from_text, time_limit
+
+from . import _options
+from ._stats import Stats
+
+C = TypeVar("C")
+T = TypeVar("T")
+
+
+class _Setting(Generic[T]):
+    """An attribute that is the `Config` field of another name, and so is read-only."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __get__(self, pool: "PoolSettings[Any] | None", owner: object = None) -> T:
+        return self if pool is None else getattr(pool._pool.config, self._field)  # type: ignore[return-value]
+
+    def __set__(self, pool: object, value: T) -> None:
+        raise AttributeError("this option cannot be assigned: give it to the constructor")
+
+
+class _DialSetting(_Setting[T]):
+    """An attribute that the manager keeps, and reads afresh at each dial."""
+
+    def __get__(self, pool: "PoolSettings[Any] | None", owner: object = None) -> T:
+        return self if pool is None else getattr(pool._manager, self._field)  # type: ignore[return-value]
+
+    def __set__(self, pool: Any, value: T) -> None:
+        setattr(pool._manager, self._field, value)
+
+
+class PoolSettings(ABC, Generic[C]):
+    _pool: Pool[Any] | AsyncPool[Any]
+    _pool_type: ClassVar[type[Any]]
+    _manager_type: ClassVar[type[Any]]
+    _usual_connection_class: ClassVar[type[Any]]
+
+    name = _Setting[str]("name")
+    max_size = _Setting[int | None]("max_total")
+    max_lifetime = _Setting[float | None]("max_lifetime")
+    max_idle = _Setting[float | None]("idle_timeout")
+    num_workers = _Setting[int | None]("max_connecting")
+    conninfo = _DialSetting[Any]("conninfo")
+    kwargs = _DialSetting[Any]("kwargs")
+    reconnect_timeout = _DialSetting[float]("reconnect_timeout")
+    connection_class = _DialSetting[type[C]]("_connection_class")
+
+    def __init__(
+        self,
+        conninfo: str | Callable[[], Any] = "",
+        *,
+        connection_class: type[C] | None = None,
+        kwargs: Mapping[str, Any] | Callable[[], Any] | None = None,
+        min_size: int = 4,
+        max_size: int | None = None,
+        open: bool | None = None,
+        configure: Callable[[C], object] | None = None,
+        check: Callable[[C], object] | None = None,
+        reset: Callable[[C], object] | None = None,
+        name: str | None = None,
+        close_returns: bool = False,
+        timeout: float | None = 30.0,
+        max_waiting: int = 0,
+        max_lifetime: float | None = 3600.0,
+        max_idle: float | None = 600.0,
+        reconnect_timeout: float | None = 300.0,
+        reconnect_failed: Callable[[Any], object] | None = None,
+        num_workers: int | None = 3,
+        **options: Any,
+    ) -> None:
+        """Make a pool, and open it unless `open` is False. The arguments are psycopg_pool's.
+
+        `options` are those in `shardpool.adapters.TUNING`, such as `budget` and `on_event`; the
+        pool's `max_total` and `acquire_timeout`; and the manager's `ping_after` and
+        `clean_session`.
+        """
+        awaited = self._pool_type is AsyncPool
+        _options.check_address(conninfo, kwargs, awaited=awaited)
+        self._check = callback("check", check, awaited=awaited)
+        self._reconnect_failed = callback("reconnect_failed", reconnect_failed, awaited=awaited)
+        patience = from_text("reconnect_timeout", reconnect_timeout)
+        patience = time_limit("reconnect_timeout", patience, zero=True)
+        patience = math.inf if patience is None else patience
+        hooks = {"configure": configure, "reset": reset}
+        hooks |= _options.manager_options(connection_class or self._usual_connection_class, options)
+        self._manager = self._manager_type(conninfo, kwargs, patience, self._report_outage, **hooks)
+        self._stats: Callable[[], Stats] = self._manager.stats
+
+        theirs = {"name": name, "min_size": min_size, "max_size": max_size, "timeout": timeout}
+        theirs |= {"max_waiting": max_waiting, "num_workers": num_workers}
+        theirs |= {"max_lifetime": max_lifetime, "max_idle": max_idle}
+        # `_min_size` is replaced whole by `resize`. The pool learns it when it is opened.
+        self._min_size, for_pool = _options.pool_options(theirs, options, patience)
+        self._pool = self._pool_type(self._manager, **for_pool)
+        # These two are the user's to assign, and each use reads them once.
+        self.timeout: float | None = self._pool.config.acquire_timeout
+        self.close_returns = flag("close_returns", close_returns)
+        self._opened = False  # Set by any thread, and never cleared.
+        if open is None or flag("open", open):
+            self._mark_open()
+            self._start_filling()
+
+    @property
+    def closed(self) -> bool:
+        """Whether the pool is closed, or is not open yet."""
+        return not self._opened or self._pool.closed
+
+    @property
+    def min_size(self) -> int:
+        """How many connections the pool keeps open."""
+        return self._min_size
+
+    @property
+    def max_waiting(self) -> int:
+        """How many callers may queue, or 0 for any number. Can be assigned."""
+        return self._pool.config.max_waiters or 0
+
+    @max_waiting.setter
+    def max_waiting(self, value: int) -> None:
+        self._pool.resize(max_waiters=value or None)
+
+    def __repr__(self) -> str:
+        name = repr(self.name) if hasattr(self, "_pool") else "not initialized"
+        return f"<shardpool's {type(self).__name__} {name}>"
+
+    def _mark_open(self) -> None:
+        self._pool.resize(min_total=self._min_size)
+        self._opened = True
+
+    @abstractmethod
+    def _start_filling(self) -> None:
+        """Start the first dials, from the constructor."""
+
+    @abstractmethod
+    def _report_outage(self) -> None:
+        """Call `reconnect_failed` apart from the dial that failed, as it may use the pool."""
