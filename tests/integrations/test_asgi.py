@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from shardpool import Pool, PoolError, PoolTimeout
+from shardpool.adapters import TaskLease
 from shardpool.integrations.asgi import PoolMiddleware, connection, release
 from tests.support.backend import CHECKS, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
@@ -134,6 +135,18 @@ def test_an_error_rolls_back_and_reaches_the_server(rig, serve, before):
     with pytest.raises(Fault):
         request.done()
     assert (request.sent, rig.backend.calls["commit"]) == ([], 0)
+
+
+def test_a_task_lease_does_not_commit_over_an_open_operation(rig, serve):
+    async def commit(scope):
+        held = await TaskLease.acquire(rig.pool)
+        held.lease.begin_op()
+        with pytest.raises(PoolError, match="still open") as caught:
+            await held.commit()
+        await held.end(caught.value)
+
+    serve(commit).done()
+    assert rig.backend.calls["commit"] == 0
 
 
 @pytest.mark.parametrize("swallows", [False, True])

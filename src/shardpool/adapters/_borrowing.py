@@ -63,6 +63,11 @@ def report_error(lease: Lease[Any] | AsyncLease[Any], error: BaseException) -> N
         returns.learn_from(runner, lease, error)
 
 
+def begin(lease: Lease[Any] | AsyncLease[Any]) -> None:
+    """Keep the lease's work in one transaction, which only a commit saves. It does no I/O."""
+    lease._shard.runner.hooks.manager.begin(lease.conn)
+
+
 def require_commit(lease: Lease[Any] | AsyncLease[Any]) -> None:
     """Raise `PoolError` unless a clean exit, here and now, would either commit or raise.
 

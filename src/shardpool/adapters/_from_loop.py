@@ -52,18 +52,14 @@ class TaskLease(Generic[C]):
         cls.check(pool)
         return cls(await pool._acquire_from_loop())
 
-    def begin(self) -> None:
-        """Keep the lease's work in one transaction, which only a commit saves. It does no I/O."""
-        self.lease._shard.runner.hooks.manager.begin(self.lease.conn)
-
     async def commit(self) -> None:
         """Commit as a clean exit from `with` would, but keep the connection."""
         lease = self.lease
         conn, commit = lease.conn, lease._shard.runner.hooks.commit
-        if commit is None:
-            return
         if lease._ops:
             raise PoolError("not committed: an operation from begin_op() is still open")
+        if commit is None:
+            return
         if isinstance(lease, AsyncLease):
             await commit(conn)
         else:

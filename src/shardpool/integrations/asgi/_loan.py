@@ -6,8 +6,8 @@ import time
 from typing import Any, Self
 
 from shardpool import AsyncPool, Pool, PoolError
-from shardpool.adapters import TaskLease, require_commit
-from shardpool.integrations.wsgi._rules import EXHAUSTED, BaseLoan, RequestFailed
+from shardpool.adapters import TaskLease, await_steps
+from shardpool.integrations._http import Loan, RequestFailed
 
 from ._client import Client
 
@@ -24,14 +24,16 @@ class Abandoned(PoolError):
         super().__init__("not committed: the request has timed out, or its client has gone")
 
 
-class Loan(BaseLoan[Pool[Any] | AsyncPool[Any]]):
+class AwaitedLoan(Loan):
+    """Adds that the request can be abandoned while it runs."""
+
     def __init__(self, pool: Pool[Any] | AsyncPool[Any], outer: Self | None, client: Client):
         super().__init__(pool, outer)
-        self.held: TaskLease[Any] | None = None
         self.denied = False  # Being abandoned has cost it a connection, or the right to one.
         self._abandoned = False
         self._client = client
         self._turn = asyncio.Lock()  # Tasks that ask at once share one connection.
+        self._held: TaskLease[Any]  # The way to `lease`, while there is one.
         self._held_since = 0.0
         self._committing = False
         self._taking_back: asyncio.Task[None] | None = None
@@ -39,71 +41,61 @@ class Loan(BaseLoan[Pool[Any] | AsyncPool[Any]]):
     async def connection(self) -> Any:
         async with self._turn:
             self._client.watch(self.abandon)
-            self._require_wanted()
-            if self.held is None:
-                await self._acquire()
-            assert self.held is not None
-            return self.held.lease.conn
+            return await await_steps(self.lend())
 
     async def commit(self, *, release: bool = False) -> None:
         """Commit what was done on the connection, unless the request has been abandoned."""
-        if self.held is None and not self.denied:
+        if self.lease is None and not self.denied:
             return
         async with self._turn:
             await self._hear_of_timeouts()
             if self.denied:
                 raise Abandoned
-            if self.held is None:
+            if self.lease is None:
                 return
-            try:
-                self._committing = True
-                if release:
-                    require_commit(self.held.lease)
-                await self.held.commit()
-            except BaseException as error:
-                if release:
-                    await self._give_back(error)
-                raise
-            finally:
-                self._committing = False
-            if self.denied:
-                _log.warning("Committed a request just as it timed out, or as its client left")
-                self.denied, self._abandoned = False, release
             if release:
-                await self._give_back(None)
+                await await_steps(self.release())
+            else:
+                await self._commit()
+                self._abandoned = False  # The work is saved, so the response may say so.
 
     def abandon(self) -> None:
         """Nobody waits for this request's work any more, so none of it may be committed."""
-        if not self._abandoned and self.held is not None:
+        if not self._abandoned and self.lease is not None:
             self.denied = True
-            self._taking_back = asyncio.create_task(self._take_back(self.held))
+            self._taking_back = asyncio.create_task(self._take_back())
         self._abandoned = True
 
     async def end(self, error: BaseException | None) -> None:
-        self.refusal, self.over = None, True
         self._client.stop_watching()
-        await self._give_back(error or (Abandoned() if self.denied else None))
+        await super().end(error or (Abandoned() if self.denied else None))
         if self._taking_back is not None and isinstance(error, Exception | None):
             await asyncio.shield(self._taking_back)
 
     def _require_wanted(self) -> None:
-        self.require_running()
+        super()._require_wanted()
         if self._abandoned:
             self.denied = True
             raise Abandoned
 
-    async def _acquire(self) -> None:
-        self.refusal = None
+    async def _acquire(self) -> Any:
+        self._held, self._held_since = await TaskLease.acquire(self.pool), time.monotonic()
+        return self._held.lease
+
+    async def _commit(self) -> None:
+        self._committing = True
         try:
-            self.held = await TaskLease.acquire(self.pool)
-        except EXHAUSTED as error:
-            self.refusal = error
-            raise
-        if self.over or self._abandoned:
-            await self._give_back(None)
-            self._require_wanted()
-        self._held_since = time.monotonic()
-        self.held.begin()
+            await self._held.commit()
+        finally:
+            self._committing = False
+        if self.denied:
+            _log.warning("Committed a request just as it timed out, or as its client left")
+            self.denied = False
+
+    async def _give_back(self, error: BaseException | None) -> None:
+        if self.lease is not None:
+            self.lease = None
+            await self._held.end(error)
 
     async def _hear_of_timeouts(self) -> None:
         """A timeout that fell due while the loop was busy takes some turns to reach us."""
@@ -115,14 +107,9 @@ class Loan(BaseLoan[Pool[Any] | AsyncPool[Any]]):
             if self.denied or time.monotonic() > until:
                 return
 
-    async def _take_back(self, held: TaskLease[Any]) -> None:
+    async def _take_back(self) -> None:
         """Do not wait for the application, which might commit by itself, if it can be cut off."""
         if self._committing:
-            await held.cancel()
+            await self._held.cancel()
         elif self.denied and TaskLease.revokes(self.pool):
             await self._give_back(RequestFailed("abandoned"))
-
-    async def _give_back(self, error: BaseException | None) -> None:
-        held, self.held = self.held, None
-        if held is not None:
-            await held.end(error)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, overload
 
 from shardpool import AsyncPool, Pool, PoolError
 from shardpool.adapters import TaskLease
-from shardpool.integrations.wsgi._rules import KEY, Options, exhaustion
+from shardpool.integrations._http import KEY, Policy, exhaustion
 
 from ._client import Client, Receive
-from ._loan import Abandoned, Loan
-from ._response import Response, Scope, Send
+from ._loan import Abandoned, AwaitedLoan
+from ._response import ASGIResponse, Scope, Send
 
 _C = TypeVar("_C")
 
@@ -43,19 +43,21 @@ class PoolMiddleware:
         TaskLease.check(pool)
         self._app = app
         self._pool = pool
-        self._options = Options(commit_below, retry_after)
+        self._policy = Policy(commit_below, retry_after)
         self._shields = isinstance(pool, Pool) and not TaskLease.revokes(pool)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         client = Client(receive)
-        loan = Loan(self._pool, scope.get(KEY), client)
-        response = Response(loan, client, send, scope["method"] == "HEAD", self._options)
+        loan = AwaitedLoan(self._pool, scope.get(KEY), client)
+        response = ASGIResponse(loan, client, send, scope["method"] == "HEAD", self._policy)
         request = self._serve(scope, client, loan, response)
         return await (_shielded(request, loan, response) if self._shields else request)
 
-    async def _serve(self, scope: Scope, client: Client, loan: Loan, response: Response) -> None:
+    async def _serve(
+        self, scope: Scope, client: Client, loan: AwaitedLoan, response: ASGIResponse
+    ) -> None:
         scope[KEY] = loan  # Not in a copy, as outer middleware reads what the router adds to it.
         try:
             await self._app(scope, client.receive, response.send)
@@ -78,7 +80,9 @@ class PoolMiddleware:
             scope[KEY] = loan.outer or loan
 
 
-async def _shielded(request: Coroutine[Any, Any, None], loan: Loan, response: Response) -> None:
+async def _shielded(
+    request: Coroutine[Any, Any, None], loan: AwaitedLoan, response: ASGIResponse
+) -> None:
     """Run a request in a task of its own, which is not cancelled once it has a connection.
 
     This is for a manager with no `renew`. A cancellation does not stop the thread that is using the
@@ -89,7 +93,7 @@ async def _shielded(request: Coroutine[Any, Any, None], loan: Loan, response: Re
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
-        if loan.held is None:
+        if loan.lease is None:
             task.cancel()
             await task
         else:
@@ -123,7 +127,7 @@ async def release(scope: Mapping[str, Any], pool: Pool[Any] | AsyncPool[Any] | N
     await _loan(scope, pool).commit(release=True)
 
 
-def _loan(scope: Mapping[str, Any], pool: object) -> Loan:
+def _loan(scope: Mapping[str, Any], pool: object) -> AwaitedLoan:
     if not isinstance(scope, Mapping):
         raise TypeError("pass the ASGI scope, such as request.scope")
     if (kind := scope.get("type", "http")) != "http":
@@ -131,4 +135,4 @@ def _loan(scope: Mapping[str, Any], pool: object) -> Loan:
             f"a {kind} would hold its connection for as long as it lasts: "
             "use pool.acquire() for each piece of work"
         )
-    return Loan.find(scope, pool)
+    return AwaitedLoan.find(scope, pool)

@@ -7,11 +7,10 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from shardpool.adapters import require_commit
-from shardpool.integrations.wsgi._rules import UNAVAILABLE, Options, RequestFailed, body_length
+from shardpool.integrations._http import UNAVAILABLE, Policy, RequestFailed, body_length
 
 from ._client import Client, Message
-from ._loan import Abandoned, Loan
+from ._loan import Abandoned, AwaitedLoan
 
 Scope = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
@@ -24,16 +23,16 @@ _CLIENT_CLOSED = 499
 _log = logging.getLogger("shardpool.asgi")
 
 
-class Response:
+class ASGIResponse:
     """Stands between application and server, and decides when the loan is committed."""
 
     def __init__(
-        self, loan: Loan, client: Client, send: Send, head: bool, options: Options
+        self, loan: AwaitedLoan, client: Client, send: Send, head: bool, policy: Policy
     ) -> None:
         self._loan = loan
         self._client, self._server_send = client, send
         self._head = head
-        self._options = options
+        self._policy = policy
         self._status = 0
         self._left: float = 0  # The bytes that the client still expects.
         self._held: list[Message] = []  # The server has yet to get these.
@@ -58,7 +57,7 @@ class Response:
     async def refuse(self, refusal: BaseException) -> None:
         """Answer 503 in the application's place."""
         _log.warning("Answering 503: %s", refusal)
-        headers = [_encoded(header) for header in self._options.unavailable_headers]
+        headers = [_encoded(header) for header in self._policy.unavailable_headers]
         self.started = self.refused = True
         await self._server_send({"type": _START, "status": 503, "headers": headers})
         await self._server_send({"type": _BODY, "body": b"" if self._head else UNAVAILABLE})
@@ -100,7 +99,7 @@ class Response:
             if self._status == 500:  # The framework took it for a bug.
                 return await self.refuse(refusal)
             if self._status == 503 and b"retry-after" not in headers:
-                start["headers"].append(_encoded(self._options.retry_after))
+                start["headers"].append(_encoded(self._policy.retry_after))
         if self._status in _TIMEOUTS:
             self._loan.abandon()
         self._left = 0 if self._head else body_length(self._status, headers.get(b"content-length"))
@@ -115,18 +114,18 @@ class Response:
         self._left -= size
         if size or last or self._left > 0:
             self._held.append(piece)
-        if last and self._left > 0 and self._loan.held is not None and self._succeeds():
+        if last and self._left > 0 and self._loan.lease is not None and self._succeeds():
             self._postponed = _is_relayed()
             if self._postponed:
                 return None
         if last or self._left < 0:  # Bytes that nobody will get may go on for ever.
             await self._settle()
-        elif self._left == 0 and (self._loan.held is not None or not size):
+        elif self._left == 0 and (self._loan.lease is not None or not size):
             return None  # The client would have it all, and the application has not finished.
         return await self._flush()
 
     def _succeeds(self) -> bool:
-        return self._status < self._options.commit_below and self._status not in _TIMEOUTS
+        return self._status < self._policy.commit_below and self._status not in _TIMEOUTS
 
     async def _settle(self) -> None:
         if self._succeeds():
@@ -140,9 +139,8 @@ class Response:
         self._settled = True
 
     def _require_commit(self) -> None:
-        """Raise rather than let a false success through."""
-        if self._loan.held is not None and self._status < 400:
-            require_commit(self._loan.held.lease)
+        if self._status < 400:
+            self._loan.require_commit()
 
     async def _flush(self) -> None:
         self.started = True

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import Pool
+from shardpool.adapters import run_steps
+from shardpool.integrations._http import KEY, UNAVAILABLE, Loan, Policy, exhaustion
 
-from ._loan import Loan
-from ._response import Response
-from ._rules import KEY, UNAVAILABLE, Options, exhaustion
+from ._response import WSGIResponse
 
 _C = TypeVar("_C")
 
@@ -41,12 +41,12 @@ class PoolMiddleware:
             raise TypeError(f"pool must be a shardpool.Pool, not {type(pool).__name__}")
         self._app = app
         self._pool = pool
-        self._options = Options(commit_below, retry_after)
+        self._policy = Policy(commit_below, retry_after)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         loan = environ[KEY] = Loan(self._pool, environ.get(KEY))
         head = environ.get("REQUEST_METHOD") == "HEAD"
-        response = Response(loan, start_response, head, self._options)
+        response = WSGIResponse(loan, start_response, head, self._policy)
         try:
             return response.deliver(self._app, environ)
         except BaseException as error:
@@ -54,7 +54,7 @@ class PoolMiddleware:
             if response.started or (cause := exhaustion(error)) is None:
                 raise
             _log.warning("Answering 503: %s", cause)
-        start_response("503 Service Unavailable", self._options.unavailable_headers)
+        start_response("503 Service Unavailable", self._policy.unavailable_headers)
         return [] if head else [UNAVAILABLE]
 
 
@@ -67,7 +67,7 @@ def connection(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> Any:
 
     Under several `PoolMiddleware`s, `pool` says which is meant. The default is the innermost.
     """
-    return _loan(environ, pool).connection()
+    return run_steps(_loan(environ, pool).lend())
 
 
 def release(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> None:
@@ -76,7 +76,7 @@ def release(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> None:
     A later `connection()` takes another. If the commit fails, the connection goes back all the
     same, and the error is raised. `pool` is as for `connection`.
     """
-    _loan(environ, pool).release()
+    run_steps(_loan(environ, pool).release())
 
 
 def _loan(environ: WSGIEnvironment, pool: object) -> Loan:

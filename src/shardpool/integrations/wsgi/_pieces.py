@@ -2,7 +2,7 @@
 
 import math
 
-from ._rules import body_length
+from shardpool.integrations._http import body_length
 
 SPARE_PIECES = 8
 """How many pieces that no client will get are read, in the hope that the body ends."""

@@ -10,11 +10,9 @@ from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import PoolError
-from shardpool.adapters import require_commit
+from shardpool.integrations._http import Loan, Policy, RequestFailed
 
-from ._loan import Loan
 from ._pieces import Pieces
-from ._rules import Options, RequestFailed
 
 _SERVER_ERROR = "500 Internal Server Error"
 
@@ -23,21 +21,17 @@ class _Enough(BaseException):
     """Stops an application that goes on calling `write()`, as `close()` stops a generator."""
 
 
-class Response:
+class WSGIResponse:
     """Stands between application and server, and decides when and how the loan ends."""
 
     def __init__(
-        self,
-        loan: Loan,
-        start_response: StartResponse,
-        head: bool,
-        options: Options,
+        self, loan: Loan, start_response: StartResponse, head: bool, policy: Policy
     ) -> None:
         self._loan = loan
         self._server_start = start_response
         self._head = head
-        self._commit_below = options.commit_below
-        self._retry_after = options.retry_after
+        self._commit_below = policy.commit_below
+        self._retry_after = policy.retry_after
         self._status = ""
         self._headers: list[tuple[str, str]] = []
         self._failed = False  # The request is to be rolled back.
@@ -116,13 +110,13 @@ class Response:
     def _settle(self) -> None:
         """End the loan as the status says. Raises rather than let a false success through."""
         try:
-            if self._shows_success and (lease := self._loan.lease) is not None:
+            if self._shows_success and self._loan.lease is not None:
                 if self._failed:
                     raise PoolError(
                         "not committed: the application reported an error to start_response, "
                         f"and yet the status is {self._status}"
                     )
-                require_commit(lease)
+                self._loan.require_commit()
         except BaseException as error:
             self._loan.end(error)
             raise
@@ -185,7 +179,7 @@ class _Body:
 
     __slots__ = ("_pieces", "_response")
 
-    def __init__(self, pieces: Iterator[bytes], response: Response) -> None:
+    def __init__(self, pieces: Iterator[bytes], response: WSGIResponse) -> None:
         self._pieces = pieces
         self._response = response
 
