@@ -315,7 +315,7 @@ def test_a_fork_waits_for_a_dial_whose_socket_its_child_could_not_let_go_of(tmp_
         pool = Pool(make_manager(backend), budget=Budget(1, path={str(tmp_path)!r}))
         threading.Thread(target=lambda: pool.acquire().release()).start()
         gate.reached()
-        threading.Thread(target=lambda: (eventually(lambda: sockets._forks), gate.open())).start()
+        threading.Thread(target=lambda: (eventually(sockets._forks), gate.open())).start()
         if not os.fork():
             os.write(1, b"%d" % len(backend.conns))
             os._exit(0)
@@ -332,7 +332,7 @@ def test_a_dial_waits_for_a_fork_that_has_begun(rig, tmp_path, monkeypatch):
             return len(looks) < 3
 
     looks = []
-    monkeypatch.setattr("shardpool._runtime.sockets._forks", Forking())
+    monkeypatch.setattr("shardpool._runtime.sockets._forks", Forking)
     rig.start(budget=Budget(1, path=tmp_path)).use()
     assert looks == [0, 0, 0]
 

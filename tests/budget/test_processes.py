@@ -7,11 +7,14 @@ keeps it.
 import json
 import signal
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from shardpool._budget.survey import ask_pools, survey
 from shardpool._ops.cli import main
+from shardpool._ops.status import status
 from tests.support.threads import eventually
 
 pytestmark = pytest.mark.long
@@ -203,7 +206,7 @@ def test_the_lowest_limit_applies_while_its_process_runs(fleet_of):
 
 
 def test_status_shows_who_holds_and_who_waits(fleet_of, capsys):
-    def status(*options):
+    def shown(*options):
         main(["status", fleet.path, *options])
         return capsys.readouterr().out
 
@@ -214,15 +217,49 @@ def test_status_shows_who_holds_and_who_waits(fleet_of, capsys):
     dead.kill()
     waiter.load(2)
     expected = [
-        {"pid": holder.pid, "limit": 3, "held": 3, "waiting": 0},
-        {"pid": waiter.pid, "limit": 3, "held": 0, "waiting": 2},
+        {"pid": holder.pid, "limit": 3, "held": 3, "waiting": 0, "idle": 0, "leased": 3},
+        {"pid": waiter.pid, "limit": 3, "held": 0, "waiting": 2, "idle": 0, "leased": 0},
     ]
     expected.sort(key=lambda process: process["pid"])
-    eventually(lambda: json.loads(status("--json"))["processes"] == expected)
-    eventually(lambda: status().startswith(f"{fleet.path}: 3 of 3 held, 2 waiting\n"))
+    eventually(lambda: json.loads(shown("--json"))["processes"] == expected)
+    eventually(lambda: shown().startswith(f"{fleet.path}: 3 of 3 held, 2 waiting\n"))
     holder.kill()
     waiter.kill()
-    assert status() == f"{fleet.path}: no process is using it\n"
+    assert shown() == f"{fleet.path}: no process is using it\n"
+
+
+def test_status_names_holders_only_if_asked_and_shows_who_does_not_answer(fleet_of, monkeypatch):
+    fleet = fleet_of(3)
+    (worker := fleet.start()).hold(3)
+    worker.release()
+    worker.hold(2)
+    [process] = (plain := status(fleet.path)).processes
+    assert (process.idle, process.leased, plain.holders) == (1, 2, {})
+
+    found = status(fleet.path, holders=True)
+    older, newer = found.holders[worker.pid]
+    assert older.seconds >= newer.seconds
+    assert f"process {worker.pid}:\n  pool {older.pool!r}: thread {older.thread!r}" in str(found)
+    found.holders[worker.pid] = [replace(older, where="\x1b[2J\n")]
+    assert r"now in \x1b[2J\n" in str(found)
+
+    monkeypatch.setattr("shardpool._runtime.peers.PATIENCE", 0.05)
+    worker.send_signal(signal.SIGSTOP)
+    eventually(lambda: str(status(fleet.path)).split()[-5:] == ["3", "?", "?", "0", "3"])
+
+
+def test_status_watches_until_it_is_interrupted(fleet_of, monkeypatch, capsys):
+    def sleep(_):
+        worker.hold(1)
+        if status(fleet.path).processes[0].leased == 3:
+            raise KeyboardInterrupt
+
+    fleet = fleet_of(3)
+    (worker := fleet.start()).hold(1)
+    monkeypatch.setattr("shardpool._ops.cli.time", SimpleNamespace(sleep=sleep))
+    main(["status", fleet.path, "--watch", "--holders", "--json"])
+    readings = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [len(each["holders"][str(worker.pid)]) for each in readings] == [1, 2]
 
 
 def test_a_floor_is_kept_from_a_process_that_leaks(fleet_of):
@@ -261,5 +298,5 @@ def test_of_many_that_wait_only_one_reads_all_the_records(fleet_of):
 def test_each_process_says_what_its_pools_hold(fleet_of):
     fleet = fleet_of(3)
     (worker := fleet.start()).hold(2)
-    [pool] = ask_pools(fleet.path)[worker.pid]
+    [pool] = ask_pools(fleet.path, holders=True)[worker.pid]
     assert len(pool["holders"]) == 2

@@ -169,7 +169,8 @@ def test_a_forked_child_has_its_own_loops_and_the_parents_still_wake():
 )
 def test_a_signal_or_a_finalizer_anywhere_in_a_first_call_does_no_harm(intrusion):
     printed = run_script(f"""
-        import asyncio
+        import asyncio, gc
+        from shardpool._runtime.fork import PerProcess
         from shardpool._runtime.loops import companions as _loops
         from shardpool._runtime.loops.companions import companion_loop, shared_claim
         from shardpool._runtime.loops.run import run
@@ -178,10 +179,11 @@ def test_a_signal_or_a_finalizer_anywhere_in_a_first_call_does_no_harm(intrusion
         def intrude():
             {intrusion}
 
+        gc.disable()  # or an earlier round's finalizers would run, and be interrupted, in this one
         steps = 0
         for intruded in at_each_step(intrude):
             steps += 1
-            _loops._forget_inherited()
+            _loops._registry = PerProcess(_loops._Registry)
             seen = set()
             with intruded:
                 seen.add(companion_loop())

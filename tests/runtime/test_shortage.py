@@ -122,7 +122,7 @@ def redial_with_no_threads():
     helpers.LINGER = 0
     backend, pool = start(max_total=1)
     pool.acquire().discard()
-    eventually(helpers._helpers._in_reserve.locked)
+    eventually(helpers._helpers()._in_reserve.locked)
     with no_threads():
         for _ in range(3):
             pool.acquire(PATIENCE).discard()
@@ -212,28 +212,6 @@ def test_closes_that_hang_hold_a_bounded_number_of_threads_and_stop_no_dial(rig)
     assert rig.backend.calls["disconnect"] == MOST_CLOSES
     closes.open()
     rig.expect(closed=many)
-
-
-def close_that_finds_no_thread():
-    backend, pool = start(max_total=2)
-    holder, dialler, waiter = (ThreadActor(pool, backend) for _ in range(3))
-    lease = holder.acquire()
-    eventually(lambda: helpers._helpers._idle)
-    dial = backend.hang("connect")  # this takes the only helper
-    dialling = dialler.start_acquire()
-    dial.reached()
-    waiting = waiter.start_acquire(None)
-    eventually(lambda: pool.metrics().waiting)
-    with no_threads():
-        holder.exit(lease, KeyboardInterrupt())  # which does not wait for the close
-    waiter.release(waiting.result(PATIENCE))
-    dial.open()
-    dialler.release(dialling.result(PATIENCE))
-    assert_whole(backend, pool)
-
-
-def test_a_job_gets_its_thread_after_a_shortage_although_no_caller_is_awake():
-    in_new_process(close_that_finds_no_thread)
 
 
 def log_through_the_pool_with_no_threads():

@@ -103,6 +103,13 @@ class Worker:
             return len(socket.recv_fds(line, 1, 1)[1])
         return 0
 
+    def ask_for_the_holders(self, name):
+        with socket.socket(socket.AF_UNIX) as line, suppress(OSError):
+            line.connect(f"\0shardpool-{name}")
+            line.send(b"h")
+            return line.recv(65536).decode()
+        return ""
+
     def serve(self):
         while order := self._line.readline():
             name, *args = json.loads(order)

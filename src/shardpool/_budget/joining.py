@@ -16,7 +16,7 @@ from .._state.pacer import entropy
 from .file import BudgetFile, identity
 from .location import Location
 
-FOR_THE_FILE, FOR_THE_POOLS = b"f", b"p"
+FOR_THE_FILE, FOR_THE_COUNTS, FOR_THE_HOLDERS = b"f", b"c", b"h"
 """The questions that a process answers."""
 
 PATIENCE = 0.25

@@ -21,14 +21,14 @@ from .._errors import PoolError
 from .._runtime.fork import note_woken
 from .._runtime.helpers import on_helper
 from .._runtime.loops.companions import new_loop_thread
-from .._runtime.loops.ticker import post
+from .._runtime.loops.thread import post
 from .._runtime.peers import Listener, Reply
 from .._runtime.shield import shielded
 from .._runtime.threads import unless_short
 from .._state.pacer import entropy
 from .allocation import SHORTEST_TURN
 from .file import BudgetFile, Order
-from .joining import FOR_THE_FILE, join
+from .joining import FOR_THE_FILE, FOR_THE_HOLDERS, join
 from .ledger import Ledger, Totals
 from .location import Location
 from .member import PERIOD, Member
@@ -125,17 +125,18 @@ class Keeper:
             if question == FOR_THE_FILE:
                 return member.file.descriptor
             described: Future[bytes] = Future()  # on a helper, as a pool may wait for its loops
-            on_helper("shardpool-status", partial(self._describe, described))
+            on_helper("shardpool-status", partial(self._describe, question, described))
             return await wrap_future(described)
 
         if self._listener is not member.listener:  # it has a new one with each file
             self._listener = member.listener
             member.listener.serve(member.users, answer)
 
-    def _describe(self, described: Future[bytes]) -> None:
+    def _describe(self, question: bytes, described: Future[bytes]) -> None:
         if described.set_running_or_notify_cancel():
-            holders = self._ledger.lock.run(self._ledger.holders) or ()
-            described.set_result(json.dumps([each.describe() for each in holders]).encode())
+            pools = self._ledger.lock.run(self._ledger.holders) or ()
+            answers = [each.describe(holders=question == FOR_THE_HOLDERS) for each in pools]
+            described.set_result(json.dumps(answers).encode())
 
     def _stop(self) -> None:
         member, self._member = self._member, None

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._runtime import peers
 from .file import BudgetFile, Record
-from .joining import FOR_THE_POOLS, in_use, listeners
+from .joining import FOR_THE_COUNTS, FOR_THE_HOLDERS, in_use, listeners
 from .location import Location
 from .planner import is_alive
 
@@ -24,12 +24,12 @@ def survey(path: str) -> list[Record]:
         ]
 
 
-def ask_pools(path: str) -> dict[int, list[Any]]:
+def ask_pools(path: str, *, holders: bool) -> dict[int, list[Any]]:
     """By process id, what each pool says of itself. A process that does not answer is left out."""
     pools = defaultdict[int, list[Any]](list)
     with _open(location := Location(path)) as file:
         names, users = listeners(file=file), location.users() | {file.user}
-    for pid, reply in peers.ask_all(names, users, FOR_THE_POOLS):
+    for pid, reply in peers.ask_all(names, users, FOR_THE_HOLDERS if holders else FOR_THE_COUNTS):
         with suppress(ValueError):  # it was cut short
             pools[pid] += json.loads(reply)
     return dict(pools)

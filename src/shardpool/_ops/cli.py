@@ -2,13 +2,19 @@
 
 import json
 import re
+import sys
+import time
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 
-from .._budget.status import status
 from .._errors import PoolError
 from .sizing import sizing
+from .status import status
+
+WATCH_PERIOD = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 _SIZE_OPTIONS = {
     "threads": "threads (for an AsyncPool, loops) that use the pool in each process",
@@ -47,17 +53,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description="Read the file of a Budget. Run it as the user whose processes share that.",
     )
     budget.add_argument("path", metavar="PATH", help="the path that the Budget was given")
+    budget.add_argument("--holders", action="store_true", help="list each lease and its holder")
+    budget.add_argument("--watch", action="store_true", help="repeat every second, until Ctrl-C")
     for command, work in (size, sizing), (budget, status):
         command.add_argument("--json", action="store_true", help="print the answer as JSON")
         command.set_defaults(command=command, work=work)
 
     options = vars(parser.parse_args(arguments))
     as_json, command, work = (options.pop(name) for name in ("json", "command", "work"))
-    try:
-        answer = work(**options)
-    except (ValueError, PoolError) as error:
-        command.exit(2, f"{command.prog}: error: {error}\n")
-    print(json.dumps(asdict(answer), indent=2) if as_json else answer)
+    watch = options.pop("watch", False)
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        while True:
+            try:
+                answer = work(**options)
+            except (ValueError, PoolError) as error:
+                command.exit(2, f"{command.prog}: error: {error}\n")
+            if as_json:
+                print(json.dumps(asdict(answer), indent=None if watch else 2), flush=True)
+            else:
+                clear = _CLEAR_SCREEN if watch and sys.stdout.isatty() else ""
+                print(f"{clear}{answer}", flush=True)
+            if not watch:
+                return
+            time.sleep(WATCH_PERIOD)
 
 
 def _whole_number(text: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .._engine import now
 from .._flows.flow import Flow, Overdue
-from .._runtime.loops.ticker import post
+from .._runtime.loops.thread import post
 
 T = TypeVar("T")
 

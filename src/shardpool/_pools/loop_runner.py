@@ -18,8 +18,8 @@ from .._engine import forget_shards, now
 from .._engine.waker import Waker
 from .._flows.flow import Flow
 from .._runtime.loops.companions import Claim, current_companion_loop, shared_claim
-from .._runtime.loops.thread import add_user
-from .._runtime.loops.ticker import Ticker, post
+from .._runtime.loops.thread import add_user, post
+from .._runtime.loops.ticker import Ticker
 from .._runtime.threads import unless_short
 from .._state.shard import AnyLease, Dial, Shard
 from .._state.waiter import CLOSE_WAIT

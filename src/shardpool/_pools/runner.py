@@ -148,10 +148,14 @@ class BaseRunner(Runner):
     def longest_holder(self) -> Holder | None:
         return self.longest.find()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, *, holders: bool) -> dict[str, Any]:
         """For `shardpool status`, which asks from another process."""
-        metrics, holders = self.state.metrics(), holders_of(self.state)
-        return {"idle": metrics.idle + metrics.parked, "holders": [*map(asdict, holders)]}
+        metrics = self.state.metrics()
+        return {
+            "idle": metrics.idle + metrics.parked,
+            "leased": metrics.live - metrics.idle,
+            "holders": [*map(asdict, holders_of(self.state))] if holders else [],
+        }
 
     def job_name(self, kind: str) -> str:
         return f"shardpool-{self.config.name}-{kind}"

@@ -14,9 +14,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from . import threads
-from .fork import OnCollect, in_forked_child, note_woken, safe_to_lose
-from .loops.companions import Claim, shared_claim
-from .loops.ticker import post
+from .fork import OnCollect, PerProcess, note_woken, safe_to_lose
 
 LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""
@@ -36,7 +34,7 @@ class _Helpers:
         self._calls: deque[tuple[str, _Call]] = deque()
         self._idle: dict[SimpleQueue[None], int] = {}  # wakers, and their threads' native ids
         self._unstaffed: list[None] = []  # as its length, the calls that found no thread
-        self._retrying = threading.Lock()  # held while a retry is due on a loop
+        self._warned = False  # of this shortage; a race only repeats the warning
         self._in_reserve = threading.Lock()  # held by the one idle helper that does not end
         self.reservations: list[None] = []
 
@@ -44,26 +42,16 @@ class _Helpers:
         self._calls.append((name, call))
         if not self._staff():
             self._unstaffed.append(None)
-            self._begin_to_retry(name)
-
-    def _begin_to_retry(self, name: str) -> None:
-        """On a loop, if one runs: every caller who could retry may be asleep, or gone."""
-        claim = threads.unless_short(shared_claim)
-        if claim is not None and self._retrying.acquire(blocking=False):
-            # Not logged here, as this may be the shield, with the main thread inside a handler.
-            post(claim.loop, self._go_on_retrying, claim)
-            post(claim.loop, log.warning, "%s waits, as no thread can start", name)
-
-    def _go_on_retrying(self, claim: Claim) -> None:
-        self._retrying.release()  # and then look, so that no call is left to nobody
-        if self.retry() and self._retrying.acquire(blocking=False):
-            claim.loop.call_later(RETRY, self._go_on_retrying, claim)
 
     def retry(self) -> bool:
         while self._unstaffed and (not self._calls or self._staff()):
             with suppress(IndexError):
                 self._unstaffed.pop()
-        return bool(self._unstaffed)
+        short, warned = bool(self._unstaffed), self._warned
+        self._warned = short
+        if short and not warned:
+            log.warning("a pool's dial or close waits, as no thread can start")
+        return short
 
     def end_reservation(self) -> None:
         self.reservations.pop()
@@ -136,27 +124,21 @@ class _Helpers:
         return True
 
 
-def _renew() -> None:
-    global _helpers
-    _helpers = _Helpers()
-
-
-_helpers = _Helpers()  # replaced only by the fork hook, which a caller's pool has seen to
-in_forked_child(_renew)
+_helpers = PerProcess(_Helpers)
 
 
 def on_helper(name: str, call: _Call) -> None:
     """Make `call` on a thread called `name`, in an empty context, as soon as there is a thread."""
-    _helpers.submit(name, call)
+    _helpers().submit(name, call)
 
 
 def retry_helpers() -> bool:
-    """Find threads for the calls that had none, and say whether any is still without."""
-    return _helpers.retry()
+    """For a caller who waits: find threads for calls that had none. True if one still lacks it."""
+    return _helpers().retry()
 
 
 def wake_helpers() -> None:
-    _helpers.wake_all()
+    _helpers().wake_all()
 
 
 class Reservation(OnCollect):
@@ -165,8 +147,8 @@ class Reservation(OnCollect):
     __slots__ = ()
 
     def __init__(self) -> None:
-        _helpers.reservations.append(None)
-        super().__init__(_helpers.end_reservation)
+        _helpers().reservations.append(None)
+        super().__init__(_helpers().end_reservation)
 
 
 class BoundedCalls:

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from . import threads
-from .fork import in_forked_child, safe_to_lose, wait_until_asleep
+from .fork import PerProcess, safe_to_lose, wait_until_asleep
 
 
 class _Shield:
@@ -45,13 +45,7 @@ class _Shield:
             reply.put((None, error))
 
 
-def _renew() -> None:
-    global _shield
-    _shield = _Shield()
-
-
-_shield = _Shield()  # replaced only by the fork hook, which a caller's pool has seen to
-in_forked_child(_renew)
+_shield = PerProcess(_Shield)
 
 
 def shielded(function: Callable[..., Any], *args: object) -> Any:
@@ -59,4 +53,4 @@ def shielded(function: Callable[..., Any], *args: object) -> Any:
 
     Where no thread can start, the caller makes the call itself.
     """
-    return _shield.call(function, *args)
+    return _shield().call(function, *args)

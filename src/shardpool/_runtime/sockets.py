@@ -8,34 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from .fork import in_forked_child
+from .fork import PerProcess
 
 FORK_WAIT = 0.1
 """Seconds for which a fork waits for dials. A child cannot let go of a socket that nobody knows."""
 
-# Each is a counter, as its length. Whoever adds to one then looks at the other.
-_dials: list[None] = []
-_forks: list[None] = []
+# The dials and the forks under way, as two lengths. Whoever adds to one then looks at the other.
+_dials, _forks = PerProcess(list[None]), PerProcess(list[None])
 
 
 def _before_fork() -> None:
-    _forks.append(None)
+    _forks().append(None)
     deadline = time.monotonic() + FORK_WAIT
-    while _dials and time.monotonic() < deadline:
+    while _dials() and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 def _after_fork() -> None:
     with suppress(IndexError):  # this module was imported by another hook
-        _forks.pop()
+        _forks().pop()
 
 
-def _renew() -> None:
-    global _dials, _forks
-    _dials, _forks = [], []
-
-
-in_forked_child(_renew)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
 
@@ -43,9 +36,9 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def delaying_forks() -> Iterator[bool]:
     """Round a dial. Gives false if a fork has begun first, and then the dial must wait."""
-    (dials := _dials).append(None)
+    (dials := _dials()).append(None)
     try:
-        yield not _forks
+        yield not _forks()
     finally:
         dials.pop()
 

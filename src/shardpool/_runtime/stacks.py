@@ -23,7 +23,7 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from .._engine import read_stacks
-from .loops.ticker import post
+from .loops.thread import post
 
 LOOP_PATIENCE = 0.1
 """Seconds that other loops get to say where their tasks are."""

@@ -11,7 +11,7 @@ from .._errors import PoolError
 from .._runtime import addresses, peers
 from .._runtime.fork import OnCollect, PerProcess, in_forked_child, this_process
 from .._runtime.loops.companions import Claim, shared_claim
-from .._runtime.loops.ticker import post
+from .._runtime.loops.thread import post
 from .._runtime.threads import unless_short
 
 _groups: tuple[ref["WorkerGroup"], ...] = ()  # replaced whole under the lock, for a child to read

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from .process import in_forked_child
+from .process import PerProcess
 
 LONGEST = 0.1
 """Seconds to wait for threads that stay busy."""
@@ -21,19 +21,11 @@ _PAUSE = 0.00005
 
 # The native ids of the threads that were last given work. Anyone appends, and the main thread pops.
 # An empty list stands for threads that are starting, and fill it in one step.
-_woken: deque[list[int]] = deque(maxlen=8)
-
-
-def _renew() -> None:
-    global _woken
-    _woken = deque(maxlen=8)
-
-
-in_forked_child(_renew)
+_woken = PerProcess(lambda: deque[list[int]](maxlen=8))
 
 
 def note_woken(ids: list[int]) -> None:
-    _woken.append(ids)
+    _woken().append(ids)
 
 
 def quiesce() -> None:
@@ -41,9 +33,9 @@ def quiesce() -> None:
     if threading.get_ident() != threading.main_thread().ident:
         return
     deadline = time.monotonic() + LONGEST
-    for _ in range(len(_woken)):
+    for _ in range(len(_woken())):
         try:
-            ids = _woken.popleft()
+            ids = _woken().popleft()
         except IndexError:  # a signal handler or a finalizer has been here meanwhile
             return
         while not ids and time.monotonic() < deadline:

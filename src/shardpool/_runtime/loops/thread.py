@@ -1,35 +1,29 @@
 """One selector event loop on a daemon thread.
 
 The loop runs in an empty context, holds its tasks strongly, and goes on whatever a task or callback
-raises. Starting it is safe to repeat, so a start that a signal cut short, or that a finalizer
-re-entered, is simply finished by the next caller. A forked child never finalizes an inherited loop.
+raises. A forked child never finalizes an inherited loop.
 """
 
 import asyncio
-import contextvars
 import selectors
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from contextvars import Context
 from typing import Any, Protocol
 from weakref import ref
 
 from .. import threads
-from ..fork import in_forked_child, keep_forever, safe_to_lose
-from ..locked import locked
-
-# Every loop that is not yet closed. Any thread adds or discards, each in one atomic call.
-_open_loops: set["_Loop"] = set()
+from ..fork import safe_to_lose, this_process
 
 
-def _renew_open_loops() -> None:
-    global _open_loops
-    keep_forever(_open_loops)
-    _open_loops = set()
-
-
-in_forked_child(_renew_open_loops)
+def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:
+    """From any thread, have `loop` make a call in an empty context. False if it is closed."""
+    try:
+        loop.call_soon_threadsafe(call, *args, context=Context())
+    except RuntimeError:
+        return False
+    return True
 
 
 class User(Protocol):
@@ -39,25 +33,34 @@ class User(Protocol):
 
 def add_user(loop: asyncio.AbstractEventLoop, user: User) -> None:
     """If `loop` is one of ours, keep it running while `user`, which is held weakly, needs it."""
-    if isinstance(loop, _Loop):
+    if isinstance(loop, Loop):
         loop.users.add(ref(user, loop.users.discard))
 
 
-class _Loop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
+class Loop(asyncio.SelectorEventLoop):
+    """Making one starts its thread, which first calls `begin`. A failure leaves nothing behind."""
+
+    def __init__(self, name: str, begin: Callable[["Loop"], object]) -> None:
         selector = selectors.DefaultSelector()
         try:
             super().__init__(selector)
         except OSError:  # there were no descriptors for its waker
             selector.close()
             raise
+        # What needs it besides its tasks. Each is added on the loop, and removes itself atomically.
+        self.users: set[ref[User]] = set()
         self._held_tasks: set[asyncio.Task[Any]] = set()  # the loop's thread only
+        self._ending = False  # likewise
         # In a subinterpreter, one that has run only timers is kept clear of asyncio's list of
         # tasks, which 3.11 shares between interpreters, and loses with the first to end.
         self.may_have_tasks = not threads.in_subinterpreter  # only ever set
-        # What needs it besides its tasks. Each is added on the loop, and removes itself atomically.
-        self.users: set[ref[User]] = set()
-        _open_loops.add(self)
+        self.thread = threading.Thread(target=self._serve, args=[begin], name=name, daemon=True)
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            if threads.is_shortage(error):
+                self.close()
+            raise
 
     def __del__(self) -> None:
         """Do nothing: only a loop that is closed, or was never fully built, is collected."""
@@ -69,19 +72,41 @@ class _Loop(asyncio.SelectorEventLoop):
         task.add_done_callback(self._held_tasks.discard)
         return task
 
-    def close(self) -> None:
-        super().close()
-        _open_loops.discard(self)
+    def in_use(self) -> bool:
+        """Ask on the loop."""
+        needed = any(user.needs_loop for each in self.users.copy() if (user := each()))
+        return needed or (self.may_have_tasks and bool(asyncio.all_tasks()))
 
-    def run_until(self, finished: Callable[[], bool]) -> None:
+    def end_soon(self) -> None:
+        """From any thread: have it cancel what is left, and close."""
+        post(self, self._end)
+
+    def _end(self) -> None:
+        if not self._ending:
+            self._ending = True
+            self.stop()
+
+    @safe_to_lose()
+    def _serve(self, begin: Callable[["Loop"], object]) -> None:
+        (kept := this_process().kept).add(self)
+        try:
+            begin(self)
+            self._run_until(lambda: self._ending)
+            if self.may_have_tasks:
+                winding_down = self.create_task(self._wind_down())
+                winding_down.add_done_callback(lambda _: self.stop())
+                self._run_until(winding_down.done)
+        finally:
+            self.close()
+            kept.discard(self)
+
+    def _run_until(self, finished: Callable[[], bool]) -> None:
         while not finished():
-            try:
+            # asyncio lets these two out of a task, after storing them as its outcome.
+            with suppress(SystemExit, KeyboardInterrupt):
                 self.run_forever()
-            except (SystemExit, KeyboardInterrupt):
-                # asyncio lets these two out of a task, after storing them as its outcome.
-                pass
 
-    async def wind_down(self) -> None:
+    async def _wind_down(self) -> None:
         await self._cancel_other_tasks()
         await self.shutdown_asyncgens()
         await self._cancel_other_tasks()
@@ -97,94 +122,53 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class LoopThread:
-    """A loop and its thread, neither of which exists before the first `start()`.
+    """A `Loop` that does not exist before the first `start()`.
 
-    `on_thread` is called on that thread, with this object, before the loop runs.
+    A signal or a finalizer may cut into that call. Then two loops may be made, of which one ends at
+    once. `on_thread` is called with this object on the thread of the other.
     """
 
+    loop: Loop | None = None  # set once, by `setdefault`
+
     def __init__(self, name: str, on_thread: Callable[["LoopThread"], object]) -> None:
-        self._name = name
-        self._on_thread = on_thread
-        # Appended to under `_lock`. The first one counts: a finalizer can slip in another.
-        self._made: list[_Loop] = []
-        self._lock = threading.RLock()
-        # Racing starters each start a thread. The one that takes `_running` runs the loop, and
-        # puts itself in `_runner`; the others end at once.
-        self._running = threading.Lock()
-        self._runner: SimpleQueue[threading.Thread] = SimpleQueue()
-        self._stopped = False  # set once, by `stop`
-        self._stopping = False  # the loop's thread only
-        # None until a thread is sure to run it. Every writer stores the same loop.
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self._name, self._on_thread = name, on_thread
+        self._turn = threading.RLock()  # only saves racing starters from making a loop each
+        self._stopped = False  # set once
 
-    def start(self) -> asyncio.AbstractEventLoop:
+    def start(self) -> Loop:
         """Return the loop, starting it if need be."""
-        return self.loop or contextvars.Context().run(self._start)
-
-    def stop(self) -> None:
-        """Cancel what is left on the loop, close it and wait for its thread to end.
-
-        Call it once, when nobody will call `start()` again.
-        """
-        self._stopped = True
-        if self._made and not self._close_if_threadless():
-            self._made[0].may_have_tasks = True
-            self._made[0].call_soon_threadsafe(self._request_stop)
-            self._runner.get().join()
-
-    def in_use(self) -> bool:
-        """Ask on the loop's own thread."""
-        loop = self._made[0]
-        needed = any(user.needs_loop for each in loop.users.copy() if (user := each()))
-        return needed or (loop.may_have_tasks and bool(asyncio.all_tasks()))
+        return self.loop or Context().run(self._start)
 
     def stop_soon(self) -> None:
-        """The same, without waiting. Any thread may call it, the loop's own too."""
+        """Have the loop end. Any thread may call it, the loop's own too."""
+        self._stopped = True  # before it looks, as a loop that is starting looks after
         if self.loop is not None:
-            with suppress(RuntimeError):  # it is closed already
-                self.loop.call_soon_threadsafe(self._request_stop)
-        elif self._made:
-            self._close_if_threadless()
+            self.loop.end_soon()
 
-    def _close_if_threadless(self) -> bool:
-        if threadless := self.loop is None and self._running.acquire(blocking=False):
-            self._made[0].close()
-        return threadless
+    def stop(self) -> None:
+        """The same, and wait for its thread."""
+        if (loop := self.loop) is not None:
+            loop.may_have_tasks = True
+        self.stop_soon()
+        if loop is not None:
+            loop.thread.join()
 
-    @locked
-    def _make(self) -> _Loop:
-        if not self._made:
-            self._made.append(fresh := _Loop())
-            if fresh is not self._made[0]:
-                fresh.close()
-        return self._made[0]
-
-    def _start(self) -> asyncio.AbstractEventLoop:
-        loop = self._make()
-        if self._stopped:  # by a signal handler, in the middle of this call
-            self._close_if_threadless()
+    def _start(self) -> Loop:
+        has_turn = self._turn.acquire(timeout=1)  # its holder may be waiting for this very thread
+        try:
+            loop = self.loop or self._choose(Loop(self._name, self._begin))
+        finally:
+            if has_turn:
+                self._turn.release()
+        if self._stopped:
             raise RuntimeError("the event loop has been stopped")
-        # Outside the lock: this waits for the new thread, where a finalizer may want the lock.
-        threading.Thread(target=self._run, args=(loop,), name=self._name, daemon=True).start()
-        self.loop = loop
         return loop
 
-    @safe_to_lose()
-    def _run(self, loop: _Loop) -> None:
-        if not self._running.acquire(blocking=False):
-            return
-        self._runner.put(threading.current_thread())
-        self.loop = loop
-        self._on_thread(self)
-        try:
-            loop.run_until(lambda: self._stopping)
-            if loop.may_have_tasks:
-                winding_down = loop.create_task(loop.wind_down())
-                winding_down.add_done_callback(lambda _: loop.stop())
-                loop.run_until(winding_down.done)
-        finally:
-            loop.close()
+    def _choose(self, loop: Loop) -> Loop:
+        return vars(self).setdefault("loop", loop)  # type: ignore[no-any-return]
 
-    def _request_stop(self) -> None:
-        self._stopping = True
-        self._made[0].stop()
+    def _begin(self, loop: Loop) -> None:
+        if self._choose(loop) is loop and not self._stopped:
+            self._on_thread(self)
+        else:
+            loop.end_soon()

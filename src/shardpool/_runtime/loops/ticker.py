@@ -1,22 +1,12 @@
 """A periodic call on an event loop."""
 
 import asyncio
-import threading
 import weakref
 from collections.abc import Callable
-from contextvars import Context
 
 from ..fork import OnCollect, note_woken
 from .companions import Claim
-
-
-def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:
-    """From any thread, have `loop` make a call in an empty context. False if it is closed."""
-    try:
-        loop.call_soon_threadsafe(call, *args, context=Context())
-    except RuntimeError:
-        return False
-    return True
+from .thread import Loop, post
 
 
 class Ticker:
@@ -47,10 +37,8 @@ class Ticker:
         self._post(self._cancel)
 
     def _post(self, call: Callable[..., object], *args: object) -> None:
-        ids: list[int] = []
-        if post(self._loop, call, *args) and self._loop is not asyncio._get_running_loop():
-            post(self._loop, lambda: ids.append(threading.get_native_id()))
-            note_woken(ids)
+        if post(loop := self._loop, call, *args) and isinstance(loop, Loop):
+            note_woken([loop.thread.native_id or 0])
 
     def _arm(self, kept: object) -> None:
         if not self._stopped:
