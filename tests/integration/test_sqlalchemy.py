@@ -334,5 +334,5 @@ def test_a_driver_with_no_socket_works(tmp_path):
     ],
 )
 def test_a_bad_option_is_named(engine_with, option):
-    with pytest.raises(ValueError, match=next(iter(option))):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         engine_with(**option)

@@ -129,9 +129,7 @@ class MySQL(Catalog):
             bodies: list[str | int] = [UNKNOWN]
             if body:
                 bodies = [_code(body, "NO_BACKSLASH_ESCAPES" not in mode)]
-                if (
-                    "'" in body
-                ):  # MySQL shows strings without their escapes, so any part may be code.
+                if "'" in body:  # MySQL drops the escapes in strings, so any part may be code.
                     bodies.append(re.sub(r"""['"\\]""", " ", body))
             definitions += [Definition(name.lower(), each, on_write == "1") for each in bodies]
         self.define(definitions)
@@ -193,9 +191,7 @@ def _of_query(tokens: list[str], names: Mapping[str, int]) -> int:
             effects |= LOCKS
         elif token in ("update", "delete"):
             effects |= WRITES
-        elif token == "@" and before.endswith(
-            "into"
-        ):  # A number may touch the word, as in 1e1into.
+        elif token == "@" and before.endswith("into"):  # A number may touch it, as in 1e1into.
             effects |= CHANGES_SESSION
         elif token == "value" and before == "next":
             effects |= UNKNOWN

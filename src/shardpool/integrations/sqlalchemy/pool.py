@@ -30,7 +30,7 @@ from shardpool.adapters import (
     Duration,
     PerProcess,
     all_from_text,
-    flag,
+    count,
     from_text,
     ping_threshold,
     seconds,
@@ -44,8 +44,6 @@ from .loops import LoopRecords
 from .proxy import Proxy
 from .records import Record, Records, closing_fully, has_server
 from .threads import ThreadRecords
-
-_SWITCHES = {"true": True, "false": False, "none": None}
 
 
 class BaseShardPool(sqlalchemy.pool.Pool):
@@ -80,13 +78,14 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         lazy_begin: bool = False,
         **kw: Any,
     ) -> None:
-        size = _whole_number("pool_size", pool_size, least=0)
-        overflow = _whole_number("max_overflow", max_overflow, least=-1 if size else -math.inf)
+        size = count("pool_size", from_text("pool_size", pool_size))
+        overflow = from_text("max_overflow", max_overflow)
+        overflow = count("max_overflow", overflow, least=-1 if size else -math.inf)
         lifetime = _recycle_time(recycle)
         timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
         ping_after = from_text("ping_after", ping_after)
-        self._clean_session = _switch("clean_session", clean_session)
-        self._lazy_begin = bool(_switch("lazy_begin", lazy_begin))
+        self._clean_session = from_text("clean_session", clean_session)
+        self._lazy_begin = bool(from_text("lazy_begin", lazy_begin))
         self._bind(self._dialect)
         super().__init__(creator, recycle=lifetime, **kw)
         self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
@@ -340,20 +339,6 @@ def _engine_is_closing() -> bool:
         frame.f_code.co_qualname == "Engine.dispose" and frame.f_locals.get("close")
         for frame, _ in walk_stack(sys._getframe())
     )
-
-
-def _whole_number(option: str, value: Any, *, least: float) -> int:
-    number = from_text(option, value)
-    if not isinstance(number, int) or number < least:
-        raise ValueError(f"{option} must be a whole number, {least} or more, not {number!r}")
-    return number
-
-
-def _switch(option: str, value: Any) -> bool | None:
-    """True, False or None, which a settings file gives as text."""
-    if isinstance(value, str):
-        value = _SWITCHES.get(adapters.unwrap(value).lower(), value)
-    return None if value is None else flag(option, value)
 
 
 def _recycle_time(value: Any) -> Any:

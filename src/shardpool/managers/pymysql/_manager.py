@@ -127,8 +127,8 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def disconnect(self, conn: Any) -> None:
         """A statement that another thread has left running would keep its session and its locks."""
         holder = conn.busy_predecessor or conn
-        if holder.waiting:
-            with suppress(pymysql.Error):
+        with suppress(Exception):  # The side connection's dial runs the user's functions too.
+            if holder.waiting:
                 self.cancel(holder)
         holder.close(wait=_CANCEL_TIMEOUT)
 

@@ -7,7 +7,7 @@ from typing import Any
 from pymysql.constants import CLIENT
 from pymysql.optionfile import Parser
 
-from shardpool.managers.pymysql._url import connect_keywords
+from shardpool.managers.pymysql import connect_keywords
 
 _RENAMED = {"db": "database", "passwd": "password"}
 _NO_EFFECT = "compress", "auth_plugin"  # The server says which plugin an account has.
