@@ -92,7 +92,7 @@ def test_a_block_that_lost_nothing_ends_quietly(db):
     assert db.items() == [1]
 
 
-def test_after_begin_all_is_one_transaction_but_a_first_one_with_options(db):
+def test_after_begin_all_writes_are_one_transaction_whatever_its_options(db):
     @scenario(db.url())
     async def _(pool):
         with pytest.raises(KeyError):
@@ -106,11 +106,14 @@ def test_after_begin_all_is_one_transaction_but_a_first_one_with_options(db):
                 raise KeyError
         async with pool.acquire() as conn:
             Asyncpg().begin(conn)
-            await conn.executemany("insert into items values ($1)", [(3,)])
-            assert db.items() == [1]
+            async with conn.transaction(readonly=True):
+                await conn.execute("select 1")
+            async with conn.transaction(isolation="repeatable_read"):
+                await conn.executemany("insert into items values ($1)", [(3,)])
+            assert db.items() == []
         await value(pool, "insert into items values (4)")
 
-    assert db.items() == [1, 3, 4]
+    assert db.items() == [3, 4]
 
 
 def test_nothing_works_after_the_return_and_closing_it_does_no_harm(db):

@@ -2,6 +2,6 @@
 
 from ._connection import renew, track
 from ._manager import Asyncpg
-from ._tracker import Tracker
+from ._tracker import ProtocolTracker
 
-__all__ = ["Asyncpg", "Tracker", "renew", "track"]
+__all__ = ["Asyncpg", "ProtocolTracker", "renew", "track"]

@@ -1,7 +1,7 @@
 """The object that a borrower gets: an instance of the connection's class, for one lease.
 
 asyncpg's methods run on it unchanged. Its fields are those of the driver's own connection, reached
-through a `Tracker`. Statements, cursors and transactions reach the server only through the object
+through a tracker. Statements, cursors and transactions reach the server only through the object
 that made them, so taking its tracker away stops them all, even in mid-call.
 """
 
@@ -11,12 +11,12 @@ from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NoReturn
 
 import asyncpg
-from asyncpg.transaction import Transaction
+from asyncpg.transaction import Transaction, TransactionState
 
 from shardpool.adapters.sql import CHANGES_SESSION
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
-from ._tracker import InterfaceError, Tracker
+from ._tracker import InterfaceError, ProtocolTracker
 
 
 class _Returned:
@@ -26,16 +26,16 @@ class _Returned:
 
 _RETURNED = _Returned()
 
-# The transaction that `Tracker.begins` opens, as asyncpg's `Transaction` needs to see it to nest.
+# The transaction that a tracker's `begins` opens, as `Transaction` needs to see it to nest.
 _OUTERMOST = SimpleNamespace(_isolation=None, _managed=True)
 
 
 def track(raw: asyncpg.Connection, catalog: PostgreSQL) -> Any:
     """Give the object to use in place of a new connection. Its `tracker` knows what it has done."""
-    return lend(Tracker(raw, catalog))
+    return lend(ProtocolTracker(raw, catalog))
 
 
-def lend(tracker: Tracker) -> Any:
+def lend(tracker: ProtocolTracker) -> Any:
     """Give another object for the tracker's connection. Listeners are called with the latest."""
     raw = tracker.raw
     conn: Any = object.__new__(_tracked_class(type(raw)))  # type: ignore[arg-type]
@@ -48,18 +48,21 @@ def lend(tracker: Tracker) -> Any:
 
 def renew(conn: Any) -> Any:
     """Make `conn` raise from now on, and give the next borrower's. Any thread may call it."""
-    tracker: Tracker = conn.tracker
+    tracker: ProtocolTracker = conn.tracker
     conn.tracker = _RETURNED
     return lend(tracker)
 
 
-def tracker_of(conn: Any) -> Tracker | None:
+def tracker_of(conn: Any) -> ProtocolTracker | None:
     """None once `conn` has been renewed."""
     return None if (tracker := conn.tracker) is _RETURNED else tracker
 
 
 class _OwnTransaction(Transaction):  # type: ignore[misc]
-    """One with options, which a savepoint cannot have. It nests only if a transaction is open."""
+    """One with options, which a savepoint cannot have: it nests only if a transaction is open.
+
+    If it has written, it stays open after its block, as the transaction of the whole lease.
+    """
 
     __slots__ = ()
 
@@ -71,6 +74,13 @@ class _OwnTransaction(Transaction):  # type: ignore[misc]
             await super().start()
         finally:
             tracker.begins = begins
+
+    async def _Transaction__commit(self) -> None:
+        tracker = self._connection.tracker
+        if tracker.raw._top_xact is self and tracker.session.unsaved and not tracker.session.lost:
+            tracker.raw._top_xact, self._state = None, TransactionState.COMMITTED
+        else:
+            await super()._Transaction__commit()
 
 
 def _forwarded(name: str) -> property:

@@ -32,7 +32,7 @@ class InterfaceError(asyncpg.InterfaceError, PoolError):  # type: ignore[misc]
 def _sending(method: str, text_of: Callable[[Any], str] | None) -> Callable[..., Awaitable[Any]]:
     """Wrap a method of the protocol. `text_of` finds the SQL that it runs in its first argument."""
 
-    def send(self: "Tracker", *args: Any, **options: Any) -> Awaitable[Any]:
+    def send(self: "ProtocolTracker", *args: Any, **options: Any) -> Awaitable[Any]:
         effects = 0
         if text_of is not None:
             text = text_of(args[0] if args else options["state"])
@@ -50,7 +50,7 @@ def _query_of(statement: Any) -> str:
     return statement.query  # type: ignore[no-any-return]
 
 
-class Tracker:
+class ProtocolTracker:
     """Stands in for one connection's protocol, for life. Only the connection's loop uses it."""
 
     def __init__(self, raw: Any, catalog: PostgreSQL) -> None:
