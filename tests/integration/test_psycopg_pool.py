@@ -182,6 +182,38 @@ def test_frequent_checks_do_not_keep_the_surplus_open(db, kind):
 
 
 @both_kinds
+def test_check_pings_a_connection_that_a_checkout_would_trust(db, kind):
+    async def case(side):
+        pool = await side.opened(ping_after=None)
+        pid = await request(pool)
+        last_used = f"select state_change from pg_stat_activity where pid = {pid}"
+        before = db.query(last_used)
+        await done(pool.check())
+        return db.query(last_used) > before, await request(pool) == pid
+
+    assert Side("ours", kind, db).run(case) == (True, True)
+
+
+def test_a_forked_child_neither_commits_nor_closes_its_parents_connection(db):
+    script = """
+import os
+from shardpool.integrations.psycopg_pool import ConnectionPool
+with ConnectionPool(os.environ["DATABASE_URL"], min_size=1) as pool:
+    with pool.connection() as conn:
+        conn.execute("insert into items values (1)")
+        if child := os.fork():
+            assert os.wait()[1] == 0
+            conn.rollback()
+            conn.execute("insert into items values (2)")
+    if not child:
+        conn.close()
+        os._exit(0)
+"""
+    ended = python("-W", "ignore", "-c", script, env=db.environment())
+    assert (ended.stderr, db.items()) == ("", [2])
+
+
+@both_kinds
 def test_a_connection_closed_after_its_return_is_not_lent(db, kind):
     async def case(side):
         pool = await side.opened(close_returns=True)

@@ -31,7 +31,7 @@ class Policy:
         return [("Content-Type", "text/plain"), ("Content-Length", length), self.retry_after]
 
 
-class Loan:
+class RequestLoan:
     """A request's claim on one pool: a `with pool.acquire()` block that is entered on first use.
 
     Its work is written as steps, which WSGI runs and ASGI awaits. One thread at a time uses it.

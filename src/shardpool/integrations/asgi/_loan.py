@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from shardpool import AsyncPool, Pool, PoolError
 from shardpool.adapters import TaskLease, await_steps
-from shardpool.integrations._http import Loan, RequestFailed
+from shardpool.integrations._http import RequestFailed, RequestLoan
 
 from ._client import Client
 
@@ -24,7 +24,7 @@ class Abandoned(PoolError):
         super().__init__("not committed: the request has timed out, or its client has gone")
 
 
-class AwaitedLoan(Loan):
+class AwaitedLoan(RequestLoan):
     """Adds that the request can be abandoned while it runs."""
 
     def __init__(self, pool: Pool[Any] | AsyncPool[Any], outer: Self | None, client: Client):

@@ -16,7 +16,7 @@ from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
 from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango
 from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy
-from shardpool.integrations.psycopg_pool._managers import Connections
+from shardpool.integrations.psycopg_pool._managers import StandInManager
 from shardpool.managers.psycopg import session_of
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ _ELEMENTS = {kind.array_oid: kind.oid for kind in _SCALAR_TYPES}
 _NO_SESSION = PGconn.connect_start(b"none")  # libpq refuses that text before it dials.
 
 
-class _Manager(DialsThroughDjango, Connections):
+class _Manager(DialsThroughDjango, StandInManager):
     # What its connections have in common. Each dial replaces these whole.
     info: dict[str, Any]
     adapters: AdaptersMap

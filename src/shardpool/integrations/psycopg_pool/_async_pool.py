@@ -14,7 +14,7 @@ from shardpool.adapters import await_steps, drain
 
 from . import _theirs
 from ._base import StandIn, lease_of, ping
-from ._managers import AsyncConnections
+from ._managers import AsyncStandInManager
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -35,7 +35,7 @@ class AsyncConnectionPool(StandIn[C], _theirs.AsyncConnectionPool):
     """
 
     _pool: AsyncPool[C]
-    _pool_type, _manager_type = AsyncPool, AsyncConnections
+    _pool_type, _manager_type = AsyncPool, AsyncStandInManager
     _usual_connection_class = AsyncConnection
     _run, _sleep = staticmethod(await_steps), staticmethod(asyncio.sleep)
 

@@ -11,7 +11,7 @@ from weakref import WeakMethod
 from shardpool.adapters import PerProcess, Steps
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 
-from ._stats import Stats
+from ._stats import StatsRecorder
 
 
 class _Recording:
@@ -20,7 +20,7 @@ class _Recording:
     ) -> None:
         # These three are the user's to assign. Each dial reads them afresh.
         self.conninfo, self.kwargs, self.reconnect_timeout = conninfo, kwargs, patience
-        self.stats = PerProcess(Stats)
+        self.stats = PerProcess(StatsRecorder)
         self._report = WeakMethod(report)
         super().__init__(self.next_conninfo, kwargs=self.next_kwargs, **rest)  # type: ignore[call-arg]
 
@@ -43,7 +43,7 @@ class _Recording:
         return conn
 
 
-class Connections(_Recording, Psycopg[Any]): ...
+class StandInManager(_Recording, Psycopg[Any]): ...
 
 
-class AsyncConnections(_Recording, AsyncPsycopg[Any]): ...
+class AsyncStandInManager(_Recording, AsyncPsycopg[Any]): ...

@@ -14,7 +14,7 @@ from shardpool.adapters import drain, run_steps
 
 from . import _theirs
 from ._base import StandIn, lease_of, ping
-from ._managers import Connections
+from ._managers import StandInManager
 
 if TYPE_CHECKING:  # `typing.TypeVar` takes a default only from Python 3.13.
     import typing_extensions
@@ -28,7 +28,7 @@ class ConnectionPool(StandIn[C], _theirs.ConnectionPool):
     """A `Pool` with the interface of `psycopg_pool.ConnectionPool`. Safe from any thread."""
 
     _pool: Pool[C]
-    _pool_type, _manager_type, _usual_connection_class = Pool, Connections, Connection
+    _pool_type, _manager_type, _usual_connection_class = Pool, StandInManager, Connection
     _run, _sleep = staticmethod(run_steps), staticmethod(time.sleep)
 
     @property

@@ -9,7 +9,7 @@ from shardpool import AsyncPool, Pool
 from shardpool.adapters import callback, flag, from_text, time_limit
 
 from . import _options
-from ._stats import Stats
+from ._stats import StatsRecorder
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -45,13 +45,19 @@ class PoolSettings(ABC, Generic[C]):
     _usual_connection_class: ClassVar[type[Any]]
 
     name = _Setting[str]("name")
+    """The pool's name in errors, logs and metrics."""
     max_size = _Setting[int | None]("max_total")
+    """The cap for the process. A pool with a budget may have none."""
     max_lifetime = _Setting[float | None]("max_lifetime")
+    """The age at which a connection is replaced."""
     max_idle = _Setting[float | None]("idle_timeout")
+    """How long a connection above `min_size` may stay idle."""
     num_workers = _Setting[int | None]("max_connecting")
+    """How many connections may be opening at once."""
     conninfo = _DialSetting[Any]("conninfo")
     kwargs = _DialSetting[Any]("kwargs")
     reconnect_timeout = _DialSetting[float]("reconnect_timeout")
+    """How long dials must fail before each call of `reconnect_failed`."""
     connection_class = _DialSetting[type[C]]("_connection_class")
 
     def __init__(
@@ -93,7 +99,7 @@ class PoolSettings(ABC, Generic[C]):
         hooks = {"configure": configure, "reset": reset}
         hooks |= _options.manager_options(connection_class or self._usual_connection_class, options)
         self._manager = self._manager_type(conninfo, kwargs, patience, self._report_outage, **hooks)
-        self._stats: Callable[[], Stats] = self._manager.stats
+        self._stats: Callable[[], StatsRecorder] = self._manager.stats
 
         theirs = {"name": name, "min_size": min_size, "max_size": max_size, "timeout": timeout}
         theirs |= {"max_waiting": max_waiting, "num_workers": num_workers}

@@ -8,7 +8,7 @@ from threading import Lock, get_ident, local
 from shardpool import Metrics
 
 
-class Stats:
+class StatsRecorder:
     """Counts what `Metrics` does not. Counting takes no lock, so that threads do not meet here."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import Pool
 from shardpool.adapters import run_steps
-from shardpool.integrations._http import KEY, UNAVAILABLE, Loan, Policy, exhaustion
+from shardpool.integrations._http import KEY, UNAVAILABLE, Policy, RequestLoan, exhaustion
 
 from ._response import WSGIResponse
 
@@ -44,7 +44,7 @@ class PoolMiddleware:
         self._policy = Policy(commit_below, retry_after)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        loan = environ[KEY] = Loan(self._pool, environ.get(KEY))
+        loan = environ[KEY] = RequestLoan(self._pool, environ.get(KEY))
         head = environ.get("REQUEST_METHOD") == "HEAD"
         response = WSGIResponse(loan, start_response, head, self._policy)
         try:
@@ -79,7 +79,7 @@ def release(environ: WSGIEnvironment, pool: Pool[Any] | None = None) -> None:
     run_steps(_loan(environ, pool).release())
 
 
-def _loan(environ: WSGIEnvironment, pool: object) -> Loan:
+def _loan(environ: WSGIEnvironment, pool: object) -> RequestLoan:
     if not isinstance(environ, dict):
         raise TypeError("pass the WSGI environ, such as request.environ")
-    return Loan.find(environ, pool)
+    return RequestLoan.find(environ, pool)

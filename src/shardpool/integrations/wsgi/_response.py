@@ -10,7 +10,7 @@ from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from shardpool import PoolError
-from shardpool.integrations._http import Loan, Policy, RequestFailed
+from shardpool.integrations._http import Policy, RequestFailed, RequestLoan
 
 from ._pieces import Pieces
 
@@ -25,7 +25,7 @@ class WSGIResponse:
     """Stands between application and server, and decides when and how the loan ends."""
 
     def __init__(
-        self, loan: Loan, start_response: StartResponse, head: bool, policy: Policy
+        self, loan: RequestLoan, start_response: StartResponse, head: bool, policy: Policy
     ) -> None:
         self._loan = loan
         self._server_start = start_response
