@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from shardpool import Pool, ThreadPool, cancelled
+from shardpool import Pool, ThreadPool, cancelled, run
 from shardpool.managers.sqlite import SQLite
 from tests.support.threads import PATIENCE, Blocker, eventually
 
@@ -57,6 +57,7 @@ class Endless:
             "function": lambda: group.submit(self.function),
             "coroutine": lambda: group.submit(self.coroutine),
             "returned coroutine": lambda: group.submit(lambda: self.coroutine()),
+            "run": lambda: group.submit(lambda: run(self.coroutine())),
             "item": lambda: group.map(self.function, [0]),
             "async item": lambda: group.map(self.coroutine, [0]),
             "nested group": lambda: group.submit(nested_group),
@@ -69,7 +70,7 @@ class Endless:
 forms = pytest.mark.parametrize(
     "form",
     [
-        *("function", "coroutine", "returned coroutine", "item", "async item"),
+        *("function", "coroutine", "returned coroutine", "run", "item", "async item"),
         *("nested group", "nested async group", "nested map"),
     ],
 )

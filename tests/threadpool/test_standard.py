@@ -5,13 +5,14 @@ import itertools
 import operator
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 
 import pytest
 
 from shardpool import ThreadPool, cancelled
-from tests.support.threads import PATIENCE, Blocker, eventually
+from tests.support.threads import PATIENCE, Blocker, collected, eventually
 
 
 @pytest.mark.parametrize("source", [list, iter, lambda items: array.array("q", items)])
@@ -96,6 +97,24 @@ def test_a_map_that_ends_well_cancels_nothing_that_its_items_left_behind():
         [left] = pool.map(pool.submit, [lambda: over.wait(PATIENCE) and cancelled()])
         over.set()
         assert left.result(PATIENCE) is False
+
+
+def test_a_pool_is_collected_although_the_results_of_its_map_are_kept():
+    pool = ThreadPool(1)
+    worker, results = pool.submit(threading.current_thread).result(), pool.map(abs, [-1])
+    ref = weakref.ref(pool)
+    del pool
+    eventually(lambda: collected(ref) and not worker.is_alive())
+    assert list(results) == [1]
+
+
+def test_a_shutdown_spares_the_job_for_which_a_thread_was_started():
+    pool = ThreadPool(1)
+    with pool._scheduler().lock:  # so that the worker cannot have taken it
+        first, second = pool.submit(abs, -1), pool.submit(int)
+        pool.shutdown(wait=False, cancel_futures=True)
+    assert (first.result(PATIENCE), second.cancelled()) == (1, True)
+    pool.shutdown()
 
 
 def test_ctrl_c_in_the_pools_block_drops_the_jobs_that_have_not_started():

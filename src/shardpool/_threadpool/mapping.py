@@ -66,6 +66,10 @@ class Reader:
         self._pending, self._done = 0, deque[Future[Any]]()
         self._read_until(self._ahead or inf)
 
+    @property
+    def is_read(self) -> bool:
+        return self._job.is_read
+
     def count_left(self) -> int | None:
         return None if self._size is None else max(0, self._size - self._read) + self._in_hand()
 
@@ -116,7 +120,7 @@ class Reader:
     # Taking.
 
     def results(self, _pool: object) -> Iterator[Any]:
-        """`_pool` is only held: a pool that is collected accepts no more items."""
+        """`_pool` is only held, for the unread items: a pool that is collected accepts no more."""
         batches, ahead, deadline = self._batches, self._ahead, self._job.deadline
         step = ahead and (max(1, ahead // 16) if self._size else 1)  # results between readings
         try:
@@ -190,7 +194,8 @@ class Results(islice):  # type: ignore[type-arg]  # for its `__next__`, which is
     _results: Any
 
     def __new__(cls, reader: Reader, pool: object) -> Self:
-        self = super().__new__(cls, results := reader.results(pool), None)
+        results = reader.results(None if reader.is_read else pool)
+        self = super().__new__(cls, results, None)
         self._reader, self._results = reader, results
         return self
 

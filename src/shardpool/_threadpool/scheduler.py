@@ -272,7 +272,7 @@ class Scheduler:
 
     def withdraw_all(self) -> None:
         """Cancel the jobs that have not started, or in a broken pool fail them. Close it first."""
-        for job in self._listed_maps():
+        for job in self._prepare_withdrawal():
             self._withdraw(job)
         members = self.workers.members.copy().values()
         lines: list[deque[Any]] = [self.workers.queue, *(worker.inbox for worker in members)]
@@ -283,7 +283,10 @@ class Scheduler:
                     self._withdraw(self._pop(line))
 
     @locked
-    def _listed_maps(self) -> list[Map]:
+    def _prepare_withdrawal(self) -> list[Map]:
+        """Spare what a standard pool's new threads would have begun, and return the maps."""
+        if self.settings.initializer is None:
+            self.workers.hand_over()
         return list(self.maps)
 
     @locked

@@ -95,6 +95,7 @@ class Worker(PoolThread):
     ) -> None:
         super().__init__(owner, f"{name}_{index}", life)
         self.index = index
+        self.first: Job | None = None  # see `Workers.hand_over`; under the scheduler's lock
         self.inbox: deque[Job] = deque()  # functions for it alone; used like the shared queue
 
     def in_inbox(self) -> deque[Job]:

@@ -11,6 +11,7 @@ wake-up.
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import filterfalse
 from math import inf
 from time import monotonic
@@ -78,6 +79,13 @@ class Workers:
             worker.waker.put(None)
             self.idle.pop(worker, None)
 
+    def hand_over(self) -> None:
+        """Give each starting worker its first job, which then counts as started."""
+        for worker in self._starting.copy():
+            with suppress(IndexError, ValueError, RuntimeError):  # a busy worker was quicker
+                worker.first = worker.first or self.queue[0]
+                self.queue.remove(worker.first)
+
     def ring_waits(self, family: Family | None = None) -> None:
         """Jobs are queued, of `family` if it is given. If no worker is free, spares must do."""
         if self.waits and not self.count_free():
@@ -143,7 +151,8 @@ class Workers:
         if worker.spares:  # which hold its place
             return self._take(worker, None), None
         self.idle[worker] = None  # before it looks, in case a finalizer submits just after
-        if (job := self._take_turn(worker) or self._take(worker, None)) is not None:
+        job, worker.first = worker.first, None
+        if (job := job or self._take_turn(worker) or self._take(worker, None)) is not None:
             self._unlist(worker)
             self._pass_on()
             return job, None

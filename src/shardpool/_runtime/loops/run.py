@@ -7,10 +7,12 @@ its cancellation, leaves it behind.
 import asyncio
 import threading
 from collections.abc import Coroutine
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ..._config import Duration, time_limit
+from ..cancellation import CancelledError, current, of_task
 from ..imports import sharing_imports
 from .companions import companion_loop
 
@@ -21,7 +23,8 @@ def run(coro: Coroutine[Any, Any, T], timeout: Duration | None = None) -> T:
     """Run `coro` on the calling thread's companion loop, and block until it ends.
 
     It sees a copy of the caller's context variables. After `timeout` seconds it is cancelled, and
-    once it has ended `TimeoutError` is raised. A `KeyboardInterrupt` cancels it in the same way.
+    once it has ended `TimeoutError` is raised. A `KeyboardInterrupt` cancels it in the same way,
+    and so does the cancellation of the calling job, after which `CancelledError` is raised.
     Inside a running loop this raises `RuntimeError`: use `await` there.
     """
     if not asyncio.iscoroutine(coro):
@@ -60,19 +63,29 @@ class _Call(Generic[T]):
         self._gate.acquire()
 
     def run(self, limit: float | None) -> T:
+        context, cancel = copy_context(), partial(self._loop.call_soon_threadsafe, self._cancel)
+        if (job := current()) is not None:
+            context.run(of_task.set, job)  # so that the pools treat the coroutine as that job
+        spared = job is None or job.cancelled  # a job that is cancelled already may be cleaning up
         try:
-            self._loop.call_soon_threadsafe(self._start)
+            self._loop.call_soon_threadsafe(self._start, context=context)
+            if job is not None and not spared:
+                job.add_callback(cancel)
             self._gate.acquire(timeout=-1 if limit is None else limit)
         finally:
+            if job is not None and not spared:
+                spared = job.remove_callback(cancel)
             if not self._ended:
-                self._loop.call_soon_threadsafe(self._cancel)
+                cancel()
                 self._gate.acquire()
         task, self._task = self._task, None
         assert task is not None
         try:
-            if self._cut_short:
+            if self._cut_short and spared:
                 cause = None if task.cancelled() else task.exception()
                 raise TimeoutError(f"the coroutine did not finish in {limit:g} s") from cause
+            if task.cancelled() and job is not None and job.cancelled:
+                raise CancelledError("the job was cancelled")
             return task.result()
         finally:
             del task
