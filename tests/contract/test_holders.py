@@ -148,10 +148,27 @@ def test_a_task_that_blocks_its_loop_is_found_on_the_threads_stack(rig):
 def test_a_task_that_has_ended_is_still_named():
     async def main():
         async with AsyncPool(make_manager(Backend(), awaiting=True)) as pool:
-            lease = await asyncio.create_task(pool.acquire(), name="forgetful")
+            lease = await (task := asyncio.create_task(pool.acquire(), name="forgetful"))
             assert "task 'forgetful'" in (text := str(*pool.holders()))
             assert "which has ended" in text
+            del task
+            await asyncio.sleep(0)
+            assert [(each.task, each.activity) for each in pool.holders()] == [("?", "ended")]
             await lease.release()
+
+    asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_lease_that_only_its_ended_task_holds_is_collected():
+    async def main():
+        async with AsyncPool(make_manager(Backend(), awaiting=True), max_total=1) as pool:
+            for _ in range(2):  # after a dial, and on a hit
+                await asyncio.create_task(pool.acquire(PATIENCE))
+                await asyncio.sleep(0)
+                gc.collect()
+                await (await pool.acquire(PATIENCE)).release()
+            assert pool.metrics().leaked == 2
 
     asyncio.run(main())
 

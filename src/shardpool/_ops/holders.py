@@ -27,7 +27,7 @@ class Holder:
     thread: str
     """The name of the thread."""
     task: str | None = None
-    """The name of the task, if a coroutine took the lease."""
+    """The name of the task, if a coroutine took the lease; "?" may stand for one that is gone."""
     activity: Activity = "unknown"
     """"busy", or "idle" as a worker is between jobs, or "ended"; "unknown" if it cannot be read."""
     where: str | None = None
@@ -79,7 +79,7 @@ def _named(lease: Leased) -> Holder:
         pool=lease.pool,
         seconds=max(now() - lease.since, 0),
         thread=name or lease.shard.thread_name,
-        task=None if lease.task is None else lease.task.get_name(),
+        task=_task_name(lease),
         taken_at=stacks.place(lease.taken_at or []),
         pinned=lease.pinned,
     )
@@ -90,7 +90,13 @@ def _thread(lease: Leased) -> int:
 
 
 def _task(lease: Leased) -> Task[Any] | None:
-    return lease.task() if isinstance(lease.task, WeakTask) else lease.task
+    return None if lease.task is None else lease.task()
+
+
+def _task_name(lease: Leased) -> str | None:
+    if named := lease.task if isinstance(lease.task, WeakTask) else _task(lease):
+        return named.get_name()
+    return None if lease.task is None else "?"
 
 
 class LongestHolder:

@@ -151,6 +151,7 @@ typedef struct {
     _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle, runs_jobs;
     /* Written by the owner: a thread state, and the version of its context, with no task or job. */
     _Atomic uint64_t plain_thread, plain_context;
+    PyObject *last_task; /* a weak reference, or NULL; used only on the shard's loop */
     coarse_clock clock;
     queue_shard in_queue;
     cache cache;

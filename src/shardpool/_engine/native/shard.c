@@ -135,6 +135,7 @@ shard_dealloc(Shard *self)
     atomic_fetch_add(&epoch.value, 1);
     PyObject_GC_UnTrack(self);
     SHARD_REFERENCES(self, Py_XDECREF);
+    Py_XDECREF(self->last_task);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -173,6 +173,21 @@ is_plain_thread(Shard *shard)
     return true;
 }
 
+/* A weak reference to the running task, or None. A task that has ended may hold the lease, in its
+ * result or its error, and so must be free to go. One reference serves a task's run of checkouts. */
+static inline PyObject *
+weak_task(Shard *shard)
+{
+    PyObject *task = PyObject_CallOneArg(shard->task_of, shard->loop);
+    if (task == NULL || task == Py_None)
+        return task;
+    PyWeakReference *last = (PyWeakReference *)shard->last_task;
+    if (last == NULL || PEEK(*(_Atomic(PyObject *) *)&last->wr_object) != task)
+        Py_XSETREF(shard->last_task, PyWeakref_NewRef(task, NULL));
+    Py_DECREF(task);
+    return Py_XNewRef(shard->last_task);
+}
+
 /* 1 if the caller may have the connection, 0 if its job is cancelled, -1 on an error. */
 static inline int
 note_borrower(Lease *lease, Connection *connection)
@@ -185,7 +200,7 @@ note_borrower(Lease *lease, Connection *connection)
             return answer != NULL ? 0 : -1;
     }
     if (shard->loop != NULL) {
-        PyObject *task = PyObject_CallOneArg(shard->task_of, shard->loop);
+        PyObject *task = weak_task(shard);
         if (task == NULL)
             return -1;
         set_borrower(connection, &connection->task, task);

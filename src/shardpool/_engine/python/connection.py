@@ -33,7 +33,7 @@ class ConnectionBase:
     is_clean: Any
     # Of its present lease. Any thread may read them.
     leased_at: float
-    task: Any  # the task that took it, or None
+    task: Any  # a weak reference to the task that took it, or None
     job: Any  # the `Cancellation` of the job that took it, or None
 
     def lease(self, moment: float) -> None:

@@ -3,6 +3,7 @@
 from asyncio import _get_running_loop
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from weakref import ref
 
 from ..._errors import PoolError
 from . import clock
@@ -67,8 +68,8 @@ class LeaseBase(Generic[C, S]):
         unusual = shard.runs_jobs or shard.job_variable.get() or (not loop and _get_running_loop())
         if unusual and not self._note_borrower():
             return False
-        if loop is not None:
-            connection.task = shard.task_of(loop)
+        if loop is not None and (task := shard.task_of(loop)) is not None:
+            connection.task = ref(task)  # its result or its error may hold the lease
         connection.lease(moment)
         shard.acquires += 1
         self._held.append(connection.conn)
