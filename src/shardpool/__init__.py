@@ -10,10 +10,10 @@ from ._metrics import Metrics
 from ._ops.diagnosis import Finding
 from ._ops.holders import Holder
 from ._ops.sizing import Sizing, sizing
-from ._pools.async_pool import AsyncLease, AsyncPool
 from ._pools.keyed import AsyncKeyedPool, KeyedPool
 from ._pools.lease import Operation
-from ._pools.pool import Lease, Pool
+from ._pools.loops.pool import AsyncLease, AsyncPool
+from ._pools.threads.pool import Lease, Pool
 from ._runtime.cancellation import cancelled
 from ._runtime.loops.companions import set_max_loops
 from ._runtime.loops.run import run

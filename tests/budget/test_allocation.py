@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shardpool._budget.allocation import allocate
-from shardpool._state.limiter import Claim
+from shardpool._core.share import Claim
 
 NOW, TURNS_BEGAN, LONG_AGO = 100.0, 99.0, 0.0
 

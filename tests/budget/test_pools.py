@@ -174,7 +174,7 @@ def test_dials_that_hang_leave_half_of_the_places_to_others(rig, other, budget_o
 
 @pytest.mark.kinds("threads")
 def test_callers_who_have_been_served_take_no_more_places(rig, other, budget_of, monkeypatch):
-    monkeypatch.setattr("shardpool._state.shrinker.UNNEEDED_AFTER", 100)
+    monkeypatch.setattr("shardpool._core.shrinker.UNNEEDED_AFTER", 100)
     budget = budget_of(1)
     a, b = rig.start(budget=budget), other.start(budget=budget)
     for actor in a, b, a:
@@ -251,7 +251,7 @@ def test_callers_who_are_turned_away_get_places_for_the_next(rig, other, budget_
 
 @pytest.mark.kinds("threads")
 def test_a_need_that_lingers_keeps_nobody_from_free_places(rig, other, budget_of, monkeypatch):
-    monkeypatch.setattr("shardpool._state.shrinker.UNNEEDED_AFTER", 100)
+    monkeypatch.setattr("shardpool._core.shrinker.UNNEEDED_AFTER", 100)
     budget = budget_of(4)
     a, b = rig.start(budget=budget, max_waiters=0), other.start(budget=budget)
     leases = [a.acquire() for _ in range(4)]
@@ -286,7 +286,7 @@ def test_the_thread_ends_with_the_last_pool(budget_of):
 
 
 def test_a_place_is_kept_until_the_server_has_hung_up(monkeypatch):
-    monkeypatch.setattr("shardpool._flows.jobs.HANG_UP_WAIT", 100)
+    monkeypatch.setattr("shardpool._core.flows.jobs.HANG_UP_WAIT", 100)
 
     class Polite(TCP):
         def disconnect(self, conn):

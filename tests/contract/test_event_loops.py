@@ -13,7 +13,7 @@ import uvloop
 
 import shardpool
 from shardpool import AsyncManager, AsyncPool, Pool, PoolError, PoolTimeout, ThreadPool
-from shardpool._pools.loop_runner import LoopRunner
+from shardpool._pools.loops.runner import LoopRunner
 from tests.support.backend import CHECKS, MOVES, Backend, Fault, Gate, make_manager
 from tests.support.threads import PATIENCE, eventually
 
@@ -299,7 +299,7 @@ def test_a_loop_that_closes_after_its_pool_still_settles_its_jobs(rig):
 
 
 def test_a_loop_shuts_down_although_a_dial_ignores_its_cancellation(monkeypatch):
-    monkeypatch.setattr("shardpool._pools.loop_runner.CLOSE_WAIT", 0.01)
+    monkeypatch.setattr("shardpool._pools.loops.runner.CLOSE_WAIT", 0.01)
 
     class Stubborn(AsyncManager):
         async def connect(self):

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from shardpool import Event, Pool, PoolTimeout, TooManyWaiters
+from shardpool._core import lock
 from shardpool._engine import advance_clock
-from shardpool._state import lock
 from tests.faults.checks import assert_full_capacity, cappable
 from tests.support.backend import CHECKS, Backend, Down, Fault, make_manager
 from tests.support.threads import PATIENCE, eventually

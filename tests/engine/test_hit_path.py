@@ -42,8 +42,8 @@ def test_a_hit_never_enters_the_core(hooks, options):
 
     with Pool(make_manager(Backend(), hooks=hooks), **options) as pool:
         called = on_new_thread(lambda: [modules_called(use) for _ in range(3)])
-    assert any("_state" in name for name in called[0])
-    assert not any("_state" in name or "_manager" in name for name in called[-1])
+    assert any("_core" in name for name in called[0])
+    assert not any("_core" in name or "_manager" in name for name in called[-1])
     assert bool(called[-1]) == (shardpool.engine == "atomics")
 
 
@@ -165,7 +165,9 @@ def test_a_new_thread_hits_in_the_shard_that_an_ended_thread_left():
         on_new_thread(use)
         for _ in range(3):
             eventually(lambda: not any(shard.owner for shard in pool._runner.shards()))
-            assert "shardpool._flows.checkout" not in on_new_thread(lambda: modules_called(use))
+            assert "shardpool._core.flows.checkout" not in on_new_thread(
+                lambda: modules_called(use)
+            )
 
         def stay_until_it_is_reaped():
             use()

@@ -185,7 +185,7 @@ def test_a_refused_login_reaches_everyone_in_the_line_as_the_drivers_error(rig, 
 
 @movable
 def test_a_caller_that_relied_on_anothers_dial_dials_afresh_when_that_fails(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", 100)
+    monkeypatch.setattr("shardpool._core.waiter.PATIENCE", 100)
     a, b = rig.start(2, max_total=2, acquire_timeout=None)
     lease = a.acquire()
     dial = rig.backend.hang("connect")

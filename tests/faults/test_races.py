@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from shardpool import PoolClosed
-from shardpool._state import lock
+from shardpool._core import lock
 from tests.faults.checks import assert_full_capacity, cappable, movable, results
 from tests.faults.scripts import done, play, visit
 from tests.support.rig import Rig

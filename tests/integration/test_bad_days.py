@@ -49,7 +49,7 @@ def fence(db):
 @each_client
 def test_a_caller_waits_out_a_restart(client_class, db, monkeypatch):
     with closing(client_class(db.url(), timeout=30)) as client, ThreadPoolExecutor(1) as thread:
-        monkeypatch.setattr(client.pool._runner.state.dialer.health, "_retry_for", 30)
+        monkeypatch.setattr(client.pool._runner.state.backend, "_retry_for", 30)
         thread.submit(client.at_once, 2).result()
         db.server.stop()
         try:

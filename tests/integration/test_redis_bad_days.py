@@ -95,7 +95,7 @@ def test_a_failover_costs_one_request(server):
 
 
 def test_writes_to_a_replica_do_not_churn(server, monkeypatch):
-    monkeypatch.setattr("shardpool._state.siblings.FIRST_PAUSE", 30)
+    monkeypatch.setattr("shardpool._core.backend.FIRST_REST", 30)
     configure(server, "replicaof", HOST, free_port())
     with client_of(server.url()) as (client, pool):
         assert failed_writes(client, 50) == 50

@@ -13,7 +13,12 @@ from shardpool._runtime.helpers import BoundedCalls, on_helper
 from shardpool._runtime.loops.companions import claim_for_timers, shared_claim
 from shardpool._runtime.loops.ticker import Ticker
 
-PACKAGES = ("shardpool._state", "shardpool._flows", "shardpool._engine.python", "shardpool._pools")
+PACKAGES = (
+    "shardpool._core",
+    "shardpool._core.flows",
+    "shardpool._engine.python",
+    "shardpool._pools",
+)
 
 
 class Interrupted(BaseException):
@@ -143,7 +148,7 @@ def install(monkeypatch):
             if id(value) in replacements:
                 monkeypatch.setattr(module, name, replacements[id(value)])
     # Unless a scenario is about it, as it would rescue a waiter that its dial had forgotten.
-    monkeypatch.setattr("shardpool._state.waiter.OWN_DIAL_PATIENCE", 1000)
+    monkeypatch.setattr("shardpool._core.waiter.OWN_DIAL_PATIENCE", 1000)
     monkeypatch.setitem(sys.modules, "atomics", SimpleNamespace(atomic=Word, UINT=None))
 
 

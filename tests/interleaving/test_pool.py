@@ -118,7 +118,7 @@ def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
 
 
 def test_a_caller_whose_dial_is_slow_and_the_owner_never_share(race, monkeypatch):
-    monkeypatch.setattr("shardpool._state.waiter.OWN_DIAL_PATIENCE", 0.25)
+    monkeypatch.setattr("shardpool._core.waiter.OWN_DIAL_PATIENCE", 0.25)
 
     @race(1, max_total=2)
     def _(world):

@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 
 from shardpool import PoolTimeout, TooManyWaiters, adapters
+from shardpool._core.backend import KEEPS_FAILING
 from shardpool._engine import advance_clock
-from shardpool._state.health import KEEPS_FAILING
 from tests.faults.checks import assert_full_capacity, cappable, movable, results
 from tests.support.backend import CHECKS, Down, Fault
 from tests.support.threads import PATIENCE, eventually
@@ -48,7 +48,7 @@ def test_a_caller_whose_dial_fails_gets_another_shards_idle_connection(rig, erro
 @movable
 @pytest.mark.parametrize("error", [Fault, Down])
 def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error, monkeypatch):
-    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", LONG)
+    monkeypatch.setattr("shardpool._core.waiter.PATIENCE", LONG)
     a, b = rig.start(2, retry_for=0, max_size=1)
     conn = (lease := a.acquire()).conn
     rig.backend.outage = error
@@ -154,8 +154,8 @@ def test_a_thread_does_not_wait_for_what_it_holds_itself(rig):
 
 @movable
 def test_a_refusal_that_outruns_a_success_fails_nobody(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.SLOW", LONG)
-    monkeypatch.setattr("shardpool._state.waiter.PATIENCE", LONG)
+    monkeypatch.setattr("shardpool._core.backend.SLOW", LONG)
+    monkeypatch.setattr("shardpool._core.waiter.PATIENCE", LONG)
     a, b = rig.start(2, acquire_timeout=None)
     slow = rig.backend.hang("connect")
     first = a.start_acquire()
@@ -245,9 +245,9 @@ def test_failing_dials_are_paced_with_jitter_however_many_call(rig, error):
     while rig.pool.metrics().connect_failures < KEEPS_FAILING:
         errors([actors[0].start_acquire()])
     starts = []
-    pacer = rig.pool._runner.state.dialer.pacer
-    started = pacer.started
-    pacer.started = lambda dial: (started(dial), starts.append(dial.started))
+    backend = rig.pool._runner.state.backend
+    started = backend.dial_started
+    backend.dial_started = lambda dial: (started(dial), starts.append(dial.started))
 
     while len(starts) < 6:
         raised = errors([actor.start_acquire() for actor in actors])
@@ -260,12 +260,12 @@ def test_failing_dials_are_paced_with_jitter_however_many_call(rig, error):
 
 @cappable
 def test_the_end_of_an_outage_lets_the_crowd_in_by_degrees(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.RAMP", LONG)
+    monkeypatch.setattr("shardpool._core.backend.RAMP", LONG)
     actors = rig.start(8, retry_for=LONG, max_total=8)
     go_down(rig, actors[0])
     waiting = [actor.start_acquire() for actor in actors]
     more_dials(rig, KEEPS_FAILING + 8)
-    monkeypatch.setattr("shardpool._state.pacer.PACE", 1)
+    monkeypatch.setattr("shardpool._core.backend.PACE", 1)
     rig.expect(waiting=8)
     with rig.backend.lock:
         rig.backend.plan("connect", [None])
@@ -326,9 +326,8 @@ def test_warm_waits_for_its_turn_to_dial(rig):
 
 
 def test_warm_does_not_wait_for_its_turn_past_its_timeout(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.PACE", LONG)
-    monkeypatch.setattr("shardpool._state.health.KEEPS_FAILING", 1)
-    monkeypatch.setattr("shardpool._state.pacer.KEEPS_FAILING", 1)
+    monkeypatch.setattr("shardpool._core.backend.PACE", LONG)
+    monkeypatch.setattr("shardpool._core.backend.KEEPS_FAILING", 1)
     a = rig.start(min_idle=1, acquire_timeout=LONG / 2)
     rig.backend.fail("connect")
     with pytest.raises(Fault):
@@ -340,7 +339,7 @@ def test_warm_does_not_wait_for_its_turn_past_its_timeout(rig, monkeypatch):
 
 @pytest.mark.kinds("threads")
 def test_a_caller_who_will_not_queue_waits_for_the_pace_however_long(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.PACE", LONG)
+    monkeypatch.setattr("shardpool._core.backend.PACE", LONG)
     a = rig.start()
     rig.backend.outage = Fault
     for _ in range(KEEPS_FAILING):
@@ -357,12 +356,12 @@ def test_a_caller_who_will_not_queue_waits_for_the_pace_however_long(rig, monkey
 
 @movable
 def test_another_callers_slow_dial_delays_an_error_only_briefly(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.SLOW", LONG)
+    monkeypatch.setattr("shardpool._core.backend.SLOW", LONG)
     a, b = rig.start(2, acquire_timeout=None)
     slow = rig.backend.hang("connect")
     first = a.start_acquire()
     slow.reached()
-    rig.backend.fail("connect")
+    rig.backend.outage = Fault
     with pytest.raises(Fault):
         b.acquire()
     slow.open()

@@ -3,8 +3,8 @@
 import pytest
 
 from shardpool import Manager, PoolTimeout
+from shardpool._core.backend import FULL_FOR
 from shardpool._engine import advance_clock
-from shardpool._state.health import FULL_FOR
 from tests.faults.checks import cappable, movable, results
 from tests.faults.scripts import play, visit
 from tests.support.backend import Down
@@ -87,7 +87,7 @@ def test_at_the_deadline_the_error_says_whether_there_was_anything_to_wait_for(r
 
 
 def test_it_is_asked_for_one_more_at_a_time(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.HUNG", 100)
+    monkeypatch.setattr("shardpool._core.backend.HUNG", 100)
     first, *others = actors = rig.start(5)
     rig.backend.admits = 0
     waiting = [first.start_acquire()]

@@ -3,15 +3,15 @@
 import pytest
 
 from shardpool import PoolTimeout
+from shardpool._core.backend import FIRST_BURST, MOST_DIALS
 from shardpool._engine import advance_clock
-from shardpool._state.pacer import FIRST_BURST, MOST_DIALS
 from tests.faults.checks import assert_full_capacity, cappable, movable, on_loops, results
 from tests.support.backend import Down
 from tests.support.threads import PATIENCE, eventually
 
 
 def in_flight(rig):
-    return rig.pool._runner.state.dialer.in_flight
+    return len(rig.pool._runner.state.registry.dials)
 
 
 @movable
@@ -63,8 +63,8 @@ def test_they_are_paced_and_bounded(rig, monkeypatch):
     a = rig.start(max_size=None)
     rig.backend.go_silent()
     with monkeypatch.context() as patch:
-        patch.setattr("shardpool._state.pacer.SLOW", 100)
-        patch.setattr("shardpool._state.pacer.PACE", 100)
+        patch.setattr("shardpool._core.backend.SLOW", 100)
+        patch.setattr("shardpool._core.backend.PACE", 100)
         for _ in range(FIRST_BURST + 20):
             call()
         assert in_flight(rig) == FIRST_BURST
@@ -96,7 +96,7 @@ def test_the_last_places_are_kept_for_the_recovery(rig):
 @on_loops
 @pytest.mark.parametrize("limit", ["max_total", "max_size"])
 def test_a_task_that_hangs_is_cancelled_for_its_place(rig, limit, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.SLOW", 100)
+    monkeypatch.setattr("shardpool._core.backend.SLOW", 100)
     a = rig.start(**{limit: 3})
     a.discard(a.acquire())
     gate = rig.backend.go_silent()
@@ -127,8 +127,8 @@ def test_a_lone_task_that_hangs_is_given_ever_longer(rig):
 
 @on_loops
 def test_dials_that_have_all_become_slow_are_left_to_finish(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.pacer.SLOW", 100)
-    monkeypatch.setattr("shardpool._state.pacer.HUNG", 100)
+    monkeypatch.setattr("shardpool._core.backend.SLOW", 100)
+    monkeypatch.setattr("shardpool._core.backend.HUNG", 100)
     a = rig.start(max_total=8, acquire_timeout=None)
     a.discard(a.acquire())
     first, rest = rig.backend.hang("connect"), rig.backend.hang("connect", 7)

@@ -73,7 +73,7 @@ def test_one_that_is_alone_in_it_goes_alone(rig):
 
 
 def test_replacements_that_do_not_help_are_tried_ever_more_rarely(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._state.siblings.FIRST_PAUSE", 10)
+    monkeypatch.setattr("shardpool._core.backend.FIRST_REST", 10)
     a = rig.start()
     rig.backend.vouches, rig.backend.outdates = True, "all"
     retirements = []

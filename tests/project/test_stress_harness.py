@@ -152,7 +152,7 @@ def test_a_lost_wake_up_fails(trial, make_rig, monkeypatch):
             Trial(seed=0).settle(lambda: not rig.pool.metrics().created and "the dial never ended")
 
     with monkeypatch.context() as patch:
-        patch.setattr("shardpool._pools.blocking.ThreadWaker", Deaf)
+        patch.setattr("shardpool._pools.threads.runner.ThreadWaker", Deaf)
         with pytest.raises(Violation, match="woken only by its timeout"):
             finish(rig.borrow(1))
 

@@ -15,7 +15,7 @@ import pytest
 
 import shardpool
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
-from shardpool._pools.blocking import MOST_CLOSES
+from shardpool._pools.threads.runner import MOST_CLOSES
 from shardpool._runtime import helpers
 from shardpool._runtime.loops import companions
 from tests.faults.processes import in_new_process
@@ -95,7 +95,7 @@ def test_a_pool_that_never_gets_a_loop_still_serves_and_closes(rig, monkeypatch)
     def refuse():
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr("shardpool._pools.blocking.claim_for_timers", refuse)
+    monkeypatch.setattr("shardpool._pools.threads.runner.claim_for_timers", refuse)
     monkeypatch.setattr("shardpool._pools.runner.shared_claim", refuse)
     a = rig.start(leak_timeout=60)
     a.discard(a.acquire())

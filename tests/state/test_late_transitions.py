@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardpool._state.pool_state import PoolState
+from shardpool._core.state import PoolState
 from tests.support.threads import PATIENCE
 
 pytestmark = pytest.mark.kinds("threads", "loops")
@@ -30,7 +30,7 @@ def test_a_deadline_or_a_departure_after_the_grant_leaves_the_lease_alone(rig, c
     a = rig.start(max_total=1)
     lease = a.acquire()
     [waiter], state = requests[0], rig.pool._runner.state
-    state.time_out(waiter)
+    state.look_again(waiter)
     state.give_up(waiter)
     assert lease.conn is rig.backend.conns[0]
     rig.expect(timeouts=0, live=1, idle=0)
@@ -66,7 +66,7 @@ def test_a_dial_fails_once(rig, calls_to):
     assert a.start_acquire().exception(PATIENCE)
     lease, state = a.acquire(), rig.pool._runner.state
     assert state.dial_failed(*failures[0]) is False
-    assert state._limiter.in_use == 1
+    assert state.limiter.in_use == 1
     rig.expect(connect_failures=1)
     a.release(lease)
 
@@ -77,6 +77,6 @@ def test_a_connection_is_counted_as_closed_once(rig, calls_to):
     a.discard(a.acquire())
     lease, state = a.acquire(), rig.pool._runner.state
     state.disconnected(*closes[0])
-    assert state._limiter.in_use == 1
+    assert state.limiter.in_use == 1
     rig.expect(closed=1, live=1)
     a.release(lease)

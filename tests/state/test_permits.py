@@ -2,20 +2,9 @@
 
 import pytest
 
-from shardpool import Pool, PoolError
-from shardpool._state.limiter import Limiter
-from tests.support.backend import Backend, Fault, make_manager
+from shardpool import PoolError
+from tests.support.backend import Fault
 from tests.support.threads import PATIENCE
-
-
-def test_a_limiter_gives_no_more_permits_than_its_limit_and_takes_each_back_once():
-    limiter = Limiter(Pool(make_manager(Backend()), max_total=2).config)
-    first, second, third = (limiter.try_acquire() for _ in range(3))
-    assert (bool(first), bool(second), third, limiter.full) == (True, True, None, True)
-    first.release()
-    with pytest.raises(RuntimeError, match="twice"):
-        first.release()
-    assert (limiter.in_use, limiter.full) == (1, False)
 
 
 @pytest.mark.kinds("threads", "loops")

@@ -147,7 +147,7 @@ class Machine:
 @pytest.mark.parametrize("seed", range(12))
 def test_the_invariants_hold_after_every_step(rig, seed, monkeypatch):
     # In the model nobody waits beside a free place, as one whose dial has failed would.
-    monkeypatch.setattr("shardpool._state.fallback.RETURNS_EXPECTED_FOR", 0)
+    monkeypatch.setattr("shardpool._core.refusal.RETURNS_EXPECTED_FOR", 0)
     machine = Machine(rig, seed)
     for _ in range(STEPS):
         machine.step()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 
-from .._state.limiter import Claim
+from .._core.share import Claim
 
 SHORTEST_TURN, LONGEST_TURN = 0.02, 0.35
 """Seconds for which one may keep its only place while others have none."""

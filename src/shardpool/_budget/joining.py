@@ -10,9 +10,9 @@ import socket
 from contextlib import ExitStack, suppress
 from itertools import islice
 
+from .._core.backend import entropy
 from .._errors import PoolError
 from .._runtime import addresses, peers
-from .._state.pacer import entropy
 from .file import BudgetFile, identity
 from .location import Location
 

@@ -17,6 +17,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
+from .._core.backend import entropy
 from .._errors import PoolError
 from .._runtime.fork import note_woken
 from .._runtime.helpers import on_helper
@@ -25,7 +26,6 @@ from .._runtime.loops.thread import post
 from .._runtime.peers import Listener, Reply
 from .._runtime.shield import shielded
 from .._runtime.threads import unless_short
-from .._state.pacer import entropy
 from .allocation import SHORTEST_TURN
 from .file import BudgetFile, Order
 from .joining import FOR_THE_FILE, FOR_THE_HOLDERS, join

@@ -12,9 +12,9 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from .._core.lock import PoolLock
+from .._core.share import Claim, Place
 from .._runtime.shield import shielded
-from .._state.limiter import Claim, Place
-from .._state.lock import PoolLock
 from .allocation import allocate, is_plenty, turn
 from .file import Order
 

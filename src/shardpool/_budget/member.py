@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from time import monotonic
 
+from .._core.backend import entropy
+from .._core.share import Claim
 from .._errors import PoolError
 from .._runtime import addresses
 from .._runtime.peers import Listener
-from .._state.limiter import Claim
-from .._state.pacer import entropy
 from .allocation import SHORTEST_TURN
 from .file import (
     FIRST_PLACE,

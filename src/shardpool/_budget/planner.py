@@ -6,9 +6,9 @@ writes only its own record and reads only its own order, so the work grows as th
 
 from time import monotonic
 
+from .._core.share import Claim
 from .._runtime import addresses
 from .._runtime.peers import is_running
-from .._state.limiter import Claim
 from .allocation import SHORTEST_TURN, allocate, is_plenty, turn
 from .file import BudgetFile, Order, Record
 from .location import wake_name

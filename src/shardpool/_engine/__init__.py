@@ -9,6 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from .waker import Waker as Waker
+
 _MODULES = {"native": f"{__name__}._native", "atomics": f"{__name__}.python"}
 
 

@@ -14,7 +14,7 @@ class ConnectionState(IntEnum):
 class WaiterState(IntEnum):
     NEW = 0
     QUEUED = 1  # a limit keeps it waiting
-    DIALLING = 2  # a dial, or a transfer from another loop, is under way for it
+    EXPECTING = 2  # a dial, or a transfer from another loop, is under way for it
     GRANTED = 3  # its lease has a connection, which is yet to be checked
     DIALLED = 4  # the same, but straight from its own dial, so no check is needed
     CHECKING = 5  # the manager has that connection, or has rejected it
@@ -22,4 +22,4 @@ class WaiterState(IntEnum):
     DONE = 7  # its caller has gone, with a lease or without
 
 
-IN_QUEUE = WaiterState.QUEUED, WaiterState.DIALLING
+IN_QUEUE = WaiterState.QUEUED, WaiterState.EXPECTING

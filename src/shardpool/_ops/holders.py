@@ -8,10 +8,11 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any, Literal
 
+from .._core.connection import WeakTask
+from .._core.registry import Leased
+from .._core.state import PoolState
 from .._engine import now
 from .._runtime import stacks
-from .._state.connection import WeakTask
-from .._state.pool_state import Leased, PoolState
 
 Activity = Literal["busy", "idle", "ended", "unknown"]
 
@@ -52,7 +53,7 @@ class Holder:
 
 def holders_of(*pools: PoolState) -> list[Holder]:
     """The longest first."""
-    return describe([lease for pool in pools for lease in pool.leases()])
+    return describe([lease for pool in pools for lease in pool.read(pool.registry.leases)])
 
 
 def describe(leases: list[Leased]) -> list[Holder]:
@@ -119,7 +120,8 @@ class LongestHolder:
         return latest[2] if latest and latest[1] >= moment else None
 
     def find(self) -> Holder | None:
-        if (lease := min(self._state.leases(), key=lambda each: each.since, default=None)) is None:
+        leases = self._state.read(self._state.registry.leases)
+        if (lease := min(leases, key=lambda each: each.since, default=None)) is None:
             return None
         if not self._reading.acquire(timeout=2 * stacks.LOOP_PATIENCE):
             return _named(lease)

@@ -10,17 +10,17 @@ from typing import Any, ClassVar, Generic, TypeVar
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, checked, optional
 from .._copying import NeverCopied
+from .._core.connection import Mobility
+from .._core.flows.flow import Hooks
+from .._core.lock import put_off
 from .._engine import now
 from .._events import Event
-from .._flows.flow import Hooks
 from .._manager import AsyncManager, Manager, check_kind, override
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, Holding, diagnose
 from .._ops.holders import Holder, holders_of
 from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
-from .._state.connection import Connection, Mobility
-from .._state.lock import put_off
 from .limits import require_movable, settle_limits
 from .runner import BaseRunner
 
@@ -175,13 +175,14 @@ class BasePool(NeverCopied, Generic[M, R]):
 
     def _after_fork(self) -> None:
         old = self._latest
-        keep_forever((old, inherited := old.state.registry.everything()))
+        registry = old.state.registry
+        keep_forever((old, registry.shards(), inherited := registry.connections()))
         for each in inherited:
-            if isinstance(each, Connection) and each.socket is not None:
+            if each.socket is not None:
                 let_go(each.socket)
         self._latest = self._runner_type(old.config, old.hooks, old.mobility)
         if old.state.closed:
-            self._latest.state.start_closed()
+            self._latest.state.closed = self._latest.state.flags.busy = True
 
 
 def _close_dropped(runner: BaseRunner) -> None:
@@ -202,7 +203,12 @@ def _mobility(manager: Manager[Any] | AsyncManager[Any], config: Config) -> Mobi
         obstacle = obstacle or "the manager does not define both detach and attach"
     if obstacle and config.reservoir is not None:
         raise ValueError(f"a reservoir is of no use, as these connections cannot move: {obstacle}")
-    mobility = Mobility(movable=not obstacle, hooked=not obstacle and any(hooks), on_loops=on_loops)
+    if on_loops:
+        mobility = Mobility.ONE_LOOP if obstacle else Mobility.ANY_LOOP
+    elif obstacle:
+        mobility = Mobility.ONE_THREAD
+    else:
+        mobility = Mobility.ANY_THREAD_WITH_HOOKS if any(hooks) else Mobility.ANY_THREAD
     options = {name: getattr(config, name) for name in ("max_total", "min_total", "budget")}
     require_movable(manager, mobility, options)
     return mobility
@@ -220,8 +226,9 @@ def _reset_in_child() -> None:
 @atexit.register
 def _leave_unfinished_jobs() -> None:
     """Their finalizers would run when the modules that they need are gone."""
-    runners = [pool._latest for pool in _living()]
-    keep_forever([(runner, runner.state.registry.everything()) for runner in runners])
+    for pool in _living():
+        registry = pool._latest.state.registry
+        keep_forever((pool._latest, registry.shards(), registry.connections()))
 
 
 in_forked_child(_reset_in_child)

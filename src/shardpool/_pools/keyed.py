@@ -10,16 +10,16 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from .._config import Duration
 from .._copying import NeverCopied
+from .._core.flows.lifecycle import resolve_wait
 from .._engine import now
 from .._errors import PoolClosed
-from .._flows.lifecycle import resolve_wait
 from .._ops.holders import Holder, holders_of
 from .._runtime.fork import PerProcess
 from .._runtime.loops.companions import shared_claim
 from .._runtime.loops.ticker import Ticker
 from .._runtime.threads import unless_short
-from .async_pool import AsyncLease, AsyncPool
-from .pool import Lease, Pool
+from .loops.pool import AsyncLease, AsyncPool
+from .threads.pool import Lease, Pool
 
 K = TypeVar("K", bound=Hashable)
 C = TypeVar("C")

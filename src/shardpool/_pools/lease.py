@@ -4,13 +4,13 @@ from asyncio import _get_running_loop, current_task
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from .._core.connection import WeakTask
+from .._core.flows import returns
+from .._core.lock import put_off
+from .._core.shard import AnyLease
 from .._engine import LeaseBase
 from .._errors import PoolError
-from .._flows import returns
 from .._runtime import cancellation
-from .._state.connection import WeakTask
-from .._state.lock import put_off
-from .._state.shard import AnyLease
 from .runner import PoolShard
 
 C = TypeVar("C")

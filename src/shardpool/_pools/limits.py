@@ -3,8 +3,8 @@
 from typing import Any
 
 from .._config import Config
+from .._core.connection import Mobility
 from .._manager import AsyncManager, Manager
-from .._state.connection import Mobility
 
 _USUAL_SIZE = 16
 

@@ -1,8 +1,9 @@
-"""What the two runners share: their shards, the starting of jobs, and the timers."""
+"""What the two runners share: their shards, the starting of jobs, and the timer."""
 
 import sys
 from abc import abstractmethod
 from asyncio import AbstractEventLoop, current_task, tasks
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -14,10 +15,16 @@ from weakref import ref
 from .._budget import Budget
 from .._budget.ledger import Share
 from .._config import Config
+from .._core import lock
+from .._core.connection import Connection, Mobility
+from .._core.flows import jobs
+from .._core.flows.cancels import cancel_queries
+from .._core.flows.flow import Flow, Hooks, Runner, log, log_reports
+from .._core.shard import AnyLease, Shard
+from .._core.share import Claim
+from .._core.state import PoolState
+from .._core.waiter import Completion, Dial, Transfer, Waiter
 from .._engine import Ring, now
-from .._flows import jobs
-from .._flows.cancels import cancel_queries
-from .._flows.flow import Flow, Hooks, Runner, log, log_news
 from .._manager import Meta
 from .._ops.holders import Holder, LongestHolder, describe, holders_of
 from .._runtime import cancellation
@@ -25,12 +32,6 @@ from .._runtime.loops.companions import shared_claim
 from .._runtime.loops.ticker import Ticker
 from .._runtime.stacks import thread_name
 from .._runtime.threads import require_real_threads, unless_short
-from .._state import lock
-from .._state.connection import Connection, Mobility
-from .._state.limiter import Claim
-from .._state.pool_state import PoolState
-from .._state.shard import AnyLease, Dial, Shard, Transfer
-from .._state.waiter import Completion, Waiter
 
 COARSE_ENOUGH = 10.0
 """Seconds from which an expiry may come a few milliseconds early, for a cheaper clock."""
@@ -48,7 +49,7 @@ class PoolShard(Shard):
         config, hooks, state = runner.config, runner.hooks, runner.state
         require_real_threads()
         if state.closed or state.lock.defunct():
-            raise state.refusals.closed()
+            raise state.closed_error()
         shortest_limit = min(config.max_lifetime or inf, config.idle_timeout or inf)
         super().__init__(
             id=next(runner.shard_ids),
@@ -121,8 +122,8 @@ class BaseRunner(Runner):
         self.longest = LongestHolder(self.state)
         self._reported_until = -inf  # older leases have been logged; used only by the timer
         self.shard_ids = count(1)  # `next` is atomic
-        self._unstarted = [True]  # whoever pops it starts the pool-wide timers
-        self._tickers: list[Ticker] = []
+        self._period = inf  # of the pool's timer; written under its lock, or to ask for a retry
+        self._timers: list[Ticker] = []  # the last is the one that runs; each change is atomic
 
     @abstractmethod
     def current_shard(self) -> PoolShard | None:
@@ -136,8 +137,6 @@ class BaseRunner(Runner):
         if self._share is not None and not self._share.ready:
             self._share.join()
             self.state.meet(self._share.target)  # a close that came meanwhile must leave again
-        if self.config.min_total and self._unstarted:
-            self._start_tickers()
 
     def claim(self) -> Claim:
         return self.state.claim() or Claim()
@@ -179,18 +178,6 @@ class BaseRunner(Runner):
     def cancel_dial(self, dial: Dial) -> None:
         """Only a task can be cancelled."""
 
-    def watch_later(self, seconds: float) -> None:
-        if self.mobility.movable or self.mobility.on_loops:  # else only their owners may act
-            self.state.lock.later(partial(self._start_watch, seconds))
-
-    def _start_watch(self, seconds: float) -> None:
-        if (claim := unless_short(shared_claim)) is not None:
-            Ticker(claim, seconds, self._watch, once=True)
-
-    def _watch(self) -> None:
-        self.state.watch()
-        log_news(self)
-
     def start_detach(self, shard: Shard, connection: Connection, transfer: Transfer | None) -> None:
         self.start_later("detach", shard, jobs.detach_idle(self, shard, connection, transfer))
 
@@ -214,54 +201,47 @@ class BaseRunner(Runner):
         self.state.add_shard(shard)
         if self.state.closed:  # too late for `shut` to have seen it
             shard.stop_ticker()
-        elif self.ring is not None or self.config.leak_timeout is not None:
-            self._start_tickers()
-
-    def end_shard(self, shard: PoolShard, *, dead: bool) -> None:
-        """End a shard, and see that whatever it leaves is still reaped."""
-        if self.state.end_shard(shard, dead) is not False and self.mobility.movable:
-            self._start_tickers()
-
-    def reap_common(self) -> None:
-        self.state.reap_common()
 
     def shards(self) -> list[Any]:
         """Under the lock if it can be: a child must read the table, so nobody contends for it."""
-        return self.state.lock.run(read := self.state.registry.shards) or read()
+        return self.state.read(self.state.registry.shards)
 
     def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
         self.state.close(own, prompt, whole)
         for shard in self.shards():
             shard.stop_ticker()
-        self._stop_tickers()
 
-    def _start_tickers(self) -> None:
-        """For what no shard's own reaper covers. If no loop is to be had, the next call tries."""
-        if not self._unstarted or self.state.closed:
-            return
-        if (claim := unless_short(shared_claim)) is None:
-            return
-        try:
-            self._unstarted.pop()
-        except IndexError:
-            return
-        config = self.config
-        self._tickers.append(Ticker(claim, config.reap_interval, self.reap_common))
-        if config.leak_timeout is not None:
-            period = min(config.leak_timeout / 4, config.reap_interval)
-            self._tickers.append(Ticker(claim, period, self._report_overdue))
-        if self.state.closed:
-            self._stop_tickers()
+    def maintain_every(self, seconds: float) -> None:
+        if seconds != self._period:
+            self._period = seconds
+            self.state.lock.later(self._set_timer)
 
-    def _stop_tickers(self) -> None:
-        for ticker in self._tickers.copy():
-            ticker.stop()
+    def _set_timer(self) -> None:
+        """Several threads may be here at once, so each ends by checking what it has done."""
+        period = None
+        while period != self._period:
+            period, old = self._period, self._timers.copy()
+            if period < inf and (claim := unless_short(shared_claim)) is not None:
+                self._timers.append(Ticker(claim, period, self.maintain))
+                old = self._timers[:-1]
+            elif period < inf:
+                period = self._period = inf  # there is no loop, so a later transition asks again
+            for timer in old:
+                timer.stop()
+                with suppress(ValueError):
+                    self._timers.remove(timer)
+
+    def maintain(self) -> None:
+        self.state.maintain()
+        log_reports(self)
+        if self.config.leak_timeout is not None:
+            self._report_overdue()
 
     def _report_overdue(self) -> None:
         assert self.config.leak_timeout is not None
         reported, cutoff = self._reported_until, now() - self.config.leak_timeout
         self._reported_until = cutoff
-        for lease in self.state.leases():
+        for lease in self.state.read(self.state.registry.leases):
             if reported < lease.since <= cutoff:
                 log.warning(
                     "pool %r: a lease is past leak_timeout, held by %s. Its stack then:\n%s",

@@ -3,6 +3,7 @@
 from .._config import Duration, callback, count, flag, seconds, time_limit
 from .._manager import Outdated
 from .._runtime.fork import PerProcess, keep_forever, process_mark
+from .._runtime.steps import Steps, await_steps, run_steps
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully, cut_off_if_silent, shutdown_of, socket_of
 from ._borrowing import acquire, begin, drain, pin, report_error, require_commit
@@ -15,7 +16,6 @@ from ._pep249 import PEP249Guard
 from ._proxy import Guard
 from ._sessions import SessionRules
 from ._settings import SETTINGS, TUNING, all_from_text, from_text, pool_keywords, unwrap
-from ._steps import Steps, await_steps, run_steps
 from ._urls import clean_url, connection_string, dialing, read_url
 from ._workers import WorkerGroup
 

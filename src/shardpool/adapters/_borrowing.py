@@ -4,14 +4,14 @@ from collections.abc import Coroutine
 from threading import get_ident
 from typing import Any, TypeVar, overload
 
+from .._core.flows import lifecycle, returns
+from .._core.flows.checkout import NO_QUEUE
+from .._core.lock import put_off
 from .._errors import PoolError
-from .._flows import lifecycle, returns
-from .._flows.checkout import NO_QUEUE
-from .._pools.async_pool import Acquiring, AsyncLease, AsyncPool
-from .._pools.awaiting import drive
-from .._pools.pool import Lease, Pool
+from .._pools.loops.pool import Acquiring, AsyncLease, AsyncPool
+from .._pools.threads.pool import Lease, Pool
 from .._runtime.cancellation import CancelledError
-from .._state.lock import put_off
+from .._runtime.steps import await_steps
 
 C = TypeVar("C")
 
@@ -39,7 +39,7 @@ def drain(pool: Pool[Any] | AsyncPool[Any]) -> Coroutine[Any, Any, None] | None:
     Await it, for an `AsyncPool`.
     """
     if isinstance(pool, AsyncPool):
-        return drive(lifecycle.drain(pool._runner, pool._runner.current_shard()))
+        return await_steps(lifecycle.drain(pool._runner, pool._runner.current_shard()))
     if not put_off(drain, pool):  # Some libraries call it from a finalizer.
         pool._runner.run(lifecycle.drain(pool._runner, pool._runner.current_shard()))
     return None

@@ -4,11 +4,11 @@ import asyncio
 from concurrent import futures
 from typing import Any, Generic, Self, TypeVar
 
+from .._core.flows.flow import report
 from .._errors import PoolError
-from .._flows.flow import report
-from .._pools.async_pool import AsyncLease, AsyncPool
-from .._pools.from_loop import begin as on_helper
-from .._pools.pool import Lease, Pool
+from .._pools.loops.pool import AsyncLease, AsyncPool
+from .._pools.threads.from_loop import begin as on_helper
+from .._pools.threads.pool import Lease, Pool
 
 C = TypeVar("C")
 

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from contextvars import Context
 from typing import Any
 
-from .._pools.async_pool import AsyncLease, AsyncPool
+from .._pools.loops.pool import AsyncLease, AsyncPool
 from .._runtime.fork import PerProcess
 from .._runtime.loops.run import run
 from ._any_driver import shutdown_of

@@ -17,7 +17,7 @@ typedef pthread_mutex_t mutex;
 #define WAIT_BUCKETS 13
 
 /* The same numbers as WaiterState. Only the middle two of these four are in the queue. */
-enum { WAITER_NEW, WAITER_QUEUED, WAITER_DIALLING, WAITER_GRANTED };
+enum { WAITER_NEW, WAITER_QUEUED, WAITER_EXPECTING, WAITER_GRANTED };
 
 /* A member of a circular list that is sorted by `turn`. */
 typedef struct node {
@@ -70,7 +70,7 @@ PRIVATE waiter *wait_queue_take_turn(wait_queue *q, queue_shard *from, bool mova
 static inline bool
 in_queue(int64_t state)
 {
-    return state == WAITER_QUEUED || state == WAITER_DIALLING;
+    return state == WAITER_QUEUED || state == WAITER_EXPECTING;
 }
 
 /* Grow unless that would pass `max_size`. */

@@ -1,0 +1,1 @@
+"""`AsyncPool`, whose shards belong to event loops."""

@@ -1,0 +1,1 @@
+"""`Pool`, whose shards belong to threads."""

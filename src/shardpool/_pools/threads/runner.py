@@ -1,0 +1,209 @@
+"""The runner of `Pool`: it runs flows by blocking, and jobs on helper threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from threading import get_ident
+from typing import Any, TypeVar, cast
+
+from ..._core import lock
+from ..._core.flows.flow import Flow
+from ..._core.shard import AnyLease, Shard
+from ..._core.waiter import Completion
+from ..._engine import LeaseBase, ThreadWaker, forget_shards
+from ..._engine.waker import Waker
+from ..._runtime.fork import OnCollect, quiesce
+from ..._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
+from ..._runtime.imports import sharing_imports
+from ..._runtime.loops.companions import claim_for_timers
+from ..._runtime.loops.ticker import Ticker
+from ..._runtime.shield import shielded
+from ..._runtime.steps import run_steps
+from ..._runtime.threads import require_real_threads, unless_short
+from ..runner import BaseRunner, PoolShard
+
+T = TypeVar("T")
+
+MOST_CLOSES = 32
+"""The threads that one pool's closes may hold. Further closes wait for one of them."""
+
+
+class ThreadShard(PoolShard):
+    """With a `thread_bound` manager, its jobs wait for the owner's next call."""
+
+    runner: "ThreadRunner"
+
+    def __init__(self, runner: "ThreadRunner", lease_type: type[AnyLease]) -> None:
+        super().__init__(runner, lease_type, None)
+        self.owner_jobs: deque[Flow[None]] = deque()  # anyone appends; whoever pops one runs it
+        self.reap_due = False  # set by the ticker, cleared by the owner
+        self.waker: Waker | None = None  # of the owner's latest wait; written by the owner
+
+    def start_ticker(self) -> None:
+        """Until it has one, the pool-wide ticker serves. With no loop, a later miss tries again."""
+        if (claim := unless_short(claim_for_timers)) is not None:
+            self.ticker = Ticker(claim, self.runner.config.reap_interval, self.tick)
+        if self.runner.state.closed:  # too late for `shut` to have seen it
+            self.stop_ticker()
+
+    def tick(self) -> None:
+        if self.runner.bound:
+            self.reap_due = self.has_owner_jobs = True
+        else:
+            self.runner.state.reap(self)
+
+    def add_owner_job(self, job: Flow[None]) -> None:
+        self.owner_jobs.append(job)
+        self.has_owner_jobs = True
+        if not self.owner:  # read after the append; the owner zeroes it before its last look
+            self.drain_owner_jobs(run=False)
+        elif self.waker is not None:
+            self.waker.wake()
+
+    def drain_owner_jobs(self, *, run: bool) -> None:
+        while True:
+            try:
+                job = self.owner_jobs.popleft()
+            except IndexError:
+                return
+            if run:
+                run_steps(job)
+            else:
+                job.close()
+
+    def leave(self) -> None:
+        """Retire the shard: on its thread as that ends, or on any thread if the pool is dropped."""
+        forget_shards()
+        self.stop_ticker()
+        self.ticker = None
+        self.runner.state.end_shard(self, False)
+        self.runner.run_owner_jobs(self)
+        self.owner = 0  # thread ids are reused; and from here on, a new thread may adopt it
+        self.drain_owner_jobs(run=False)
+
+
+class _Local(threading.local):
+    shard: ThreadShard | None = None
+    lifetime: OnCollect
+    helping = False  # this thread is a helper, in one of the pool's jobs
+
+
+class ThreadRunner(BaseRunner):
+    shield = shielded
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.bound = not self.mobility.movable
+        if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
+            self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
+        self.local = _Local()
+        self._has_common_shard = False  # set by any thread; of two that race, one's is kept
+        self._closes = BoundedCalls(MOST_CLOSES)
+        self._reservation = None if self.bound else Reservation()  # dropped by `shut`
+
+    def current_shard(self) -> ThreadShard | None:
+        return self.local.shard
+
+    def new_shard(self, lease_type: type[AnyLease]) -> ThreadShard:
+        """Give the calling thread its shard. If a signal cuts in, that is retired again."""
+        adopted = self._adopt()
+        shard = adopted or ThreadShard(self, lease_type)
+        lifetime = OnCollect(shard.leave)
+        if adopted is None:
+            self.add_shard(shard)
+        else:
+            shard.note_owner()
+        if not self.state.needs_timer:  # the engine may serve every miss, and so start none
+            shard.start_ticker()
+        vars(self.local).update(shard=shard, lifetime=lifetime)  # one call: a finalizer may race us
+        return shard
+
+    def _adopt(self) -> ThreadShard | None:
+        """The shard of a thread that has ended, with which this thread's first checkout is a hit.
+
+        Not in the main thread, nor inside a pool's lock, where the answer could be lost.
+        """
+        require_real_threads()
+        thread, main = get_ident(), threading.main_thread().ident
+        if self.mobility.hooked or thread == main or thread in lock.locking():
+            return None
+        return cast("ThreadShard | None", self.state.adopt_shard(thread))
+
+    def maintain(self) -> None:
+        super().maintain()
+        for shard in self.shards():
+            if shard.ticker is None and not shard.ended:
+                shard.tick()
+
+    def prepare(self) -> None:
+        if self.config.min_total and not self._has_common_shard:
+            self.state.add_common_shard(ThreadShard(self, cast("type[AnyLease]", LeaseBase)))
+            self._has_common_shard = True
+        super().prepare()
+
+    def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
+        super().shut(own, prompt, whole)
+        self._reservation = None
+
+    def waker(self) -> Waker:
+        return ThreadWaker()
+
+    def step(self, flow: Flow[None]) -> None:
+        run_steps(flow)
+
+    def within(self, deadline: float, step: None) -> None:
+        """A blocking step is already over."""
+
+    def launch(self, kind: str, shard: ThreadShard | None, job: Flow[None]) -> None:
+        if self.bound and shard is not None:
+            shard.add_owner_job(job)
+        else:
+            submit = self._closes.submit if kind == "close" else on_helper
+            submit(self.job_name(kind), partial(self._help, job))
+
+    def _help(self, job: Flow[None]) -> None:
+        self.local.helping = True
+        try:
+            run_steps(job)
+        finally:
+            self.local.helping = False
+
+    def run(self, flow: Flow[T], undo: Callable[[T], object] = id) -> T:
+        """Run the flow of a public call. `undo` gets its result, if a signal then cuts in."""
+        try:
+            result = sharing_imports(partial(run_steps, flow), lambda: self.local.helping)
+        except Exception:
+            quiesce()
+            raise
+        try:
+            quiesce()
+        except BaseException:
+            undo(result)
+            raise
+        return result
+
+    def before_wait(self, shard: Shard | None, waker: Waker) -> float:
+        if shard is not None:
+            self.run_owner_jobs(shard, waker)
+        return RETRY if retry_helpers() else inf
+
+    def run_owner_jobs(self, shard: Shard, waker: Waker | None = None) -> None:
+        """Jobs that come later wake `waker`."""
+        if not self.bound or shard.owner != get_ident() or get_ident() in lock.locking():
+            return
+        assert isinstance(shard, ThreadShard)
+        while True:
+            shard.waker = waker  # each time round, as a job may have waited with its own
+            if not shard.has_owner_jobs:
+                return
+            shard.has_owner_jobs = False
+            if shard.reap_due:
+                shard.reap_due = False
+                self.state.reap(shard)
+            try:
+                shard.drain_owner_jobs(run=True)
+            except BaseException:
+                shard.has_owner_jobs = True
+                raise
