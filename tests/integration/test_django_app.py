@@ -64,5 +64,7 @@ def test_the_app_pools_every_backend_and_leaves_its_name(request, tmp_path, vend
 
 def test_a_check_warns_of_a_tool_that_our_engine_would_mislead(db, tmp_path):
     (tmp_path / "dbbackup").mkdir()
-    found = output(tmp_path, {"default": database(db, APP)}, "dbbackup")
+    found = output(
+        tmp_path, {"default": database(db, APP)}, "django.contrib.contenttypes", "dbbackup"
+    )
     assert found[0] == "['shardpool.W001']"

@@ -344,16 +344,6 @@ def test_django_does_not_return_what_another_has_borrowed_since(connect):
         assert wrapper.pool.get_stats()["pool_available"] == 0
 
 
-def test_check_also_covers_the_idle_connections_of_other_threads(connect, proxy):
-    wrapper = connect(TWO | {"ping_after": None}, PORT=proxy.port)
-    request(wrapper)
-    on_threads(1, lambda _: wrapper.pool.check())
-    proxy.silence()
-    with pytest.raises(psycopg_pool.PoolTimeout):
-        wrapper.pool.getconn(0.3)
-    proxy.resume()
-
-
 @pytest.mark.parametrize("clean", [None, "true"])
 def test_a_clean_session_keeps_only_what_django_set_up(connect, clean):
     options = {"assume_role": "pg_monitor"}

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from importlib import import_module
@@ -16,10 +17,11 @@ from django.db import IntegrityError, OperationalError, transaction
 from django.db.backends.signals import connection_created
 from psycopg.types.string import TextLoader
 
+from shardpool import ThreadPool
 from tests.integration.clients import django_connections
 from tests.integration.helpers import on_threads
 from tests.integration.mysql import MySQLDatabase, column, value
-from tests.integration.servers import HOST
+from tests.integration.servers import HOST, wait_until
 
 ENGINE = "shardpool.integrations.django"
 ALIAS = "site"
@@ -35,7 +37,9 @@ class Site:
         self.is_mysql = isinstance(db, MySQLDatabase)
         self.engine = f"{ENGINE}.mysql" if self.is_mysql else ENGINE
         self.set_tenant = "set @tenant = 'a'" if self.is_mysql else "set app.tenant = 'a'"
-        setting = "@tenant" if self.is_mysql else "current_setting('app.tenant', true)"
+        setting = (
+            "cast(@tenant as char)" if self.is_mysql else "current_setting('app.tenant', true)"
+        )
         self.tenant = f"select coalesce({setting}, '')"
 
     def connect(self, pool=(), kind=None, **settings):
@@ -177,7 +181,7 @@ def test_a_block_whose_writes_are_rolled_back_after_a_caught_error_raises(site):
     site.add_table()
 
     def lose_a_write(n):
-        with pytest.raises(django.db.DatabaseError, match="not committed.*IntegrityError|Unique"):
+        with pytest.raises(django.db.DatabaseError, match=r"not committed.*IntegrityError|Unique"):
             with atomic():
                 with atomic(savepoint=False):
                     run(wrapper, insert(n))
@@ -190,12 +194,51 @@ def test_a_block_whose_writes_are_rolled_back_after_a_caught_error_raises(site):
         lose_a_write(3)
         with atomic(), caught_as_by_the_orm():  # This one loses nothing.
             run(wrapper, insert(2))
+    with pytest.raises(django.db.ProgrammingError, match=r"not committed.*KeyError"), atomic():
+        run(wrapper, insert(5))
+        with suppress(KeyError), atomic(savepoint=False):
+            raise KeyError
     with atomic():  # This one asks for its rollback.
         run(wrapper, insert(4))
         with caught_as_by_the_orm():
             run(wrapper, insert(4))
         transaction.set_rollback(True, ALIAS)
     assert column(wrapper, "select n from orders") == [2]
+
+
+def test_a_cancelled_jobs_query_and_wait_end_and_its_block_is_rolled_back(site):
+    sleep = f"select {'' if site.is_mysql else 'pg_'}sleep(60) from items"
+    wrapper, started = site.connect({"timeout": 60}), threading.Event()
+
+    def write():
+        django.db.connections[ALIAS] = own = wrapper.copy()
+        with atomic():
+            run(own, "insert into items values (1)")
+            started.set()
+            transaction.on_commit(pytest.fail, ALIAS)
+            with suppress(OperationalError), atomic():
+                run(own, sleep)
+
+    with ThreadPool(2) as workers, workers.group() as group:
+        jobs = [group.submit(write)]
+        assert started.wait(30)
+        jobs.append(group.submit(lambda: run(wrapper.copy(), "insert into items values (2)")))
+        wait_until(lambda: site.pool.metrics().pending, "the second job to wait")
+        group.cancel()
+        assert not wait(jobs, 30).not_done
+    assert (site.held, column(wrapper, "select n from items")) == (0, [])
+
+
+@on_postgresql
+def test_a_failed_transaction_is_not_usable(site):
+    """`TestCase` asks, before it checks constraints."""
+    wrapper = site.connect()
+    with atomic():
+        with suppress(django.db.DataError):
+            run(wrapper, "select 1 / 0")
+        assert not wrapper.is_usable()
+        transaction.set_rollback(True, ALIAS)
+    assert (wrapper.is_usable(), site.held) == (True, 0)
 
 
 @on_postgresql
@@ -221,10 +264,10 @@ def test_nothing_is_committed_alone_once_a_transactions_session_is_lost(site):
 
 
 def test_a_timeout_is_an_operational_error_that_names_the_pool_and_the_holder(site):
-    wrapper = site.connect({"timeout": 0.1})
+    wrapper = site.connect({"timeout": 0})
     run(wrapper, site.set_tenant)
     with pytest.raises(OperationalError, match=r"(?s)django-default.*MainThread"):
-        on_threads(1, lambda _: wrapper.copy().cursor())
+        on_threads(1, lambda _: run(wrapper.copy(), "select 1"))
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -287,7 +330,10 @@ def test_registering_types_and_reading_the_address_pin_nothing(site):
     wrapper.ensure_connection()
     raw = wrapper.connection
     raw.adapters.register_loader("int4", TextLoader)
+    raw.cursor_factory = counting = type("Counting", (raw.cursor_factory,), {})
     assert isinstance(raw, psycopg.Connection)
+    used = [each.cursor().execute("select 1") for each in (wrapper, wrapper.copy())]
+    assert [isinstance(cursor, counting) for cursor in used] == [True, False]
     assert (raw.info.dbname, hasattr(raw, "get_dsn_parameters")) == (site.db.name, False)
     assert [value(each, "select 1") for each in (wrapper, wrapper.copy(), wrapper)] == ["1", 1, "1"]
     assert site.held == 0
@@ -328,6 +374,16 @@ def test_mysqls_functions_give_this_requests_value_or_an_error(site):
     assert value(wrapper, "select found_rows()") == 2
 
 
+@on_postgresql
+def test_settings_that_are_changed_for_a_tenant_reach_only_its_sessions(site):
+    wrapper, seen = site.connect({"max_uses": 1}), []
+    for tenant in "aba":
+        wrapper.settings_dict["OPTIONS"]["options"] = f"-c app.tenant={tenant}"
+        seen += [value(wrapper, site.tenant), wrapper.pool]
+        wrapper.close()
+    assert (seen[::2], seen[1] is seen[5], seen[1] is seen[3]) == (["a", "b", "a"], True, False)
+
+
 def test_a_subclass_is_asked_for_the_login_at_each_dial(site):
     server, tried = site.db.server, []
 
@@ -356,7 +412,7 @@ def test_a_request_waits_for_a_server_that_has_yet_to_answer_and_a_command_does_
     unused.bind((HOST, 0))  # It does not listen, so dials are refused.
     port = unused.getsockname()[1]
     wrapper = site.connect({"timeout": 0.5}, PORT=port)
-    with pytest.raises(OperationalError, match="^connection failed"):
+    with pytest.raises(OperationalError, match=r"^connection failed"):
         wrapper.ensure_connection()
     monkeypatch.setattr(f"{ENGINE}._pool._serving", True)
     with pytest.raises(OperationalError, match="has no connection: connection failed"):

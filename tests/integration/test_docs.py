@@ -28,7 +28,7 @@ def test_the_django_settings_work(postgres, settings):
 import django
 from django.conf import settings
 from django.db import connection
-settings.configure(DATABASES=DATABASES)
+settings.configure(DATABASES=DATABASES, INSTALLED_APPS=INSTALLED_APPS)
 django.setup()
 print(connection.cursor().execute("select current_database()").fetchone()[0])
 print(connection.pool.shardpool.metrics().live)

@@ -11,10 +11,11 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
-from shardpool import Lease, PoolClosed
+from shardpool import Lease, PoolClosed, cancelled
 from shardpool.adapters import pin, report_error
 from shardpool.adapters.sql import UNKNOWN, WRITES, Session
 from shardpool.integrations.django._pool import DatabasePool
@@ -22,6 +23,18 @@ from shardpool.integrations.django._pool import DatabasePool
 _T = TypeVar("_T")
 
 _STILL_UP = 1.0  # how long a server that was reached is taken to be there
+
+
+class _OnConnection:
+    """A wrapper as Django's own methods must see it: with the driver's connection."""
+
+    connection: Any
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapper, name)
 
 
 class Borrower(ABC):
@@ -32,17 +45,22 @@ class Borrower(ABC):
     """
 
     proxy_type: ClassVar[type[Any]]
+    cursor_types: ClassVar[tuple[type[Any], type[Any]]]
+    """Those for a cursor with no name, and with one."""
 
     def __init__(self, wrapper: Any, pool: DatabasePool) -> None:
         self.wrapper, self.mark = wrapper, wrapper._process
         self.pool: Any = pool
         self.proxy = self.proxy_type(self)
+        self.on_connection = _OnConnection(wrapper)
         self.conn: Any = None
         """The driver's connection, while one is held."""
         self.autocommit = True
         self.closed = False
-        self.failure: Exception | None = None
-        """The first error in the open transaction that no rollback has answered."""
+        self.settings: dict[str, Any] = {}
+        """Attributes of the driver's connection, which each one that is borrowed is given."""
+        self.checked: set[Session] = set()
+        """The sessions that have passed the pool's `check` in this request."""
         self.wrote_at: set[int] = set()
         """The depths of the open `atomic` blocks that have written."""
         self._lock = threading.RLock()
@@ -51,7 +69,6 @@ class Borrower(ABC):
         self._pinned = pool.per_session
         self._exposed = False  # whether the application has had the driver's connection
         self._kept_in: set[Borrower] | None = None  # while a lease outlasts its statement
-        self._checked: set[Session] = set()
 
     def open(self, *, statement_follows: bool) -> None:
         """Raise if the server cannot be reached, but spare most statements a second wait."""
@@ -77,16 +94,18 @@ class Borrower(ABC):
                 raise
             finally:
                 self._uses -= 1
-                if self._lease is not None:
-                    self._settle()
+                if self._lease is None:
+                    pass
+                elif self._pinned or self._uses or not self.autocommit or self._is_busy(self.conn):
+                    self._keep()
+                else:
+                    self._give_back()
 
-    def execute(self, sql: object, send: Callable[[], _T]) -> _T:
-        """Within `use`, run the application's statement."""
-        result = send()
+    def note_statement(self, sql: object) -> None:
+        """Within `use` and an `atomic` block, say that the application's statement succeeded."""
         depth = len(self.wrapper.atomic_blocks)
-        if depth and depth not in self.wrote_at and self.effects_of(sql) & WRITES:
+        if depth not in self.wrote_at and self.effects_of(sql) & WRITES:
             self.wrote_at.add(depth)
-        return result
 
     def effects_of(self, sql: object) -> int:
         session: Session = self.pool.session(self.conn)
@@ -118,11 +137,21 @@ class Borrower(ABC):
         self.if_held(self._set_autocommit, value)
         self.autocommit = value
 
-    def end_transaction(self, method: str) -> None:
-        """Call the driver's `commit` or `rollback`."""
+    def assign(self, name: str, value: object) -> None:
+        """Set an attribute that the server knows nothing of, and that each return restores."""
+        self.settings[name] = value
+        self.if_held(setattr, name, value)
+
+    def commit(self) -> None:
         self._require_open()
-        self.if_held(lambda conn: getattr(conn, method)())
-        self.failure = None
+        if self._lease is not None and cancelled():
+            self.wrapper.rollback()  # which also drops the `on_commit` hooks
+            raise CancelledError("not committed: the job was cancelled")
+        self.if_held(lambda conn: conn.commit())
+
+    def rollback(self) -> None:
+        self._require_open()
+        self.if_held(lambda conn: conn.rollback())
 
     def close(self) -> None:
         if self.mark[0]:
@@ -137,7 +166,9 @@ class Borrower(ABC):
         """Free the place of one that was never closed, and spare what the application has of it."""
         with self._lock:
             if self._exposed and self._lease is not None:
-                self.closed, self.conn = True, self._forget_lease().take()
+                self.closed, conn = True, self._lease.take()
+                self._give_back()  # The lease has ended, so this only forgets it.
+                self.conn = conn
             else:
                 self.close()
 
@@ -148,19 +179,18 @@ class Borrower(ABC):
             )
 
     def _borrow(self) -> None:
-        self._require_open()
+        if self.closed:
+            self._require_open()
         while self._lease is None:
             try:
-                self._lease = self.pool.borrow(self._checked)
+                self._lease = self.pool.borrow(self.checked)
             except PoolClosed as error:
                 if (successor := self.wrapper._database_pool()) in (None, self.pool):
                     raise self.pool.refusal(error) from error
                 self.pool = successor  # `close_pool()` has replaced it.
-        self.conn = self._lease.conn
-        self._set_up(self.conn)
-
-    def _set_up(self, conn: Any) -> None:
-        """Give a connection that has just been borrowed what this one has been told."""
+        conn = self.conn = self.on_connection.connection = self._lease.conn
+        for name in self.settings:
+            setattr(conn, name, self.settings[name])
         if not self.autocommit:
             self._apply_autocommit(conn, False)
 
@@ -179,20 +209,16 @@ class Borrower(ABC):
     def _note_failure(self, lease: Lease[Any], error: BaseException) -> None:
         if isinstance(error, Exception):
             report_error(lease, error)
-            if self.wrapper.atomic_blocks:
-                self.failure = self.failure or error
         if not self.pool.manager.survives(self.conn, error):
             if self._kept_in is None and self.autocommit and not self._pinned:
                 self._give_back()
             else:  # What was lost with it must not go unnoticed on another.
                 self._pinned = True
 
-    def _settle(self) -> None:
+    def _keep(self) -> None:
         if not self._pinned and self.pool.session(self.conn).changed:
             self._pin("a change to the session")
-        if not (self._pinned or self._uses or not self.autocommit or self._is_busy(self.conn)):
-            self._give_back()
-        elif self._kept_in is None:
+        if self._kept_in is None:
             self._kept_in = _this_thread.state.add(self)
 
     def _pin(self, reason: str) -> None:
@@ -201,25 +227,19 @@ class Borrower(ABC):
             pin(self._lease, reason)
 
     def _give_back(self) -> None:
-        self._forget_lease().release()
-
-    def _forget_lease(self) -> Lease[Any]:
-        lease, self._lease, self.conn = self._lease, None, None
+        lease: Any = self._lease
+        self._lease = self.conn = None
         if self._kept_in is not None:
             self._kept_in.discard(self)
             self._kept_in = None
-        assert lease is not None
-        return lease
-
-    @abstractmethod
-    def cursor(self, name: str | None) -> Any: ...
+        lease.release()
 
     @abstractmethod
     def _apply_autocommit(self, conn: Any, value: bool) -> None: ...
 
     @abstractmethod
     def _is_busy(self, conn: Any) -> bool:
-        """Whether it has a transaction open, or results still to be read."""
+        """Whether it has a changed session, a transaction open, or results still to be read."""
 
 
 class _ThreadState:

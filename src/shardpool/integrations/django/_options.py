@@ -1,11 +1,15 @@
 """Reads a database's settings, for any driver. Those written for psycopg_pool keep working."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from shardpool.adapters import SETTINGS, all_from_text, from_text, unwrap
+
+ADDRESS = "NAME", "HOST", "PORT", "USER", "TIME_ZONE"
+SESSION_OPTIONS = "options", "service", "isolation_level", "assume_role", "init_command"
+"""Connections that differ in any of these settings or `OPTIONS` cannot share a pool."""
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
@@ -25,6 +29,19 @@ _WORDS = {"true": True, "1": True, "false": False, "0": False, "none": None, "":
 def wants_pool(settings: dict[str, Any]) -> bool:
     given = _from_word(settings["OPTIONS"].get("pool", True))
     return bool(given) or isinstance(given, Mapping)
+
+
+def frozen(settings: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Gives the latest settings, but for those that would by now name another pool."""
+    address = {name: settings[name] for name in ADDRESS}
+    fixed = {name: each for name, each in settings["OPTIONS"].items() if name in SESSION_OPTIONS}
+
+    def read() -> dict[str, Any]:
+        options = settings["OPTIONS"].copy()
+        others = {name: options[name] for name in options if name not in SESSION_OPTIONS}
+        return settings | address | {"OPTIONS": others | fixed}
+
+    return read
 
 
 def max_age(alias: str, settings: dict[str, Any]) -> Any:

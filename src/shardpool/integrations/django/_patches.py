@@ -16,32 +16,36 @@ def apply() -> None:
     SyncToAsync.thread_handler = handler  # type: ignore[method-assign]
 
 
-def _leave_atomic(block: Any, leave: Callable[..., None], kind: object, *exc_info: object) -> None:
-    """After a database error that the block caught, Django rolls it back and says nothing."""
+def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> None:
+    """After an error that the block caught, Django rolls it back and says nothing."""
     wrapper = get_connection(block.using)
     if hasattr(wrapper, "_notice_fork"):
         wrapper._notice_fork()
     if (borrower := getattr(wrapper, "_borrower", None)) is None:
-        return leave(block, kind, *exc_info)
-    depth, cause = len(wrapper.atomic_blocks), borrower.failure
+        return leave(block, kind, error, trace)
+    depth, doomed = len(wrapper.atomic_blocks), wrapper.needs_rollback
     wrote = depth in borrower.wrote_at
     borrower.wrote_at.discard(depth)
-    can_undo = not wrapper.savepoint_ids or wrapper.savepoint_ids[-1] is not None
-    undone = can_undo and (kind is not None or wrapper.needs_rollback)
-    if wrote and not undone and depth > 1:
-        borrower.wrote_at.add(depth - 1)
+    cause = wrapper.rollback_exc or error
     try:
-        leave(block, kind, *exc_info)
+        leave(block, kind, error, trace)
     finally:
-        if not wrapper.needs_rollback:
-            borrower.failure = None
-    if wrote and undone and kind is None and cause is not None:
-        said = str(cause).partition("\n")[0]
-        raise TransactionManagementError(
-            "not committed: the 'atomic' block's writes were rolled back after an error that it "
-            f"caught, {type(cause).__name__}: {said}. Catch it outside an inner 'atomic' block"
-        ) from cause
+        wrapper.rollback_exc = cause if wrapper.needs_rollback else None
+    if wrote and kind is None and doomed and cause is not None:
+        _raise_not_committed(cause)
+    if wrote and kind is None and not doomed and depth > 1:
+        borrower.wrote_at.add(depth - 1)
     return None
+
+
+def _raise_not_committed(cause: BaseException) -> None:
+    while isinstance(cause, TransactionManagementError) and cause.__cause__:
+        cause = cause.__cause__
+    said = str(cause).partition("\n")[0]
+    raise TransactionManagementError(
+        "not committed: the 'atomic' block's writes were rolled back after an error that it "
+        f"caught, {type(cause).__name__}: {said}. Catch it outside an inner 'atomic' block"
+    ) from cause
 
 
 def _call_on_thread(call: Any, handle: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from django.core.signals import request_started
 from shardpool import Lease, Meta, Pool, PoolClosed, PoolError, PoolTimeout
 from shardpool.adapters import acquire, callback
 from shardpool.adapters.sql import Session
+from shardpool.integrations.django._options import frozen
 
 _PAUSE = 0.1  # between attempts to get a connection
 _params: ContextVar[dict[str, Any]] = ContextVar("params")  # of the dial that is under way
@@ -82,10 +83,8 @@ class DatabasePool(ABC):
         self.check = self.ping if check is True else callback("check", check or None)
         self.reached_at = -math.inf
         """When a connection was last lent just to show that the server is up. Any thread writes."""
-        kind, alias, settings = type(wrapper), wrapper.alias, wrapper.settings_dict
-        # The test runner changes these in place, and they then name another pool.
-        address = {key: settings[key] for key in ("NAME", "HOST", "PORT", "USER")}
-        self.new_wrapper = lambda: kind(settings | address, alias)
+        kind, alias, settings = type(wrapper), wrapper.alias, frozen(wrapper.settings_dict)
+        self.new_wrapper = lambda: kind(settings(), alias)
 
     @property
     def timeout(self) -> float | None:

@@ -1,16 +1,16 @@
 """The pool, the borrower and the proxies on psycopg."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg.adapt import AdaptersMap
 from psycopg.errors import ObjectNotInPrerequisiteState
-from psycopg.pq import PGconn, TransactionStatus
+from psycopg.pq import PGconn
 
-from shardpool import PoolClosed, PoolError, TooManyWaiters
-from shardpool.adapters.sql import RECALLS
+from shardpool import Lease, PoolClosed, PoolError, TooManyWaiters
+from shardpool.adapters.sql import CHANGES_SESSION, RECALLS
 from shardpool.integrations import psycopg_pool
 from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
@@ -19,13 +19,11 @@ from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy
 from shardpool.integrations.psycopg_pool._managers import StandInManager
 from shardpool.managers.psycopg import session_of
 
-_T = TypeVar("_T")
-
 _DEFAULTS = {"max_lifetime": 1800, "num_workers": None, "retry_for": None}
 _REFUSALS = {PoolClosed: psycopg_pool.PoolClosed, TooManyWaiters: psycopg_pool.TooManyRequests}
 _SHARED_INFO = "dbname", "user", "host", "port", "dsn", "server_version", "vendor"
-_SCALAR_NAMES = """bool bpchar bytea date float4 float8 inet int2 int4 int8 interval json jsonb name
-    numeric oid text time timestamp timestamptz uuid varchar"""
+_SCALAR_NAMES = """bool bpchar bytea "char" date float4 float8 inet int2 int4 int8 interval json
+    jsonb name numeric oid text time timestamp timestamptz uuid varchar"""
 _SCALAR_TYPES = [psycopg.adapters.types[name] for name in _SCALAR_NAMES.split()]
 _SCALARS = {kind.oid for kind in _SCALAR_TYPES}
 _ELEMENTS = {kind.array_oid: kind.oid for kind in _SCALAR_TYPES}
@@ -136,8 +134,23 @@ class _Connection(ConnectionProxy):
         return _Info(self._borrower)
 
     @property
-    def adapters(self) -> AdaptersMap:
-        return self._borrower.adapters()  # type: ignore[no-any-return]
+    def adapters(self) -> Any:
+        """PostGIS and `django.contrib.postgres` register types for every request."""
+        borrower = self._borrower
+        if "_adapters" not in borrower.settings:
+            usual = (borrower.conn or borrower.pool.manager).adapters
+            borrower.assign("_adapters", AdaptersMap(usual))
+        return borrower.settings["_adapters"]
+
+    @property
+    def cursor_factory(self) -> Any:
+        """Backends that measure queries replace it for every request."""
+        borrower = self._borrower
+        return borrower.settings.get("cursor_factory", borrower.pool.manager.cursor_class)
+
+    @cursor_factory.setter
+    def cursor_factory(self, factory: Any) -> None:
+        self._borrower.assign("cursor_factory", factory)
 
 
 class _Cursor(CursorProxy):
@@ -160,10 +173,18 @@ class _Cursor(CursorProxy):
             yield from self._call("stream", *args, **kwargs)
 
     def _send(self, conn: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fields = self.__dict__
+        if self._cursor is not None:  # Those of an earlier statement must not outlast this one.
+            fields.pop("fetchone", None)
+            fields.pop("fetchmany", None)
         result = super()._send(conn, method, args, kwargs)
-        if (cursor := self._cursor).pgresult is not None and method not in ("copy", "stream"):
-            _make_loaders(cursor)
-            cursor._pgconn, vars(self)["_conn"] = _NO_SESSION, _NO_SESSION
+        cursor = self._cursor
+        if (rows := cursor.pgresult) is not None and method not in ("copy", "stream"):
+            if cursor._results[1:] or not _SCALARS.issuperset(map(rows.ftype, range(rows.nfields))):
+                _make_loaders(cursor)
+            # All of its rows are here, so a fetch can go straight to it, and needs no session.
+            fields["fetchone"], fields["fetchmany"] = cursor.fetchone, cursor.fetchmany
+            cursor._pgconn = fields["_conn"] = _NO_SESSION
         return result
 
 
@@ -185,43 +206,25 @@ class _ServerCursor(CursorProxy):
 
 
 class PostgreSQLBorrower(Borrower):
-    proxy_type = _Connection
-    _adapters: AdaptersMap | None = None
+    proxy_type, cursor_types = _Connection, (_Cursor, _ServerCursor)
 
     def open(self, *, statement_follows: bool) -> None:
         self.pool.public._stats().add("requests_num")
         super().open(statement_follows=statement_follows)
 
-    def cursor(self, name: str | None) -> CursorProxy:
-        return _ServerCursor(self, name) if name else _Cursor(self)
-
-    def adapters(self) -> AdaptersMap:
-        """PostGIS and `django.contrib.postgres` register types for every request."""
-        if self._adapters is None:
-            self._adapters = AdaptersMap((self.conn or self.pool.manager).adapters)
-            self.if_held(setattr, "_adapters", self._adapters)
-        return self._adapters
-
-    def execute(self, sql: object, send: Callable[[], _T]) -> _T:
-        try:
-            return super().execute(sql, send)
-        except ObjectNotInPrerequisiteState as error:
-            if self.effects_of(sql) & RECALLS and not self._pinned:
-                advice = "Use RETURNING, or put this and the insert in one atomic() block"
-                error.args = (f"{error}\nEach statement may have another session. {advice}",)
-            raise
-
-    def _set_up(self, conn: Any) -> None:
-        super()._set_up(conn)
-        if self._adapters is not None:
-            conn._adapters = self._adapters
+    def _note_failure(self, lease: Lease[Any], error: BaseException) -> None:
+        asked = not self._pinned and session_of(self.conn).effects & RECALLS
+        if asked and isinstance(error, ObjectNotInPrerequisiteState):
+            advice = "Use RETURNING, or put this and the insert in one atomic() block"
+            error.args = (f"{error}\nEach statement may have another session. {advice}",)
+        super()._note_failure(lease, error)
 
     def _apply_autocommit(self, conn: Any, value: bool) -> None:
         conn.autocommit = value
 
     def _is_busy(self, conn: Any) -> bool:
-        plain_reads = not session_of(conn).effects
-        return not plain_reads and conn.info.transaction_status != TransactionStatus.IDLE
+        effects = session_of(conn).effects
+        return bool(effects and (effects & CHANGES_SESSION or conn.info.transaction_status))
 
 
 def _make_loaders(cursor: Any) -> None:
@@ -234,6 +237,8 @@ def _make_loaders(cursor: Any) -> None:
         if several:
             transformer.set_pgresult(result)
         others = set(map(result.ftype, range(result.nfields))) - _SCALARS
+        # A type with no loader of its own, such as an enum, is given as text.
+        others = {oid for oid in others if cursor.adapters.get_loader(oid, result.fformat(0))}
         if others <= _ELEMENTS.keys():
             for oid in others:
                 transformer.get_loader(_ELEMENTS[oid], result.fformat(0))

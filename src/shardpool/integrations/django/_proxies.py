@@ -26,10 +26,10 @@ class ConnectionProxy:
         return self._borrower.pool.connection_class
 
     def commit(self) -> None:
-        self._borrower.end_transaction("commit")
+        self._borrower.commit()
 
     def rollback(self) -> None:
-        self._borrower.end_transaction("rollback")
+        self._borrower.rollback()
 
     def close(self) -> None:
         self._borrower.close()
@@ -55,16 +55,6 @@ class ConnectionProxy:
             setattr(self._borrower.expose(), name, value)
 
 
-class _OnConnection:
-    """A wrapper as Django's `create_cursor` must see it: with the driver's connection."""
-
-    def __init__(self, wrapper: Any, conn: Any) -> None:
-        self._wrapper, self.connection = wrapper, conn
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapper, name)
-
-
 class CursorProxy:
     """Has a driver's cursor on each connection that it is lent. The latest keeps the results."""
 
@@ -76,7 +66,8 @@ class CursorProxy:
     closed = False
 
     def __init__(self, borrower: Borrower, name: str | None = None) -> None:
-        vars(self).update(_borrower=borrower, _name=name, _assigned={})
+        fields = self.__dict__
+        fields["_borrower"], fields["_name"], fields["_assigned"] = borrower, name, {}
 
     @property
     def connection(self) -> Any:
@@ -86,7 +77,8 @@ class CursorProxy:
         return self._borrower.use(self._send, "execute", args, kwargs)
 
     def mogrify(self, *args: Any, **kwargs: Any) -> Any:
-        return self._borrower.use(lambda conn: self._new(conn).mogrify(*args, **kwargs))
+        spare = CursorProxy(self._borrower)  # Another cursor in ours would drop our results.
+        return self._borrower.use(lambda conn: spare._on(conn).mogrify(*args, **kwargs))
 
     def fetchone(self) -> Any:
         return self._read(self._latest().fetchone)
@@ -139,8 +131,9 @@ class CursorProxy:
 
     def _send(self, conn: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cursor = self._on(conn)
-        sql = args[0] if args and method != "callproc" else kwargs.get("query")
-        result = self._borrower.execute(sql, partial(getattr(cursor, method), *args, **kwargs))
+        result = getattr(cursor, method)(*args, **kwargs)
+        if self._borrower.wrapper.atomic_blocks:
+            self._borrower.note_statement(statement_of(method, args, kwargs))
         return self if result is cursor else result
 
     def _read(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -154,14 +147,16 @@ class CursorProxy:
 
     def _on(self, conn: Any) -> Any:
         if self._conn is not conn:
-            vars(self).update(_cursor=self._new(conn), _conn=conn)
+            borrower, fields = self._borrower, self.__dict__
+            cursor = borrower.wrapper._django.create_cursor(borrower.on_connection, self._name)
+            for name in self._assigned:
+                setattr(cursor, name, self._assigned[name])
             if self.closed:
-                self._cursor.close()
+                cursor.close()
+            fields["_cursor"], fields["_conn"] = cursor, conn
         return self._cursor
 
-    def _new(self, conn: Any) -> Any:
-        wrapper = self._borrower.wrapper
-        cursor = wrapper._django.create_cursor(_OnConnection(wrapper, conn), self._name)
-        for name, value in self._assigned.items():
-            setattr(cursor, name, value)
-        return cursor
+
+def statement_of(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The SQL in a call of a cursor's method, or None."""
+    return args[0] if args and method != "callproc" else kwargs.get("query")

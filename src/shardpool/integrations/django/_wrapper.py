@@ -5,12 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DatabaseError
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 
 from shardpool.adapters import keep_forever, process_mark
 from shardpool.integrations.django import _checks, _patches
-from shardpool.integrations.django._options import max_age, wants_pool
+from shardpool.integrations.django._options import ADDRESS, SESSION_OPTIONS, max_age, wants_pool
 from shardpool.integrations.django._pool import DatabasePool
 
 _patches.apply()
@@ -23,7 +22,7 @@ class _Key(NamedTuple):
     vendor: str
     alias: str
     database: str | None
-    login: tuple[Any, ...]
+    rest: tuple[Any, ...]
 
 
 # Any thread adds or removes an entry, in a single step that the dict's own lock guards.
@@ -99,42 +98,43 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
         self._django.ensure_connection(self)
 
     def get_autocommit(self) -> bool:
-        return self._before_a_statement(self._django.get_autocommit)  # type: ignore[no-any-return]
+        if self.connection is None:
+            self._connect_for_a_statement()
+        return self._django.get_autocommit(self)  # type: ignore[no-any-return]
 
     def _cursor(self, name: str | None = None) -> Any:
-        return self._before_a_statement(self._django._cursor, name)
+        if self.connection is None:
+            self._connect_for_a_statement()
+        return self._django._cursor(self, name)
 
     def create_cursor(self, name: str | None = None) -> Any:
         if (borrower := self._borrower) is None or self.connection is not borrower.proxy:
             return self._django.create_cursor(self, name)
-        return borrower.cursor(name)
+        return borrower.cursor_types[name is not None](borrower, name)
 
     def set_rollback(self, rollback: bool) -> None:
         self._django.set_rollback(self, rollback)
-        if self._borrower is not None:
-            self._borrower.failure = None
+        self.rollback_exc = None  # The application knows, so `atomic` has nothing to tell it.
 
     def is_usable(self) -> bool:
-        if self._borrower is None:
+        if (borrower := self._borrower) is None:
             return self.connection is not None and bool(self._django.is_usable(self))
         try:
-            self._borrower.use(self._borrower.pool.ping)
-        except (self.Database.Error, DatabaseError, OSError):
+            return bool(borrower.use(lambda _: self._django.is_usable(borrower.on_connection)))
+        except (self.Database.Error, OSError):
             return False
-        return True
 
-    def close_if_health_check_failed(self) -> None:
-        if self._borrower is None:  # Otherwise each connection is checked as it is borrowed.
-            self._django.close_if_health_check_failed(self)
+    # PostgreSQL's own asks for the pool at each statement.
+    close_if_health_check_failed = BaseDatabaseWrapper.close_if_health_check_failed
 
     def close_if_unusable_or_obsolete(self) -> None:
         """Django calls this round each request. Whatever `CONN_MAX_AGE` is, none keeps a lease."""
         self._notice_fork()
-        if (borrower := self._borrower) is not None and (
-            borrower.conn is not None or self.errors_occurred or borrower.pool.check
-        ):
-            self.close()
-        elif self.connection is not None:
+        if (borrower := self._borrower) is not None:
+            borrower.checked.clear()
+            if borrower.conn is not None or self.settings_dict["CONN_MAX_AGE"] == 0:
+                self.close()
+        if self.connection is not None:
             self._django.close_if_unusable_or_obsolete(self)
 
     def _close(self) -> None:
@@ -150,10 +150,10 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
     def _own_connection(self, params: dict[str, Any]) -> Any:
         return self._django.get_new_connection(self, params)
 
-    def _before_a_statement(self, method: Callable[..., Any], *args: Any) -> Any:
+    def _connect_for_a_statement(self) -> None:
         self._statement_follows = True
         try:
-            return method(self, *args)
+            self.ensure_connection()
         finally:
             self._statement_follows = False
 
@@ -191,8 +191,8 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def _pool_key(self) -> _Key:
         settings = self.settings_dict
-        login = settings["HOST"], settings["PORT"], settings["USER"]
-        return _Key(self.vendor, self.alias, settings["NAME"], login)
+        rest = *map(settings.get, ADDRESS), *map(settings["OPTIONS"].get, SESSION_OPTIONS)
+        return _Key(self.vendor, self.alias, settings["NAME"], rest)
 
 
 def install(pooling: type[Pooling]) -> None:

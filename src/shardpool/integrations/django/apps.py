@@ -12,6 +12,8 @@ from shardpool.integrations.django._wrapper import install
 
 __all__ = ["ShardpoolConfig"]
 
+_DJANGOS_MYSQL = "django.db.backends.mysql.base"
+
 
 class ShardpoolConfig(AppConfig):  # type: ignore[misc]
     name = __package__
@@ -29,7 +31,8 @@ class ShardpoolConfig(AppConfig):  # type: ignore[misc]
 def _install() -> None:
     # A wrapping backend may import models, so it cannot yet be loaded to see what it wraps.
     engines = [database.get("ENGINE", "") for database in settings.DATABASES.values()]
-    if any("mysql" in name for name in engines) or "django.db.backends.mysql.base" in sys.modules:
+    mysql = any("mysql" in name for name in engines) or _DJANGOS_MYSQL in sys.modules
+    if mysql and find_spec("pymysql"):
         install(import_module(f"{__package__}.mysql.base").MySQLPooling)
     others = [name for name in engines if "mysql" not in name and "sqlite" not in name]
     if others and find_spec("psycopg"):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from pymysql import OperationalError, ProgrammingError
@@ -13,7 +14,7 @@ from shardpool.adapters.sql import CHANGES_SESSION, RECALLS, WRITES, Session
 from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
 from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango
-from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy
+from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy, statement_of
 from shardpool.integrations.django.mysql._params import for_pymysql
 from shardpool.managers.pymysql import Connection, PyMySQL
 
@@ -77,23 +78,29 @@ class _Connection(ConnectionProxy):
         return bool(not self._borrower.closed if conn is None else conn.open)
 
 
+class _Cursor(CursorProxy):
+    def _send(self, conn: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        send = partial(super()._send, conn, method, args, kwargs)
+        return self._borrower.execute(statement_of(method, args, kwargs), send)
+
+
 class MySQLBorrower(Borrower):
     """Carries `LAST_INSERT_ID()` from lease to lease, and refuses what it cannot carry."""
 
-    proxy_type = _Connection
+    proxy_type, cursor_types = _Connection, (_Cursor, _Cursor)
     _insert_id: int | None = 0  # None if the server has not said
     _known: set[str]  # the groups of `_ASKS` that the present lease can answer
-
-    def cursor(self, name: str | None) -> CursorProxy:
-        return CursorProxy(self)
+    _known_on: Any = None  # that lease's connection
 
     def execute(self, sql: object, send: Callable[[], _T]) -> _T:
+        if self._known_on is not self.conn:
+            self._known_on, self._known = self.conn, set()
         text = sql.decode(errors="replace") if isinstance(sql, bytes) else str(sql)
         text, known = text.lstrip().lower(), self._known
         if self._insert_id != 0 or any(map(text.__contains__, _HINTS)):
             self._prepare(sql, text)
         known.add("outcome")
-        result = super().execute(sql, send)
+        result = send()
         if (reply := self.conn._result) is not None:
             if reply.field_count:
                 known.add("rows")
@@ -112,28 +119,24 @@ class MySQLBorrower(Borrower):
             asked -= {"sets", "rows"}
         if not self.effects_of(sql) & (RECALLS | CHANGES_SESSION) or self.pool.per_session:
             return
-        carried = "id" not in self._known and self._insert_id != 0 and asked != {"outcome"}
-        if asked - self._known - {"id"} or (
-            carried and "id" in asked and (self._insert_id is None or "outcome" in asked)
-        ):
+        # To carry the id over takes a statement, which would change the other answers.
+        others, owed = asked - {"id"}, "id" not in self._known and self._insert_id != 0
+        can_carry = self._insert_id is not None and not others
+        if others - self._known or ("id" in asked and owed and not can_carry):
             raise ProgrammingError(
                 CR.CR_UNKNOWN_ERROR,
                 "this asks about an earlier statement, which may have had another session: "
                 "put both in one atomic() block",
             )
-        if carried and self._insert_id is not None:
+        if owed and can_carry:
             self.conn.query(f"DO LAST_INSERT_ID({self._insert_id:d})")
             self._known.add("id")
-
-    def _set_up(self, conn: Any) -> None:
-        self._known = set()
-        super()._set_up(conn)
 
     def _apply_autocommit(self, conn: Any, value: bool) -> None:
         conn.autocommit(value)
 
     def _is_busy(self, conn: Any) -> bool:
-        return bool(conn.in_transaction or conn.has_more)
+        return bool(conn.session.changed or conn.in_transaction or conn.has_more)
 
 
 def _returned_id(reply: Any) -> int | None:
