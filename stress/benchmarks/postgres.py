@@ -6,7 +6,6 @@ and its check for an open transaction in every row, whatever the peers are spare
 
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from queue import LifoQueue, SimpleQueue
 from time import perf_counter_ns as clock
 
@@ -14,10 +13,9 @@ import psycopg
 from dbutils.persistent_db import PersistentDB
 from dbutils.pooled_db import PooledDB
 from psycopg_pool import ConnectionPool
-from sqlalchemy import QueuePool, create_engine, text
+from sqlalchemy import create_engine
 
 from shardpool import Pool
-from shardpool.integrations.sqlalchemy import ShardPool
 from shardpool.managers.psycopg import Psycopg
 
 from . import postgres_loops as loops
@@ -210,19 +208,3 @@ def clean_session(sheet):
     sheet.ratio("time of a checkout and select 1, over the time without", clean, plain)
     added = [(a - b) / 1000 for a, b in zip(clean.figures("ns"), plain.figures("ns"), strict=True)]
     sheet.check("time added", added, "µs")
-
-
-def engine(sheet):
-    url = sheet.plan.url.replace("postgresql", "postgresql+psycopg", 1)
-    engines = {kind: create_engine(url, poolclass=kind) for kind in (ShardPool, QueuePool)}
-    cases = ("rate", None, 1.05), ("rate with select 1", text("select 1"), 1)
-    for threads, (what, query, target) in product(sheet.plan.threads, cases):
-        us, peer = (
-            Side(kind.__name__, holding(loops.engine, pool=each, query=query), threads)
-            for kind, each in engines.items()
-        )
-        sheet.race([us, peer], seconds=0.15)
-        what += f" on {threads} threads, over QueuePool's"
-        sheet.ratio(what, peer, us, at_least=on_two(threads, target))
-    for each in engines.values():
-        each.dispose()

@@ -9,7 +9,6 @@ from itertools import repeat
 pool = None
 use = None  # if set, called with each connection
 ping = None  # if set, called before that, for a pool that cannot ping by itself
-query = None  # if set, what SQLAlchemy is to run
 roll_back = False  # for a pool that cannot roll back by itself
 
 
@@ -74,11 +73,3 @@ def queue(count):
                 conn.rollback()
             pool.put(conn)
     return result
-
-
-def engine(count):
-    for _ in repeat(None, count):
-        conn = pool.connect()
-        if query is not None and conn.scalar(query) != 1:
-            raise RuntimeError("wrong answer")
-        conn.close()

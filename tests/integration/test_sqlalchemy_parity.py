@@ -250,14 +250,15 @@ def test_dispose_without_close_closes_nothing(same, disposed_before):
         engine = make()
         if disposed_before:
             engine.pool.dispose()
+        dialled = []
+        event.listen(engine, "connect", lambda driver, _: dialled.append(driver))
         (conn,) = on_threads(1, lambda _: engine.connect())
         with conn:
-            driver = conn.connection.dbapi_connection
             record = weakref.ref(conn.connection._connection_record)
         del conn
         engine.dispose(close=False)
         wait_until(lambda: (gc.collect(), record() is None)[1], "the old pool to let go")
-        with closing(driver):
+        with closing(dialled.pop()) as driver:
             return driver.closed
 
     assert same(case) is False

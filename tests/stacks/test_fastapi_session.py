@@ -17,7 +17,7 @@ asyncio.run(main())
 
 
 def test_a_hundred_requests_at_once_commit_on_five_connections(db):
-    _, app = snippets(ROOT / "docs" / "sqlalchemy-async.md")
+    *_, app = snippets(ROOT / "docs" / "sqlalchemy.md")
     done = python("-c", app + REQUESTS, env=db.environment())
     assert (done.stdout, done.stderr) == ("True 0\n", "")
     assert sorted(db.items()) == list(range(100))

@@ -20,7 +20,7 @@ EXAMPLES = {
     "django-mysql": ("mysql", 0),
     "mysql": ("mysql", 1),
     "sqlalchemy,psycopg": ("sqlalchemy", 0),
-    "sqlalchemy-async,psycopg": ("sqlalchemy-async", 0),
+    "sqlalchemy-async,psycopg": ("sqlalchemy", 1),
     "redis": ("redis", 0),
     "psycopg-pool": ("psycopg_pool", 0),
 }

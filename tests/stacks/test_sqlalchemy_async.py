@@ -229,7 +229,8 @@ engine.dispose()
     assert python("-c", script, env={}).stdout == "1\n"
 
 
-def test_the_manuals_lines_print_what_their_comments_say(db):
-    script, _for_fastapi = snippets(ROOT / "docs" / "sqlalchemy-async.md")
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_manuals_lines_print_what_their_comments_say(db, index):
+    script = snippets(ROOT / "docs" / "sqlalchemy.md")[index]
     done = python("-c", script, env=db.environment())
     assert (done.stdout.splitlines(), done.stderr) == (promised_output(script), "")

@@ -198,7 +198,7 @@ def test_a_request_outlives_a_nat_that_drops_the_idle_flows(db, driver, proxy):
 def test_a_demoted_server_costs_one_request(db, driver):
     async def main():
         insert = text("insert into items values (1) returning n")
-        async with engine_of(db, driver) as engine:
+        async with engine_of(db, driver, clean_session=False) as engine:
             async with engine.connect() as first, engine.connect() as second:
                 for conn in first, second:
                     await conn.execute(text("set default_transaction_read_only = on"))

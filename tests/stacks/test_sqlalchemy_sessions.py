@@ -204,6 +204,21 @@ def test_nothing_works_after_the_return_on_mysql_or_sqlite(mysql_db, tmp_path, m
     check_nothing_works_after_the_return(engine)
 
 
+@in_greenlet
+def test_a_half_read_result_holds_nobody_to_its_snapshot_on_sqlite(tmp_path, make):
+    engine, writer = (make(f"sqlite:///{tmp_path}/db", "pysqlite") for _ in range(2))
+    ask(engine, "create table t as values (1), (2), (3)")
+    with engine.connect() as conn:
+        short = conn.execute(text("select * from t"))
+        endless = conn.execute(
+            text("with r as (select * from t union all select * from r) select * from r")
+        )
+    ask(writer, "delete from t")
+    assert (ask(engine, "select count(*) from t"), short.scalars().all()) == (0, [1, 2, 3])
+    with pytest.raises(exc.ResourceClosedError, match="gone back"):
+        endless.all()
+
+
 # lazy_begin
 
 

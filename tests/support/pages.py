@@ -6,13 +6,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # The integration tests run these.
-NEED_SERVERS = [
-    ROOT / "docs" / f"{name}.md" for name in ("postgresql", "sqlalchemy", "django", "redis")
-]
+NEED_SERVERS = [ROOT / "docs" / f"{name}.md" for name in ("postgresql", "django", "redis")]
 # These have a test of their own, beside their stack's.
 RUN_ELSEWHERE = [
-    ROOT / "docs" / f"{name}.md"
-    for name in ("fastapi", "mysql", "psycopg_pool", "sqlalchemy-async")
+    ROOT / "docs" / f"{name}.md" for name in ("fastapi", "mysql", "psycopg_pool", "sqlalchemy")
 ]
 
 

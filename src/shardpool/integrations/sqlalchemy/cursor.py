@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import exc
@@ -17,6 +17,9 @@ PLAIN_VALUES = bool, int, float, str, bytes, type(None)
 """Through an attribute of one of these types, nobody can reach the server."""
 
 _SEND_NOTHING = {"mogrify", "nextset", "scroll", "setinputsizes", "setoutputsize"}
+
+_MOST_READ_AHEAD = 10_000
+_UNREAD = object()  # stands for the rows beyond those
 
 
 def is_sqlalchemy() -> bool:
@@ -32,7 +35,7 @@ class Cursor:
 
     _proxy: "Proxy"
     _cursor: Any = None  # the driver's, or the `_Rows` that it gave
-    _checkout = -1  # the proxy's count of checkouts, when the driver's was opened
+    _checkout = -1  # the proxy's count of checkouts, while the driver's is open
     _options: dict[str, Any] = {}  # noqa: RUF012 (what has been set on it; replaced whole)
     _failed = False
 
@@ -72,7 +75,8 @@ class Cursor:
                 setattr(holder, name, usual)
             raise
         setattr(holder, name, usual)
-        fields.update(_cursor=_Rows(cursor), _checkout=-1, _failed=False)
+        rows = deque(() if cursor.description is None else cursor.fetchall())
+        fields.update(_cursor=_Rows(cursor, rows), _checkout=-1, _failed=False)
         self._proxy._rest(after_read=True)
 
     def executemany(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,9 +118,20 @@ class Cursor:
         """Some drivers read from the connection here, so it must still be this borrower's."""
         proxy = self._proxy
         if self._checkout == proxy._checkouts and proxy._fairy is not None:
+            self.__dict__["_checkout"] = -1
             self._cursor.close()
             if self._failed:
                 proxy._rest(after_read=True)
+
+    def _read_ahead(self) -> None:
+        """Left half read, a SQLite cursor would hold the next borrower to an old snapshot."""
+        cursor, rows = self._cursor, deque[Any]()
+        with suppress(Exception), closing(cursor):  # The reader is told when it gets that far.
+            rows.append(_UNREAD)
+            rows.extendleft(reversed(cursor.fetchmany(_MOST_READ_AHEAD)))
+            if cursor.fetchone() is None:
+                rows.pop()
+        self.__dict__.update(_cursor=_Rows(cursor, rows), _checkout=-1)
 
     async def _async_soft_close(self) -> None:
         """SQLAlchemy calls it as an async statement ends, once the rows are in memory."""
@@ -146,18 +161,21 @@ class Cursor:
 class _Rows:
     """A result that no longer needs its connection, not even to be decoded."""
 
-    def __init__(self, origin: Any) -> None:
+    def __init__(self, origin: Any, rows: deque[Any]) -> None:
         self.origin, self.arraysize = origin, origin.arraysize
         self.description, self.rowcount = origin.description, origin.rowcount
-        self._rows = deque(() if self.description is None else origin.fetchall())
+        self._rows = rows
 
     def fetchone(self) -> Any:
-        return self._rows.popleft() if self._rows else None
+        return next(iter(self.fetchmany(1)), None)
 
     def fetchmany(self, size: int | None = None) -> list[Any]:
         count = min(self.arraysize if size is None else size, len(self._rows))
+        if count and self._rows[count - 1] is _UNREAD:
+            raise exc.ResourceClosedError(
+                "this result's connection has gone back to its pool: read the rows before that"
+            )
         return [self._rows.popleft() for _ in range(count)]
 
     def fetchall(self) -> list[Any]:
-        rows, self._rows = self._rows, deque()
-        return list(rows)
+        return self.fetchmany(len(self._rows))

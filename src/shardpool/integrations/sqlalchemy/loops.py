@@ -5,7 +5,6 @@ goes the other way, and starts a greenlet for each hook.
 """
 
 import asyncio
-import socket
 import sys
 import threading
 import weakref
@@ -18,9 +17,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 
 from shardpool import AsyncLease, AsyncManager, AsyncPool, FastPath, Meta, adapters
-from shardpool.adapters import PerProcess
-from shardpool.integrations._loop_watch import LoopWatch
-from shardpool.integrations._on_loops import close_soon, drop, shutdown_of
+from shardpool.adapters import LoopLoans, PerProcess, close_soon, drop
 
 from .records import Record, Records, close_record
 
@@ -44,10 +41,7 @@ class LoopRecords(Records):
     def _set_up(self, options: dict[str, Any]) -> None:
         self._movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
         self._first_dial = _AnyLoopLock()
-        # A borrower adds its entry, and whoever pops that ends the lease. The dict's own lock
-        # guards those single steps.
-        self._loans = PerProcess(dict[Record, _Loan])
-        self._loops = LoopWatch(self._reclaim)
+        self._loans = LoopLoans(self._reclaim)
         self._manager = (_MovingManager if self._movable else _Manager)(self)
         self.pool = AsyncPool(self._manager, **options)
         self._acquire = lambda pool=self.pool: _wait(pool.acquire())  # type: ignore[misc]
@@ -57,7 +51,7 @@ class LoopRecords(Records):
         _wait(asyncio.sleep(seconds))
 
     def _lent(self, record: Record) -> None:
-        self._loans()[record] = _Loan(self._loops.running_loop())
+        self._loans()[record] = _Loan(self._loans.running_loop())
 
     def take_back(self, record: Record) -> None:
         lender = cast(LoopRecords | None, record.lender)
@@ -71,15 +65,10 @@ class LoopRecords(Records):
         A psycopg connection whose task has finished is spared, as it works on the next loop.
         """
         self._first_dial.unwind_holder(loop)
-        loans = self._loans()
-        for record, loan in loans.copy().items():
-            stranded = loan.loop is loop and not (self._movable and loan.finished)
-            if stranded and loans.pop(record, None) is not None:
-                lease, record.lease, record.lender = record.lease, None, None
-                record.reusable = False  # Its borrower still has it.
-                with shutdown_of(record.socket()) as shutdown:
-                    shutdown(socket.SHUT_RDWR)
-                drop(cast(AsyncLease[ConnectionPoolEntry], lease))
+        for record, _ in self._loans.take(loop, lambda loan: self._movable and loan.finished):
+            lease, record.lease, record.lender = record.lease, None, None
+            record.reusable = False  # Its borrower still has it.
+            drop(lease, shut_down=record.socket())
 
     def _acquire_now(self) -> AsyncLease[ConnectionPoolEntry]:
         return _wait(adapters.acquire(self.pool, 0))
@@ -107,7 +96,7 @@ class LoopRecords(Records):
 
     def open(self) -> Record:
         _spare_ending_threads()
-        self._loops.running_loop()
+        self._loans.running_loop()
         dispatch = self._owner.dispatch
         for listeners in dispatch.first_connect, dispatch.connect:
             cast(Any, listeners.for_modify(dispatch))._exec_once_mutex = self._first_dial

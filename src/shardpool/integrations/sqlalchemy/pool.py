@@ -31,6 +31,7 @@ from shardpool.adapters import (
     PerProcess,
     all_from_text,
     count,
+    flag,
     from_text,
     ping_threshold,
     seconds,
@@ -44,6 +45,11 @@ from .loops import LoopRecords
 from .proxy import Proxy
 from .records import Record, Records, closing_fully, has_server
 from .threads import ThreadRecords
+
+_OF_THE_POOL = """
+    idle_timeout leak_timeout max_waiters max_connecting retry_for min_total budget max_lifetime
+    max_uses reap_interval on_event name
+""".split()  # noqa: SIM905
 
 
 class BaseShardPool(sqlalchemy.pool.Pool):
@@ -78,34 +84,22 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         lazy_begin: bool = False,
         **kw: Any,
     ) -> None:
-        size = count("pool_size", from_text("pool_size", pool_size))
-        overflow = from_text("max_overflow", max_overflow)
-        overflow = count("max_overflow", overflow, least=-1 if size else -math.inf)
-        lifetime = _recycle_time(recycle)
-        timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
-        ping_after = from_text("ping_after", ping_after)
-        self._clean_session = from_text("clean_session", clean_session)
-        self._lazy_begin = bool(from_text("lazy_begin", lazy_begin))
+        given = locals()
+        self._options = all_from_text({option: given[option] for option in _OF_THE_POOL})
+        self._size = count("pool_size", from_text("pool_size", pool_size))
+        least = -1 if self._size else -math.inf
+        self._max_overflow = count(
+            "max_overflow", from_text("max_overflow", max_overflow), least=least
+        )
+        self._timeout = time_limit("pool_timeout", from_text("pool_timeout", timeout), zero=True)
+        self._use_lifo, self._ping_after = use_lifo, from_text("ping_after", ping_after)
+        clean = from_text("clean_session", clean_session)
+        self._clean_session = None if clean is None else flag("clean_session", clean)
+        self._lazy_begin = flag("lazy_begin", from_text("lazy_begin", lazy_begin))
+        recycle = from_text("pool_recycle", recycle)  # -1 is SQLAlchemy's way to say never.
+        lifetime = -1 if recycle in (None, -1) else seconds("pool_recycle", recycle, zero=True)
         self._bind(self._dialect)
         super().__init__(creator, recycle=lifetime, **kw)
-        self._size, self._max_overflow, self._ping_after = size, overflow, ping_after
-        self._timeout, self._use_lifo = timeout, use_lifo
-        self._options = all_from_text(
-            {
-                "idle_timeout": idle_timeout,
-                "leak_timeout": leak_timeout,
-                "max_waiters": max_waiters,
-                "max_connecting": max_connecting,
-                "retry_for": retry_for,
-                "min_total": min_total,
-                "budget": budget,
-                "max_lifetime": max_lifetime,
-                "max_uses": max_uses,
-                "reap_interval": reap_interval,
-                "on_event": on_event,
-                "name": name,
-            }
-        )
         self._records = self._new_records()  # Replaced whole by `dispose`.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -339,9 +333,3 @@ def _engine_is_closing() -> bool:
         frame.f_code.co_qualname == "Engine.dispose" and frame.f_locals.get("close")
         for frame, _ in walk_stack(sys._getframe())
     )
-
-
-def _recycle_time(value: Any) -> Any:
-    """Return `pool_recycle` in seconds, where -1 is SQLAlchemy's way to say never."""
-    value = from_text("pool_recycle", value)
-    return -1 if value in (None, -1) else seconds("pool_recycle", value, zero=True)

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ from sqlalchemy import exc
 from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.pool.base import _ConnectionFairy
 
-from shardpool import PoolError, adapters
+from shardpool import PoolError, adapters, cancelled
 from shardpool.adapters.sql import COMMITS, ROLLS_BACK
 
 from .cursor import PLAIN_VALUES, Cursor, is_sqlalchemy
@@ -39,7 +40,7 @@ class Proxy(PoolProxiedConnection):
     _checkouts = 0
     _closed = False
     _lazy = False  # whether it may still give its connection back early
-    _cursors: set[weakref.ref[Any]] | None = None  # the driver's own, which results may keep
+    _cursors: set[weakref.ref[Any]] | None = None  # SQLAlchemy's, which its results may keep
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
@@ -61,14 +62,14 @@ class Proxy(PoolProxiedConnection):
         self._fairy = record.fairy = fairy
         return fairy
 
-    def _held(self) -> Any:
-        """The fairy, which under `lazy_begin` may have to be checked out first."""
+    def _use(self) -> Any:
+        """The fairy, about to be used. Under `lazy_begin` it may have to be checked out first."""
         if (fairy := self._fairy) is None:
             if self._closed:
                 raise Returned
             while self._pool._successor is not None:
                 self._pool = self._pool._successor
-            return self._take()
+            fairy = self._take()
         if not self._mark[0]:
             raise exc.InvalidRequestError(
                 "this connection was checked out before the fork, and belongs to the parent "
@@ -76,11 +77,6 @@ class Proxy(PoolProxiedConnection):
             )
         if fairy.dbapi_connection is None:  # A listener has returned it.
             raise Returned
-        return fairy
-
-    def _use(self) -> Any:
-        """`_held`, for something that the return must look at."""
-        fairy = self._held()
         if (record := fairy._connection_record) is not None:
             record.touched = True
         return fairy
@@ -95,8 +91,6 @@ class Proxy(PoolProxiedConnection):
             return None
         if (record := fairy._connection_record) is not None:
             record.fairy = None
-            if self._cursors and any(map(_can_act, self._cursors.copy())):
-                record.exposed = True
         return fairy
 
     def _give_back(self, rolled_back: bool) -> None:
@@ -104,10 +98,17 @@ class Proxy(PoolProxiedConnection):
             return
         record, driver = fairy._connection_record, self._driver
         if driver is not None and record is not None:
+            left_open = self._cursors and list(
+                filter(_is_open, [c() for c in self._cursors.copy()])
+            )
+            record.exposed |= bool(left_open)
             if record.exposed and driver.is_busy():  # A rollback would wait, perhaps for ever.
                 fairy.detach()
                 driver.cut_off()
                 return
+            if left_open and driver.reads_on_demand:
+                for cursor in left_open:
+                    cursor._read_ahead()
             rolled_back = rolled_back or not (record.touched or fairy._echo)
         fairy._close_special(rolled_back)
 
@@ -163,8 +164,9 @@ class Proxy(PoolProxiedConnection):
         if sys._getframe(1).f_code.co_name != "create_default_cursor":
             return self._other_cursor(is_sqlalchemy(), args, kwargs)
         if self._lazy or (driver is not None and driver.wraps_cursors):
-            return Cursor(self)
-        cursor = self._use().dbapi_connection.cursor()
+            cursor = Cursor(self)
+        else:
+            cursor = self._use().dbapi_connection.cursor()
         if driver is not None and not self._pool._is_asyncio:
             if (cursors := self._cursors) is None:
                 cursors = self._cursors = set()
@@ -188,6 +190,9 @@ class Proxy(PoolProxiedConnection):
         if self._fairy is None and not self._closed:
             return
         fairy = self._use()
+        if cancelled():  # Its query may have ended early, with no error.
+            self.rollback()
+            raise CancelledError("not committed: the job was cancelled")
         if (driver := self._driver) is None:
             fairy.dbapi_connection.commit()
             return
@@ -230,7 +235,7 @@ class Proxy(PoolProxiedConnection):
 
     @property
     def connection(self) -> Any:
-        _ = self._held().connection  # for SQLAlchemy's warning that it is deprecated
+        _ = self._use().connection  # for SQLAlchemy's warning that it is deprecated
         return self.dbapi_connection
 
     @property
@@ -261,7 +266,7 @@ class Proxy(PoolProxiedConnection):
         if name.startswith("__") or name == "_pool":
             raise AttributeError(name)
         if (driver := self._driver) is None or hasattr(_ConnectionFairy, name):
-            return getattr(self._held(), name)
+            return getattr(self._use(), name)
         if (trusted := is_sqlalchemy()) and name in _LIVENESS:
             return getattr(driver.conn, name)
         value = getattr(self._dbapi_connection_for(True), name)
@@ -270,7 +275,8 @@ class Proxy(PoolProxiedConnection):
         return getattr(self._dbapi_connection_for(False), name)
 
 
-def _can_act(reference: weakref.ref[Any]) -> bool:
+def _is_open(cursor: Any) -> bool:
     """psycopg marks a cursor as closed, and PyMySQL takes its connection away."""
-    cursor = reference()
+    if isinstance(cursor, Cursor):
+        return cursor._checkout >= 0
     return not (cursor is None or getattr(cursor, "closed", False) or cursor.connection is None)

@@ -44,6 +44,8 @@ class Driver(ABC):
     """Those of the connections that it can serve."""
     wraps_cursors: ClassVar[bool] = False
     """Whether it sees a statement only if that is sent through `watching`."""
+    reads_on_demand: ClassVar[bool] = False
+    """Whether an ordinary cursor needs the connection for each row."""
 
     session: Session
 

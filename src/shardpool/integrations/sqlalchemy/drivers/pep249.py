@@ -58,6 +58,7 @@ class _Guarded(Driver):
 
 class Sqlite3(_Guarded):
     packages = {"sqlite3"}  # noqa: RUF012
+    reads_on_demand = True
     _catalog_type = SQLite
 
     def _clean(self) -> bool:
