@@ -31,7 +31,7 @@ from .planner import Planner, is_alive
 PERIOD = 0.05
 """Seconds between looks while anyone waits, if few do."""
 
-LONGEST_HOLDING, LONGEST_WAITING = 0.15, 2.0
+LONGEST_HOLDING, LONGEST_WAITING = 0.15, 4.0
 """The same if many do: for a process that has places, and for one that will be woken for some."""
 
 
@@ -158,7 +158,7 @@ class Member:
         if self.held:
             self.pause = min(max(plan.watchers * 0.002, PERIOD), LONGEST_HOLDING)
         else:
-            self.pause = min(max(plan.watchers * 0.01, PERIOD), LONGEST_WAITING)
+            self.pause = min(max(plan.watchers * 0.02, PERIOD), LONGEST_WAITING)
             self.pause *= entropy.uniform(0.7, 1)
         record = self._record = self._record._replace(pause=0.0 if self.held else self.pause)
         self._publish()
