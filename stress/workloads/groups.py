@@ -50,8 +50,8 @@ class _AsyncManager(shardpool.AsyncManager):
 
 
 class _Job:
-    def __init__(self, trial, pool, random):
-        self._trial, self._pool = trial, pool
+    def __init__(self, trial, pool, random, querying):
+        self._trial, self._pool, self._querying = trial, pool, querying
         self._seconds = random.choice((0, 0.0005, 0.004))
         self.fails = random.random() < 0.05
         self.runs, self.running = [], False  # written by whoever runs it
@@ -80,6 +80,7 @@ class _Job:
     @contextmanager
     def _query(self, conn):
         conn.query = struck = threading.Event()
+        self._querying.set()
         try:
             yield struck
         finally:
@@ -97,10 +98,6 @@ def groups(trial, side):
     else:
         pool = shardpool.Pool(_Manager(trial), max_total=2, acquire_timeout=None)
 
-    def new_jobs(random, count):
-        made.extend(jobs := [_Job(trial, pool, random) for _ in range(count)])
-        return jobs
-
     def nested(executor, job):
         with executor.group() as group:
             group.submit(getattr(job, kind))
@@ -116,15 +113,18 @@ def groups(trial, side):
         )()
 
     def lap(executor, random):
-        *jobs, bystander = new_jobs(random, random.randint(2, 8))
-        outside, cancels = executor.submit(getattr(bystander, kind)), random.random() < 0.4
+        querying = threading.Event()
+        jobs = [_Job(trial, pool, random, querying) for _ in range(random.randint(1, 5))]
+        made.extend([*jobs, bystander := _Job(trial, pool, random, threading.Event())])
+        outside, cancels = executor.submit(getattr(bystander, kind)), random.random() < 0.6
         timeout = random.choice((None, None, 0.003))
         try:
             with executor.group(timeout) as group:
                 for job in jobs:
                     start(executor, group, random, job)
-                if cancels:
-                    time.sleep(random.uniform(0, 0.004))
+                if cancels:  # around the moment at which a connection is returned
+                    querying.wait(0.1)
+                    time.sleep(random.choice((0, 0, random.uniform(0, 0.004))))
                     group.cancel()
             require(cancels or all(job.runs for job in jobs), "a group lost a job")
             require(cancels or not any(job.fails for job in jobs), "a group lost an error")
