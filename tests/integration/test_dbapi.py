@@ -131,3 +131,22 @@ def test_mysql_loses_nothing_silently_and_passes_no_variable_on(mysql_db):
             mysql_db.kill_sessions()
             attempt(conn, "select 1")
     assert mysql_db.items() == [1, 2]
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_the_begin_hook_overrides_autocommit_for_one_lease(db, driver):
+    def autocommitting():
+        conn = connect(driver, db)
+        conn.autocommit = True
+        return conn
+
+    manager = DBAPI(autocommitting)
+    with Pool(manager) as pool:
+        for n, begins, fails in (1, True, True), (2, True, False), (3, False, True):
+            with suppress(KeyError), pool.acquire() as conn:
+                if begins:
+                    manager.begin(conn)
+                conn.cursor().execute(f"insert into items values ({n})")
+                if fails:
+                    raise KeyError
+    assert db.items() == [2, 3]

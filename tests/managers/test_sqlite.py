@@ -481,3 +481,19 @@ def test_one_pooled_connection_can_be_backed_up_to_another(path, tmp_path):
         with pool.acquire() as source, copies.acquire() as target:
             source.backup(target=target)
     assert outside(tmp_path / "copy.db") == 3
+
+
+@pytest.mark.parametrize(("options", "begin"), MODES)
+def test_after_the_begin_hook_only_a_commit_saves(path, options, begin):
+    manager = SQLite(path, **options)
+    with pooled(manager) as pool:
+        for is_failure, count in (True, 3), (False, 5):
+            with suppress(KeyError), pool.acquire() as conn:
+                manager.begin(conn)
+                conn.execute("insert into t values (4)")
+                conn.execute(begin)
+                conn.execute("insert into t values (5)")
+                if is_failure:
+                    raise KeyError
+            assert outside(path) == count
+        assert pool.metrics().created == 1

@@ -1,5 +1,6 @@
 """Watches what a borrower does through any PEP 249 driver, and ends its transaction."""
 
+import re
 import weakref
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -46,6 +47,7 @@ _UNSEEN = {"pgconn", "adapters"}  # Through these psycopg can change a session.
 _IDLE, _FAILED, _LOST = 0, 3, 4  # as in libpq, where 1 and 2 are open transactions
 _PG8000_STATUS = {b"I": _IDLE, b"T": 2, b"E": _FAILED}
 _UNDOING_CODES = 1020, 1205, 1206, 1213, 2006, 2013, "40001"  # MySQL's, and the standard's
+_BEGIN = re.compile(r"\s*begin[\w\s]*+;?\s*$", re.IGNORECASE).match
 _ABSENT: Any = object()
 
 
@@ -66,6 +68,8 @@ class PEP249Guard(Guard):
         self.session = Session(({} if catalogs is None else catalogs).setdefault(kind, kind()))
         self.exposed = False
         """Whether the borrower has had the driver's own object, and so may go on using it."""
+        self.begins = False
+        """Whether this borrower's writes need a transaction, even in autocommit mode."""
         self._is_sqlite = "sqlite3" in drivers
         self._is_cut_off = False
         self._handles: set[weakref.ref[Any]] = set()  # The collector removes from it too.
@@ -111,7 +115,7 @@ class PEP249Guard(Guard):
         """Take the connection as it is now for what each borrower should find."""
         self._settings.clear()
         self.session.clear()
-        self.exposed = False
+        self.exposed = self.begins = False
 
     def roll_back(self) -> None:
         """Roll back, unless the database has no transactions."""
@@ -218,7 +222,10 @@ class PEP249Guard(Guard):
         if name == "backup" and isinstance(into := args[0] if args else kwargs["target"], Proxy):
             kwargs.pop("target", None)
             return using(into, lambda other: method(other, *args[1:], **kwargs))
-        result = self._send(self._effects_of(target, name, args, kwargs), method, args, kwargs)
+        effects = self._effects_of(target, name, args, kwargs)
+        if self.begins and args and name in _SENDS_SQL | _SENDS_SQL_LATER:
+            args = self._begin_if_needed(effects, args[0]), *args[1:]
+        result = self._send(effects, method, args, kwargs)
         if name == "__enter__":
             self._open_blocks += origin_of(proxy) in _BLOCKS
         elif result is None or result is target:
@@ -229,6 +236,19 @@ class PEP249Guard(Guard):
         elif name in _BLOCKS or hasattr(result, "__next__"):
             result = self.proxy(result, proxy, name)
         return result
+
+    def _begin_if_needed(self, effects: int, sql: Any) -> Any:
+        """Gives what to send for `sql`: SQLite would refuse the borrower's BEGIN inside ours."""
+        conn, mode = self.conn, _setting(self.conn, "autocommit")
+        if mode is True or (self._is_sqlite and mode is not False and conn.isolation_level is None):
+            if (status := self._status()) is None:
+                status = getattr(conn, "server_status", 1) & 1  # PyMySQL
+            if _BEGIN(str(sql)):
+                return "" if status and self._is_sqlite else sql
+            if status == _IDLE and effects & WRITES:
+                with closing(conn.cursor()) as cursor:
+                    cursor.execute("begin")
+        return sql
 
     def _effects_of(self, target: Any, name: str, args: Any, kwargs: Any) -> int:
         if name in _SENDS_SQL or name in _SENDS_SQL_LATER:

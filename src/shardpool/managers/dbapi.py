@@ -112,6 +112,9 @@ class DBAPI(adapters.RetriesOutages, Manager[_C]):
                 cursor.fetchall()
         guard.roll_back()
 
+    def begin(self, conn: _C) -> None:
+        PEP249Guard.of(conn).begins = True
+
     def renew(self, conn: _C) -> _C:
         fresh: _C = PEP249Guard.renew(conn)
         return fresh
