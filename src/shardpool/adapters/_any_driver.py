@@ -21,16 +21,21 @@ _CLOSED = -1  # As a closed socket has it.
 
 
 def check_connection(
-    conn: Any, meta: Meta, ping: Callable[[Any], object], ping_after: float
+    conn: Any,
+    meta: Meta,
+    ping: Callable[[Any], object],
+    ping_after: float,
+    loop: _Loop | None = None,
 ) -> None:
     """Call `ping(conn)` if input has arrived or `ping_after` has passed, within the deadline.
 
     Only the driver can tell a notification from a goodbye, so input alone rejects nothing. Where
-    the socket is out of sight, input goes unseen and the ping has no deadline.
+    the socket is out of sight, input goes unseen and the ping has no deadline. A `ping` that
+    lets a loop run, as in a greenlet, gives that `loop`.
     """
     descriptor = _descriptor(conn)
     if descriptor == _CLOSED or ping_is_due(conn, meta, ping_after) or _has_input(descriptor):
-        with cut_off_if_silent(conn, meta.time_left):
+        with cut_off_if_silent(conn, meta.time_left, loop):
             ping(conn)
 
 
