@@ -150,3 +150,16 @@ def test_the_begin_hook_overrides_autocommit_for_one_lease(db, driver):
                 if fails:
                     raise KeyError
     assert db.items() == [2, 3]
+
+
+def test_a_ping_starts_no_thread_and_opens_no_descriptor(db, monkeypatch):
+    def refuse(*args):
+        raise OSError("at the limit")
+
+    with Pool(DBAPI(lambda: connect(psycopg, db), ping_after=0)) as pool:
+        insert(pool, 1)
+        with monkeypatch.context() as patch:
+            for name in "threading.Thread.start", "os.dup", "socket.dup":
+                patch.setattr(name, refuse)
+            insert(pool, 2)
+        assert pool.metrics().closed == 0

@@ -74,6 +74,7 @@ def test_a_tls_command_that_is_cancelled_does_not_wait_for_the_servers_goodbye(r
     assert number > 2
 
 
+@pytest.mark.filterwarnings("ignore:.asyncio.iscoroutinefunction")  # redis-py calls it.
 def test_a_tls_dial_that_its_loop_cuts_short_closes_its_socket(redis_server):
     sockets = []
 

@@ -65,7 +65,7 @@ def test_a_session_is_cleaned_on_the_same_connection(play, protocol):
             client.pipeline().get("a").select(5).execute,
             client.pipeline(transaction=False).set("a", "x" * 10_000).select(5).execute,
             partial(send, pool, ["HELLO", 2], ["RESET"]),
-            partial(send, pool, ["CLIENT", "REPLY", "OFF"], replies=0),
+            partial(send, pool, ["PING"], ["CLIENT", "REPLY", "OFF"], replies=1),
             partial(send, pool, ["SUBSCRIBE", "a", "b"]),
             partial(send, pool, ["MONITOR"]),
         ]:
@@ -126,6 +126,14 @@ def test_an_idle_connection_refuses_commands_from_its_last_borrower(play):
         await done(pool.release(conn))
         with pytest.raises(PoolError, match="gone back to the pool"):
             await done(conn.send_command("ECHO", "late"))
+        assert await done(client.echo("mine")) == b"mine"
+
+    play(scenario)
+
+
+def test_a_reply_that_has_yet_to_come_is_not_the_next_borrowers(play):
+    async def scenario(client, pool):
+        await send(pool, ["BLPOP", "nothing", 0.2], replies=0)
         assert await done(client.echo("mine")) == b"mine"
 
     play(scenario)

@@ -23,37 +23,50 @@ _HARMLESS_CLIENT = b"""
 _NAMES = b"|".join([*_CHANGING, *_BEYOND_RESET, *_OF_TRANSACTIONS, b"client", b"script"])
 _MAY_MATTER = re.compile(rb"\n(?:%b)\s" % _NAMES, re.IGNORECASE).search
 _LENGTH = re.compile(rb"[*$](\d+)\r\n").match
+_WRAPPED = "send_packed_command", "read_response"
+_RETURNED = "this connection has gone back to the pool: call get_connection()"
 
 
 class Session:
-    """Takes the place of a connection's `send_packed_command`, through which every route leads.
+    """Takes the place of the two methods through which all of a connection's traffic passes.
 
     Only the connection's holder reads or writes it. It is the connection's `_shardpool`.
     """
 
     def __init__(self, conn: Any, tally: Tally) -> None:
         self._conn = weakref.ref(conn)  # so that dropping the connection closes it
-        self._own_send = vars(conn).get("send_packed_command")
+        self._own = {name: vars(conn).get(name) for name in _WRAPPED}
         self.tally, self.sock = tally, getattr(conn, "_sock", None)
-        self.is_idle = False
+        self.is_idle = self.owes_reply = False
         self.clear()
-        if hasattr(conn, "send_packed_command"):
-            conn.send_packed_command = self
+        if all(hasattr(type(conn), name) for name in _WRAPPED):  # Else it delegates, unseen.
+            conn.send_packed_command, conn.read_response = self._send, self._read
 
     def clear(self) -> None:
         """Note that the session is as the next borrower should find it."""
         self.changed = self.beyond_reset = self._lasting = self._watching = self._in_multi = False
 
-    def __call__(self, command: Any, *args: Any, **kwargs: Any) -> Any:
+    def _send(self, command: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_idle:
-            raise PoolError("this connection has gone back to the pool: call get_connection()")
+            raise PoolError(_RETURNED)
         pieces: list[Any] = [command] if isinstance(command, bytes | str) else list(command)
         if pieces and (pieces[0][:1] != b"*" or any(map(_MAY_MATTER, pieces))):
             self._note_all(pieces)
-        if self._own_send is not None:
-            return self._own_send(pieces, *args, **kwargs)
+        self.owes_reply = True
+        if own := self._own["send_packed_command"]:
+            return own(pieces, *args, **kwargs)
         conn: Any = self._conn()
         return type(conn).send_packed_command(conn, pieces, *args, **kwargs)
+
+    def _read(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_idle:
+            raise PoolError(_RETURNED)
+        # Any other read either gets its reply or closes the connection.
+        self.owes_reply = kwargs.get("timeout") is not None or "disconnect_on_error" in kwargs
+        if own := self._own["read_response"]:
+            return own(*args, **kwargs)
+        conn: Any = self._conn()
+        return type(conn).read_response(conn, *args, **kwargs)
 
     def _note_all(self, pieces: list[Any]) -> None:
         try:
