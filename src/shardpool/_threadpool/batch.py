@@ -125,7 +125,7 @@ class Map(Scope):
         while batches and not batches[0].ready and self in self._owner.maps:
             self.release()
             if not batches[0].ready:
-                self._unlist()
+                self._unlist(batches[-1])
         if batches and batches[0].ready:
             return True
         self._owner.maps.pop(self, None)
@@ -133,8 +133,7 @@ class Map(Scope):
             self._end()
         return False
 
-    def _unlist(self) -> None:
-        last = self._batches[-1]
+    def _unlist(self, last: Batch) -> None:
         last.listed = 0  # before the size is read, as the reader does the opposite
         if last.size > last.released:
             last.listed = 1
@@ -144,7 +143,7 @@ class Map(Scope):
                 self.family.discard(self)
 
     def _end(self) -> None:
-        self._batches.clear()
+        self._batches = deque()  # not cleared: a signal handler may have interrupted `advance`
         self.ended = True
         if self.is_read and not self.jobs:
             self.detach()
@@ -170,7 +169,7 @@ class Map(Scope):
         self._runners += 1
         self._began = self._began or now()
         if self._count_unstarted() == 1:  # so nobody else is woken for it
-            self._unlist()
+            self._unlist(self._batches[-1])
 
     # On a thread of the pool.
 
