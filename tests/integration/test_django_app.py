@@ -64,7 +64,6 @@ def test_the_app_pools_every_backend_and_leaves_its_name(request, tmp_path, vend
 
 def test_a_check_warns_of_a_tool_that_our_engine_would_mislead(db, tmp_path):
     (tmp_path / "dbbackup").mkdir()
-    found = output(
-        tmp_path, {"default": database(db, APP)}, "django.contrib.contenttypes", "dbbackup"
-    )
+    apps = "django.contrib.contenttypes", "django.contrib.auth", "dbbackup"
+    found = output(tmp_path, {"default": database(db, APP)}, *apps)
     assert found[0] == "['shardpool.W001']"

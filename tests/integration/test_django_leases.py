@@ -15,7 +15,8 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, OperationalError, transaction
 from django.db.backends.signals import connection_created
-from psycopg.types.string import TextLoader
+from psycopg.types import TypeInfo
+from psycopg.types.string import ByteaLoader, TextLoader
 
 from shardpool import ThreadPool
 from tests.integration.clients import django_connections
@@ -337,6 +338,24 @@ def test_registering_types_and_reading_the_address_pin_nothing(site):
     assert (raw.info.dbname, hasattr(raw, "get_dsn_parameters")) == (site.db.name, False)
     assert [value(each, "select 1") for each in (wrapper, wrapper.copy(), wrapper)] == ["1", 1, "1"]
     assert site.held == 0
+
+
+@on_postgresql
+def test_a_backend_that_looks_a_type_up_as_postgis_does_is_pinned_only_for_that(site):
+    found = []
+
+    class Spatial(import_module(f"{ENGINE}.base").DatabaseWrapper):
+        def get_new_connection(self, params):
+            conn = super().get_new_connection(params)
+            found[:] = found or [TypeInfo.fetch(conn, "point")]
+            found[0].register(conn)
+            conn.adapters.register_loader(found[0].oid, ByteaLoader)
+            return conn
+
+    wrapper = site.connect(kind=Spatial)
+    for held in 1, 0:
+        assert (value(wrapper, "select array[point(1, 2)]"), site.held) == ([b"(1,2)"], held)
+        wrapper.close()
 
 
 @on_postgresql

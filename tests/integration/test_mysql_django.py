@@ -86,7 +86,7 @@ def each(wrappers, *statements):
 
 @pytest.mark.parametrize("event", ["restart", "kill", "wait_timeout"])
 def test_no_request_sees_a_session_that_the_server_has_ended(db, both, event):
-    wrappers = both({"ping_after": None})
+    wrappers = both({"ping_after": None, "clean_session": False})
     each(wrappers, f"set wait_timeout = {1 if event == 'wait_timeout' else 600}")
     ends = {"restart": db.server.restart, "kill": db.kill_sessions}
     ends.get(event, db.wait_for_no_sessions)()

@@ -22,7 +22,8 @@ def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> 
     if hasattr(wrapper, "_notice_fork"):
         wrapper._notice_fork()
     if (borrower := getattr(wrapper, "_borrower", None)) is None:
-        return leave(block, kind, error, trace)
+        leave(block, kind, error, trace)
+        return
     depth, doomed = len(wrapper.atomic_blocks), wrapper.needs_rollback
     wrote = depth in borrower.wrote_at
     borrower.wrote_at.discard(depth)
@@ -35,7 +36,6 @@ def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> 
         _raise_not_committed(cause)
     if wrote and kind is None and not doomed and depth > 1:
         borrower.wrote_at.add(depth - 1)
-    return None
 
 
 def _raise_not_committed(cause: BaseException) -> None:

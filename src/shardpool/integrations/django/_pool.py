@@ -83,8 +83,10 @@ class DatabasePool(ABC):
         self.check = self.ping if check is True else callback("check", check or None)
         self.reached_at = -math.inf
         """When a connection was last lent just to show that the server is up. Any thread writes."""
+        self.create_cursor = wrapper._django.create_cursor.__wrapped__
+        """Django's own, without the check for a running loop, which `cursor()` has made."""
         kind, alias, settings = type(wrapper), wrapper.alias, frozen(wrapper.settings_dict)
-        self.new_wrapper = lambda: kind(settings(), alias)
+        self.new_wrapper: Callable[[], Any] = lambda: kind(settings(), alias)
 
     @property
     def timeout(self) -> float | None:

@@ -148,7 +148,7 @@ class CursorProxy:
     def _on(self, conn: Any) -> Any:
         if self._conn is not conn:
             borrower, fields = self._borrower, self.__dict__
-            cursor = borrower.wrapper._django.create_cursor(borrower.on_connection, self._name)
+            cursor = borrower.pool.create_cursor(borrower.on_connection, self._name)
             for name in self._assigned:
                 setattr(cursor, name, self._assigned[name])
             if self.closed:
