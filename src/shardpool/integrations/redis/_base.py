@@ -67,6 +67,8 @@ class BasePool:
             raise ValueError(_NO_CLUSTER)
         self._ping_after = adapters.ping_threshold(from_text("ping_after", ping_after))
         self._clean = from_text("clean_session", clean_session)
+        if not isinstance(self._clean, bool | None):
+            raise ValueError("clean_session must be True, False or None")
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
                 raise ValueError(f"in the Redis pool, {ours} is called {theirs}")
