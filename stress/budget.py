@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from shardpool._budget.status import status
+
 from tests.support.fleet import Fleet, switch
 from tests.support.threads import eventually
 

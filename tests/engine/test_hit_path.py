@@ -1,10 +1,12 @@
 """What a checkout that hits does not do, and that no misuse crashes the engine."""
 
+import gc
 import inspect
 import os
 import sys
 import sysconfig
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -178,3 +180,22 @@ def test_a_new_thread_hits_in_the_shard_that_an_ended_thread_left():
         on_new_thread(stay_until_it_is_reaped)
         eventually(lambda: not pool._runner.shards())
         assert (pool.metrics().acquires, pool.metrics().stolen, len(backend.conns)) == (5, 4, 1)
+
+
+def test_a_busy_shared_pool_keeps_nothing_once_it_is_closed():
+    """On 3.13t the native engine makes it immortal, so that hits write no count in common."""
+
+    def use():
+        for _ in range(2**16):
+            pool.acquire().release()
+
+    pool = Pool(manager := make_manager(Backend()))
+    on_new_thread(use)
+    shared_counts = sysconfig.get_config_var("Py_GIL_DISABLED") and sys.version_info < (3, 14)
+    assert (sys.getrefcount(pool) > 2**30) == bool(shared_counts and shardpool.engine == "native")
+    assert pool.close(10)
+    assert (pool.closed, pool.metrics().acquires) == (True, 2**16)
+    with pytest.raises(shardpool.PoolClosed):
+        pool.acquire()
+    manager, pool = weakref.ref(manager), None
+    eventually(lambda: (gc.collect(), manager() is None)[1])

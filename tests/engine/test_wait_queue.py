@@ -46,14 +46,14 @@ def test_it_finds_whom_a_search_of_all_waiters_would(seed):
 
 
 @pytest.mark.kinds("threads")
-@pytest.mark.parametrize("max_waiters", [None, 5])
+@pytest.mark.parametrize("options", [{}, {"max_waiters": 5}, {"on_event": id}])
 def test_at_the_cap_a_wait_and_a_hand_off_need_no_transition_however_often_metrics_are_read(
-    rig, max_waiters
+    rig, options
 ):
     def watched(call):
         return modules_called(lambda: results.append(call()))
 
-    a, b = rig.start(2, max_total=1, max_waiters=max_waiters, hooks=CHECKS)
+    a, b = rig.start(2, max_total=1, hooks=CHECKS, **options)
     results, lease = [], a.acquire()
     turn = rig.queue(b)
     a.release(lease)
@@ -63,7 +63,7 @@ def test_at_the_cap_a_wait_and_a_hand_off_need_no_transition_however_often_metri
     lease.conn.holder = None
     called = b.do(watched, lease.release) | waiting.result(PATIENCE)
     assert "shardpool._core.dispatch" not in called
-    assert bool(called) == (shardpool.engine == "atomics")
+    assert bool(called) == (shardpool.engine == "atomics" or "on_event" in options)
     a.release(next(filter(None, results)))
 
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -60,3 +62,32 @@ def test_adapters_import_nothing_private_but_their_own_modules(layer):
     ]
     assert foreign
     assert [name for name in foreign if any(part.startswith("_") for part in name)] == []
+
+
+def test_no_imports_run_in_a_circle():
+    """Those made only for type checkers, or inside a function, count too."""
+    files = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in MODULES
+    }
+
+    def module_of(name):
+        prefixes = (".".join(name[:length]) for length in range(len(name), 0, -1))
+        return next((prefix for prefix in prefixes if prefix in files), None)
+
+    graph = {
+        module: set(map(module_of, imports(path))) - {module} for module, path in files.items()
+    }
+    assert sum(map(len, graph.values())) > len(graph)
+    TopologicalSorter(graph).prepare()  # raises, naming a circle
+
+
+def test_no_class_name_is_defined_twice_in_the_core():
+    names = Counter(
+        node.name
+        for path in MODULES
+        if layer_of(path).startswith("_")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

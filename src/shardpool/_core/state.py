@@ -89,6 +89,7 @@ class PoolState:
         # Whether the pool has work for a timer that no shard's own covers. Read without the lock.
         self.needs_timer = bool(ring or config.leak_timeout)
         self._in_use = False  # a first caller has come, whose own dial counts towards `min_total`
+        self._watches = False  # the timer runs for a backend in trouble
         self._early_turns = count(-(2**62))
         self._closers: list[Completion] = []  # callers of `close(wait=...)`
         self._size_noted = bool(config.max_total or config.budget) or config.max_size is None
@@ -117,7 +118,11 @@ class PoolState:
     def _maintenance_period(self) -> float:
         config, backend = self.registry.config, self.backend
         usual = min(config.reap_interval, (config.leak_timeout or inf) / 4)
-        if backend.state != "healthy" and (backend.full or self._replenisher.probes):
+        # While callers wait, their own dials are the probes.
+        self._watches = backend.state != "healthy" and (
+            backend.full or ((self._watches or not self.queue.pending) and self._replenisher.probes)
+        )
+        if self._watches:
             return min(usual, IN_TROUBLE_PERIOD)
         return usual if self.needs_timer else inf
 

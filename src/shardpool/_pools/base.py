@@ -1,8 +1,10 @@
 """The part of the public surface that is the same on `Pool` and `AsyncPool`."""
 
 import atexit
+import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count as counter
 from types import EllipsisType
 from typing import Any, ClassVar, Generic, TypeVar
@@ -27,13 +29,20 @@ from .runner import BaseRunner
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
 R = TypeVar("R", bound=BaseRunner)
 
+_IMMORTAL = 2**30  # a count of references that only an immortal object has
 _numbers = counter(1)  # `next` is atomic
 _pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
+
+
+class _NoManager(Manager[None]):
+    def connect(self) -> None:
+        """A closed pool does not dial."""
 
 
 class BasePool(NeverCopied, Generic[M, R]):
     _manager_type: ClassVar[type[Any]]
     _runner_type: type[R]
+    _last_metrics: Metrics | None = None  # written once it is closed, by `_let_go`
 
     def __init__(
         self,
@@ -69,7 +78,7 @@ class BasePool(NeverCopied, Generic[M, R]):
         self._given["name"] = name or f"pool-{next(_numbers)}"
         config = settle_limits(self._given)
         mobility = _mobility(manager, config)
-        # Replaced only by the fork hook.
+        # Replaced only by the fork hook, and by `_let_go`.
         self._latest = self._runner_type(config, Hooks(manager), mobility)
         if reservoir is not None:
             reservoir._claim()
@@ -127,7 +136,7 @@ class BasePool(NeverCopied, Generic[M, R]):
 
     def metrics(self) -> Metrics:
         """The figures of the whole process."""
-        return self._runner.state.metrics()
+        return self._last_metrics or self._runner.state.metrics()
 
     def holders(self) -> list[Holder]:
         """Each lease, the oldest first: who took it, and where that thread or task is now.
@@ -172,6 +181,15 @@ class BasePool(NeverCopied, Generic[M, R]):
             return
         if not put_off(_close_dropped, runner):
             _close_dropped(runner)
+
+    def _let_go(self, finished: bool) -> None:
+        """On 3.13t the engine makes a busy pool immortal. Once closed, it must keep nothing."""
+        if finished and sys.getrefcount(self) > _IMMORTAL:
+            self._last_metrics, old = self.metrics(), self._latest
+            config = replace(old.config, on_event=None, budget=None, reservoir=None)
+            self._given |= {"on_event": None, "budget": None, "reservoir": None}
+            self._latest = self._runner_type(config, Hooks(_NoManager()), old.mobility)
+            self._latest.state.close(None, None, None)
 
     def _after_fork(self) -> None:
         old = self._latest

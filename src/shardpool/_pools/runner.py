@@ -19,7 +19,7 @@ from .._core import lock
 from .._core.connection import Connection, Mobility
 from .._core.flows import jobs
 from .._core.flows.cancels import cancel_queries
-from .._core.flows.flow import Flow, Hooks, Runner, log, log_reports
+from .._core.flows.flow import Flow, Hooks, Runner, announce, log, log_reports
 from .._core.shard import AnyLease, Shard
 from .._core.share import Claim
 from .._core.state import PoolState
@@ -60,7 +60,7 @@ class PoolShard(Shard):
             queue=state.queue,
             moves_freely=runner.mobility.movable and not runner.mobility.hooked,
             direct=config.leak_timeout is None,
-            joins=config.on_event is None,
+            announces=config.on_event is not None,
             coarse=hooks.recycle is None and shortest_limit >= COARSE_ENOUGH,
             max_size=min(config.max_size or sys.maxsize, sys.maxsize),
             min_idle=min(config.min_idle, sys.maxsize),
@@ -93,6 +93,9 @@ class PoolShard(Shard):
 
     def settle(self) -> None:
         self.runner.state.settle(self)
+
+    def waited(self, seconds: float) -> None:
+        announce(self.runner, "waited", since=now() - seconds)
 
     def give_up(self, waiter: Waiter) -> None:
         self.runner.state.give_up(waiter)

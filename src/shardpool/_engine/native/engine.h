@@ -146,7 +146,7 @@ typedef struct {
     PyObject *task_of, *job_variable;
     const volatile char *mark_byte;     /* NULL unless the mark is memory; then `pid` serves */
     int64_t pid;
-    bool moves_freely, direct, joins, coarse;
+    bool moves_freely, direct, announces, coarse;
 
     _Atomic int64_t id, owner, ended, has_owner_jobs, acquires, unparked, min_idle, runs_jobs;
     /* Written by the owner: a thread state, and the version of its context, with no task or job. */

@@ -108,6 +108,17 @@ check_and_hand_out(Lease *lease, PyObject *time_left, double moment, PyObject **
     return handed > 0;
 }
 
+static bool
+announce_wait(Shard *shard, double seconds)
+{
+    PyObject *length = PyFloat_FromDouble(seconds);
+    PyObject *result =
+        length != NULL ? PyObject_CallMethodOneArg((PyObject *)shard, names.waited, length) : NULL;
+    Py_XDECREF(length);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
 /* A waiter that has joined the queue: sleep once, and take what a return has handed it. */
 static PyObject *
 await_hand_off(Pool *pool, Waiter *waiter, PyObject *timeout, double seconds, double started)
@@ -122,10 +133,12 @@ await_hand_off(Pool *pool, Waiter *waiter, PyObject *timeout, double seconds, do
     if (time_left == NULL)
         return NULL;
     PyObject *trouble = NULL, *result = (PyObject *)lease;
-    if (check_and_hand_out(lease, time_left, moment, &trouble))
-        waiter->lease = NULL; /* its reference is now the result's */
-    else
+    if (!check_and_hand_out(lease, time_left, moment, &trouble))
         result = slow_checkout(pool, timeout, started, lease, trouble, waiter);
+    else if (waiter->shard->announces && !announce_wait(waiter->shard, moment - started))
+        result = NULL;
+    else
+        waiter->lease = NULL; /* its reference is now the result's */
     Py_DECREF(time_left);
     Py_XDECREF(trouble);
     return result;
@@ -139,8 +152,7 @@ miss(Pool *pool, Shard *shard, PyObject *timeout)
     double started = now(), seconds = limit == Py_None ? INFINITY : PyFloat_AsDouble(limit);
     if (seconds == -1.0 && PyErr_Occurred())
         return NULL;
-    if (!shard->joins || !shard->moves_freely || seconds == 0
-        || !PEEK(shard->queue->queue.saturated))
+    if (!shard->moves_freely || seconds == 0 || !PEEK(shard->queue->queue.saturated))
         return slow_checkout(pool, timeout, started, NULL, NULL, NULL);
     if (may_be_job(shard)) { /* only the slow path's wait ends when a job is cancelled */
         PyObject *job = PyObject_CallMethodNoArgs((PyObject *)shard, names.current_job);
@@ -164,12 +176,43 @@ miss(Pool *pool, Shard *shard, PyObject *timeout)
     return result;
 }
 
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x030E0000
+/* On 3.13t each `pool.acquire()` writes the pool's reference count, so a second thread gains
+ * nothing. A pool that another thread than its maker has used this often is made immortal. */
+#define BUSY_AFTER 0xffff
+
+/* Called while the other threads stand still, as none may be halfway through a count. */
+static int
+make_immortal(PyObject *Py_UNUSED(first), void *argument)
+{
+    PyObject *pool = argument;
+    if ((pool->ob_ref_shared & 3) != _Py_REF_QUEUED) { /* else its maker is about to count anew */
+        pool->ob_tid = _Py_UNOWNED_TID;
+        pool->ob_ref_local = _Py_IMMORTAL_REFCNT_LOCAL;
+        pool->ob_ref_shared = 0;
+        PyObject_GC_UnTrack(pool);
+    }
+    return 0; /* visit no other object */
+}
+
+static inline void
+note_use(Pool *pool, Shard *shard)
+{
+    if ((PEEK(shard->acquires) & BUSY_AFTER) == BUSY_AFTER && !_Py_IsImmortal(pool)
+        && !_Py_IsOwnedByCurrentThread((PyObject *)pool))
+        PyUnstable_GC_VisitObjects(make_immortal, pool);
+}
+#else
+#define note_use(pool, shard)
+#endif
+
 PyObject *
 checkout(Pool *pool, const void *loop, PyObject *timeout)
 {
     Shard *shard = find_shard(pool, loop);
     if (shard == NULL)
         return NULL;
+    note_use(pool, shard);
     bool direct = shard->direct && (timeout == Py_Ellipsis || plain(timeout))
                   && (shard->recycle == NULL || !inside_lock(shard));
     PyObject *result = direct ? lend(shard) : slow_checkout(pool, timeout, now(), NULL, NULL, NULL);

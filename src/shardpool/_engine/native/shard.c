@@ -52,17 +52,17 @@ static int
 shard_init(Shard *self, PyObject *args, PyObject *kwargs)
 {
     static char *keywords[] = {
-        "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct", "joins",
-        "coarse", "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type",
+        "id", "owner", "loop", "flags", "ring", "queue", "moves_freely", "direct",
+        "announces", "coarse", "max_size", "min_idle", "timeout", "lease_type", "meta_type", "waiter_type",
         "recycle", "renew", "commit", "reset", "locking", "mark", "task_of", "job_variable", NULL,
     };
     long long id, owner, max_size, min_idle;
-    int moves_freely, direct, joins, coarse;
+    int moves_freely, direct, announces, coarse;
     PyObject *loop, *flags, *ring, *queue, *timeout, *lease_type, *meta_type, *waiter_type;
     PyObject *recycle, *renew, *commit, *reset, *locking, *mark, *task_of, *job_variable;
     if (!PyArg_ParseTupleAndKeywords(
             args, kwargs, "LLOO!OO!ppppLLOO!O!O!OOOOO!OOO!", keywords, &id, &owner, &loop,
-            &FlagsType, &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &joins,
+            &FlagsType, &flags, &ring, &WaitQueueType, &queue, &moves_freely, &direct, &announces,
             &coarse, &max_size, &min_idle, &timeout, &PyType_Type, &lease_type, &PyType_Type,
             &meta_type, &PyType_Type, &waiter_type, &recycle, &renew, &commit, &reset, &PyDict_Type,
             &locking, &mark, &task_of, &PyContextVar_Type, &job_variable)
@@ -97,7 +97,7 @@ shard_init(Shard *self, PyObject *args, PyObject *kwargs)
     POKE(self->min_idle, min_idle);
     self->moves_freely = moves_freely;
     self->direct = direct;
-    self->joins = joins;
+    self->announces = announces;
     self->coarse = coarse;
     POKE(self->id, id);
     POKE(self->owner, owner);

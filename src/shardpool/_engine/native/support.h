@@ -14,7 +14,7 @@
 /* Interned once, when the module is imported. */
 PRIVATE extern struct names {
     PyObject *after_commit, *after_reset, *await, *checkout, *collected, *enter, *give_up, *return_,
-        *leave, *end_job, *function, *new_lock, *settle, *shard, *wake;
+        *leave, *end_job, *function, *new_lock, *settle, *shard, *waited, *wake;
     PyObject *cancelled, *current_job, *note_borrower;
     PyObject *states[5]; /* of a future, in the order that job.c numbers them */
 } names;

@@ -8,12 +8,10 @@ from weakref import ref
 from ..._errors import PoolError
 from . import clock
 from .clock import monotonic, now
-
-if TYPE_CHECKING:
-    from .shard import ShardBase
+from .shard import ShardBase
 
 C = TypeVar("C")
-S = TypeVar("S", bound="ShardBase[Any]", covariant=True)
+S = TypeVar("S", bound=ShardBase[Any], covariant=True)
 
 
 class LeaseBase(Generic[C, S]):

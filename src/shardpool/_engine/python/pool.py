@@ -60,7 +60,7 @@ class BlockingPoolBase(PoolBase[L]):
             meta = lease._meta(time_left, moment)
             trouble = shard.call(recycle, lease._connection.conn, meta)
         if trouble is None and lease._hand_out(moment):
-            return lease  # type: ignore[return-value]
+            return lease  # type: ignore[no-any-return]
         try:
             return self._checkout(timeout, moment, lease, trouble, None)  # type: ignore[no-any-return]
         finally:

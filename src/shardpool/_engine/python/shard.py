@@ -4,17 +4,13 @@ from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Callable, Container, Generator
 from contextvars import ContextVar
 from threading import get_ident, main_thread
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from ..states import WaiterState
 from .cache import Cache
 from .connection import ConnectionBase, SharedFlags
 from .ring import Ring
 from .wait_queue import WaitQueue
-
-if TYPE_CHECKING:
-    from .lease import LeaseBase
-    from .waiter import WaiterBase
 
 R = TypeVar("R", bound=ConnectionBase)
 
@@ -61,14 +57,14 @@ class ShardBase(Generic[R]):
         queue: WaitQueue[Any],
         moves_freely: bool,
         direct: bool,
-        joins: bool,  # whether a thread may wait without the slow path; in this engine none does
+        announces: bool,  # whether to call `waited`; in this engine all waits are the slow path's
         coarse: bool,  # whether hits may read a coarser clock; this engine has none
         max_size: int,
         min_idle: int,
         timeout: float | None,
-        lease_type: "type[LeaseBase[Any, Any]]",
+        lease_type: type[Any],
         meta_type: type[Any],
-        waiter_type: "type[WaiterBase[Any]]",
+        waiter_type: type[Any],
         recycle: Callable[..., object] | None,
         renew: Callable[..., object] | None,
         commit: Callable[..., object] | None,
@@ -107,7 +103,7 @@ class ShardBase(Generic[R]):
         self.ended = False  # its thread or loop is over; written under the pool's lock
         self.has_owner_jobs = False  # work awaits the owner; set by anyone, cleared by the owner
         self.idle: list[R] = []  # older than the cache, oldest first; under the pool's lock
-        self.waiters: list[WaiterBase[Any]] = []  # in turn; under the pool's lock
+        self.waiters: list[Any] = []  # in turn; under the pool's lock
         self.waiting = 0  # their number, which the owner reads without it
         self.acquires = 0  # written by the owner
         self.unparked = 0  # written by the owner
@@ -170,7 +166,7 @@ class ShardBase(Generic[R]):
             return error
         return None
 
-    def lend(self) -> "LeaseBase[Any, Any] | None":
+    def lend(self) -> Any:
         """A lease, not yet handed out, on the next connection if that needs no lock; else None."""
         if self.flags.busy or self.waiting or self.ended or self.has_owner_jobs:
             return None
@@ -190,7 +186,7 @@ class ShardBase(Generic[R]):
         self.unparked += connection.opener != self.id
         return lease
 
-    def stow(self, lease: "LeaseBase[Any, Any]", connection: R) -> bool:
+    def stow(self, lease: Any, connection: R) -> bool:
         """Put a lease's connection away, or hand it on. False if that needs a transition."""
         flags, ring, slot = self.flags, self.ring, None
         if self.ended or self.has_owner_jobs:
@@ -218,12 +214,12 @@ class ShardBase(Generic[R]):
             raise
         return True
 
-    def hand_off(self, lease: "LeaseBase[Any, Any]", movable: bool) -> bool:
+    def hand_off(self, lease: Any, movable: bool) -> bool:
         """Give a checked-in connection to the oldest waiter, if that needs no decision."""
         may_lock = self.queue.queued and not self.ended and get_ident() not in self.locking
         return bool(may_lock and self.lock.run(self._hand_off, lease, movable))
 
-    def _hand_off(self, lease: "LeaseBase[Any, Any]", movable: bool) -> bool:
+    def _hand_off(self, lease: Any, movable: bool) -> bool:
         if (waiter := self.queue.take_turn(self, movable)) is None:
             return False
         lease._connection.move_to(waiter.shard.id)

@@ -11,16 +11,12 @@ each one short step under it, with no decision to make.
 import threading
 from bisect import bisect_left, insort
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..states import IN_QUEUE, WaiterState
 from .clock import now
 
-if TYPE_CHECKING:
-    from .shard import ShardBase
-    from .waiter import WaiterBase
-
-W = TypeVar("W", bound="WaiterBase[Any]")
+W = TypeVar("W", bound=Any)
 
 _turn = attrgetter("turn")
 
@@ -61,11 +57,11 @@ class WaitQueue(Generic[W]):
                         break
         return best
 
-    def first_in(self, shard: "ShardBase[Any]") -> W | None:
-        return shard.waiters[0] if shard.waiters else None  # type: ignore[return-value]
+    def first_in(self, shard: Any) -> W | None:
+        return shard.waiters[0] if shard.waiters else None
 
-    def all_in(self, shard: "ShardBase[Any]") -> list[W]:
-        return shard.waiters.copy()  # type: ignore[return-value]
+    def all_in(self, shard: Any) -> list[W]:
+        return shard.waiters.copy()  # type: ignore[no-any-return]
 
     def try_join(self, waiter: W) -> bool:
         """Queue a newcomer, if all that it can do is to wait for a return."""
@@ -77,7 +73,7 @@ class WaitQueue(Generic[W]):
         self.joined += 1
         return True
 
-    def take_turn(self, source: "ShardBase[Any]", movable: bool) -> W | None:
+    def take_turn(self, source: Any, movable: bool) -> W | None:
         """The waiter that a return to `source` is for, now charged for it; unless that is moot."""
         waiter, own = self.first(), self.first_in(source)
         if waiter is None or (own is not None and own.turn < waiter.turn):

@@ -3,17 +3,15 @@
 import threading
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..states import IN_QUEUE, WaiterState
 from ..waker import Waker
 from .clock import now
+from .lease import LeaseBase
+from .shard import ShardBase
 
-if TYPE_CHECKING:
-    from .lease import LeaseBase
-    from .shard import ShardBase
-
-S = TypeVar("S", bound="ShardBase[Any]")
+S = TypeVar("S", bound=ShardBase[Any])
 
 
 class ThreadWaker(SimpleQueue[None]):
@@ -35,7 +33,7 @@ class WaiterBase(Generic[S]):
 
     __slots__ = ("shard", "lease", "waker", "context", "state", "turn", "queued_at", "waits")
 
-    def __init__(self, lease: "LeaseBase[Any, S]", waker: Waker) -> None:
+    def __init__(self, lease: LeaseBase[Any, S], waker: Waker) -> None:
         self.shard: S = lease._shard
         # Made by the caller's thread, because CPython may put off finalizing an object that dies
         # on another thread than its maker's, and that would delay the report of a leak.

@@ -155,7 +155,9 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C], LoopRunner]):
     async def close(self, wait: Duration | None = None) -> bool:
         """Close the pool, as `Pool.close` does. Each loop closes its own connections."""
         runner, patience = self._runner, lifecycle.resolve_wait(wait)
-        return await await_steps(lifecycle.close(runner, runner.current_shard(), patience))
+        finished = await await_steps(lifecycle.close(runner, runner.current_shard(), patience))
+        self._let_go(finished)
+        return finished
 
     async def __aenter__(self) -> Self:
         return self

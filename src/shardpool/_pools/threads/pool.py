@@ -124,6 +124,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
             return False
         finished = runner.run(lifecycle.close(runner, runner.current_shard(), patience))
         wait_for_threads(0.1)
+        self._let_go(finished)
         return finished
 
     def __enter__(self) -> Self:
@@ -163,7 +164,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         trouble: BaseException | None,
         waiter: Waiter | None,
     ) -> Lease[C]:
-        runner, shard = self._runner, self._shard_for_a_miss()
+        runner = (shard := self._shard_for_a_miss()).runner
         seconds = resolve_timeout(runner, timeout)
         flow = checkout(runner, shard, seconds, started, lease, trouble, waiter)
         return runner.run(flow, undo=Lease.release)  # type: ignore[no-any-return]
