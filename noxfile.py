@@ -149,10 +149,10 @@ def package(session):
 
 @nox.session
 def docs(session):
-    """Build the API reference into build/api."""
+    """Build the manual and the API reference, as one site, into build/docs."""
     environment = with_shardpool(session, REGULAR, extras=EXTRAS)
-    environment.install("-r", "docs/api/requirements.txt")
-    environment.run("-m", "sphinx", "-W", "-q", "-E", "docs/api", "build/api")
+    environment.install("-r", "docs/requirements.txt")
+    environment.run("-m", "sphinx", "-W", "-q", "-E", "docs", "build/docs")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Sphinx settings for the API reference."""
+"""Sphinx settings for the manual and the API reference."""
 
 import os
 import re
@@ -8,7 +8,9 @@ from sphinx.util import logging
 os.environ["SHARDPOOL_ENGINE"] = "atomics"  # the Python twin has the annotations
 
 project = "shardpool"
-extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+myst_heading_anchors = 4
+html_theme = "furo"
 default_role = "code"
 html_show_copyright = False
 python_use_unqualified_type_names = True
