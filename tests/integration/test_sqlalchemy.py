@@ -312,6 +312,21 @@ def test_options_may_come_from_a_settings_file(db):
     assert (config.max_waiters, config.name) == (7, "007")
 
 
+def test_the_defaults_need_neither_a_compiler_nor_atomics():
+    script = """
+import sys
+sys.modules["atomics"] = None
+from sqlalchemy import create_engine
+from shardpool.integrations.sqlalchemy import ShardPool
+engine = create_engine("sqlite://", poolclass=ShardPool)
+for _ in range(2):
+    engine.connect().close()
+print(engine.pool.shardpool.metrics().created)
+engine.dispose()
+"""
+    assert python("-c", script, env={"SHARDPOOL_ENGINE": "atomics"}).stdout == "1\n"
+
+
 def test_a_driver_with_no_socket_works(tmp_path):
     engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db", poolclass=ShardPool, ping_after=0)
     for _ in range(2):

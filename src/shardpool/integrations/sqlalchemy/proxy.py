@@ -98,9 +98,8 @@ class Proxy(PoolProxiedConnection):
             return
         record, driver = fairy._connection_record, self._driver
         if driver is not None and record is not None:
-            left_open = self._cursors and list(
-                filter(_is_open, [c() for c in self._cursors.copy()])
-            )
+            cursors = self._cursors
+            left_open = cursors and [each for ref in cursors.copy() if _is_open(each := ref())]
             record.exposed |= bool(left_open)
             if record.exposed and driver.is_busy():  # A rollback would wait, perhaps for ever.
                 fairy.detach()
@@ -120,7 +119,7 @@ class Proxy(PoolProxiedConnection):
         if driver.session.changed:
             self._pin("a change of the session")
         elif not (has_done_more or driver.in_transaction()):
-            self._give_back(True)
+            self._give_back(rolled_back=after_read)
 
     def _pin(self, reason: str) -> Any:
         """Keep the connection until the proxy is closed, and begin transactions as usual."""

@@ -58,7 +58,8 @@ class Record(_ConnectionRecord):
         conn, kind, settings = dial(self), self._pool._driver_type, self._pool._settings
         if kind is None or not kind.serves(conn, settings.dialect):
             return conn
-        self.driver = kind(conn, settings, self._configure_again)
+        record: Any = weakref.ref(self)  # The driver's connection may outlive it.
+        self.driver = kind(conn, settings, lambda: record()._configure_again())
         return self.driver.conn
 
     def _ConnectionRecord__connect(self) -> None:
