@@ -1,4 +1,4 @@
-"""Install outside the checkout, as users do, and run the README's first snippet."""
+"""Install outside the checkout, as users do, and run a snippet that needs no server."""
 
 import sys
 import zipfile
@@ -20,7 +20,7 @@ def engine_after_installing(source, directory, **variables):
     python, pip = empty_environment(directory)
     run(*pip, "install", "--no-cache-dir", source, cwd=directory, **variables)
     assert run(*pip, "freeze", cwd=directory).count("\n") == 1  # no dependency came with it
-    snippet = snippets(ROOT / "README.md")[0]
+    snippet = snippets(ROOT / "docs" / "pools.md")[0]
     probe = "import shardpool, sys; print(shardpool.engine, sys._is_gil_enabled())"
     *printed, engine = run(
         python, "-Werror", "-c", f"{snippet}\n{probe}", cwd=directory

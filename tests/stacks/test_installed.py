@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from itertools import chain
 
 import pytest
 
@@ -12,28 +13,39 @@ from tests.support.pages import ROOT, promised_output, snippets
 
 pytestmark = pytest.mark.timeout(600)
 
-# By the extras that it needs: a page, and which of its examples.
+# By the extras that they need: pages, and which example on each.
 EXAMPLES = {
-    "flask": ("wsgi", 0),
-    "fastapi,psycopg": ("fastapi", 0),
-    "django": ("django", 0),
-    "django-mysql": ("mysql", 0),
-    "mysql": ("mysql", 1),
-    "sqlalchemy,psycopg": ("sqlalchemy", 0),
-    "sqlalchemy-async,psycopg": ("sqlalchemy", 1),
-    "redis": ("redis", 0),
-    "psycopg-pool": ("psycopg_pool", 0),
+    "psycopg": [("../README", 0)],
+    "django": [("../README", 1), ("django", 0)],
+    "flask,psycopg": [("../README", 2), ("wsgi", 0)],
+    "fastapi,psycopg": [("../README", 3), ("fastapi", 0)],
+    "django-mysql": [("mysql", 0)],
+    "mysql": [("mysql", 1)],
+    "sqlalchemy,psycopg": [("sqlalchemy", 0)],
+    "sqlalchemy-async,psycopg": [("sqlalchemy", 1)],
+    "redis": [("redis", 0)],
+    "psycopg-pool": [("psycopg_pool", 0)],
+}
+# What calls the README's applications, by their place on the page.
+CALLS = {
+    2: 'print(app.test_client().get("/").json)  # [42]\npool.close()',
+    3: """
+from fastapi.testclient import TestClient
+with TestClient(app) as client:
+    print(client.get("/").json())  # [42]
+""",
 }
 USE_SETTINGS = """
 import django
 from django.conf import settings
 from django.db import connection
 DATABASES["default"] |= {login!r}
-settings.configure(DATABASES=DATABASES)
+settings.configure(DATABASES=DATABASES, INSTALLED_APPS=INSTALLED_APPS)
 django.setup()
 with connection.cursor() as cursor:
     cursor.execute("select count(*) from items")
     print(cursor.fetchone()[0])  # 0
+print(type(connection.pool).__module__.partition(".")[0])  # shardpool
 """
 
 
@@ -46,6 +58,7 @@ def check(postgres, mariadb, redis_server, tmp_path):
 
     def check(python, page, index):
         script = snippets(ROOT / "docs" / f"{page}.md")[index]
+        script += CALLS.get(index, "") if page == "../README" else ""
         with database(page) as db:
             if script.startswith("DATABASES"):
                 login = {
@@ -75,12 +88,14 @@ def repository(tmp_path_factory):
 def test_from_a_wheel_each_example_needs_only_its_own_extra(repository, check, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", repository, cwd=tmp_path)
     [wheel] = (tmp_path / "dist").glob("*.whl")
-    for extras, example in EXAMPLES.items():
-        check(installed(f"shardpool[{extras}] @ {wheel.as_uri()}", tmp_path / extras), *example)
+    for extras, examples in EXAMPLES.items():
+        python = installed(f"shardpool[{extras}] @ {wheel.as_uri()}", tmp_path / extras)
+        for example in examples:
+            check(python, *example)
 
 
 def test_from_a_git_url_the_extras_work_together(repository, check, tmp_path):
     requirement = f"shardpool[{','.join(EXAMPLES)}] @ git+{repository.as_uri()}"
     python = installed(requirement, tmp_path / "all")
-    for example in EXAMPLES.values():
+    for example in chain(*EXAMPLES.values()):
         check(python, *example)

@@ -10,7 +10,7 @@ NEED_SERVERS = [ROOT / "docs" / f"{name}.md" for name in ("postgresql", "django"
 # These have a test of their own, beside their stack's.
 RUN_ELSEWHERE = [
     ROOT / "docs" / f"{name}.md" for name in ("fastapi", "mysql", "psycopg_pool", "sqlalchemy")
-]
+] + [ROOT / "README.md"]
 
 
 def snippets(page):
