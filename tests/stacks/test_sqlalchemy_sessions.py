@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from functools import wraps
 
+import pymysql
 import pytest
 from sqlalchemy import create_engine, event, exc, make_url, orm, text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -12,6 +13,7 @@ from sqlalchemy.util.concurrency import greenlet_spawn
 
 from shardpool import PoolError, ThreadPool
 from shardpool.integrations.sqlalchemy import AsyncShardPool, ShardPool
+from tests.integration.mysql import column
 from tests.integration.servers import wait_until
 from tests.integration.session_state import CONFIGURE, ON_THE_SERVER
 
@@ -158,6 +160,21 @@ def test_a_block_that_lost_nothing_ends_quietly(db, make, driver):
         with suppress(exc.DBAPIError), conn.begin_nested():
             run(conn, "select 1 / 0")
     assert db.items() == [1]
+
+
+@in_greenlet
+def test_mysql_commits_nothing_after_a_deadlock(mysql_db, make):
+    engine = make(mysql_db, "pymysql")
+    with pymysql.connect(**mysql_db.login()) as rival, ThreadPool(1) as workers:
+        column(rival, "insert into items values (2), (3), (4), (5)")  # The smaller one is undone.
+        with pytest.raises(PoolError, match="Deadlock"), engine.begin() as conn:
+            run(conn, "insert into items values (1)")
+            blocked = workers.submit(column, rival, "insert into items values (1)")
+            for n in 2, 6:
+                with pytest.raises(exc.DBAPIError, match="Deadlock"):
+                    run(conn, f"insert into items values ({n})")
+        blocked.result()
+    assert mysql_db.items() == []
 
 
 @in_greenlet

@@ -97,7 +97,7 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         self._clean_session = None if clean is None else flag("clean_session", clean)
         self._lazy_begin = flag("lazy_begin", from_text("lazy_begin", lazy_begin))
         recycle = from_text("pool_recycle", recycle)  # -1 is SQLAlchemy's way to say never.
-        lifetime = -1 if recycle in (None, -1) else seconds("pool_recycle", recycle, zero=True)
+        lifetime: Any = -1 if recycle in (None, -1) else seconds("pool_recycle", recycle, zero=True)
         self._bind(self._dialect)
         super().__init__(creator, recycle=lifetime, **kw)
         self._records = self._new_records()  # Replaced whole by `dispose`.

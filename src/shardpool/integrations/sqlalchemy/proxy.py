@@ -40,7 +40,7 @@ class Proxy(PoolProxiedConnection):
     _checkouts = 0
     _closed = False
     _lazy = False  # whether it may still give its connection back early
-    _cursors: set[weakref.ref[Any]] | None = None  # SQLAlchemy's, which its results may keep
+    _cursors: set[Any] | None = None  # weak references to SQLAlchemy's, which its results may keep
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool

@@ -5,6 +5,7 @@ the record becomes a spare, which the next dial fills. Nothing here takes a lock
 collector can return a connection at any point on any thread.
 """
 
+import asyncio
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Dialect, exc
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -50,7 +51,7 @@ class Record(_ConnectionRecord):
         self.mark = adapters.process_mark()
         # A record that held its pool strongly would keep a dropped engine's connections open.
         self._pool: Any = weakref.proxy(pool)
-        super().__init__(self._pool, connect=False)
+        super().__init__(cast(Any, self._pool), connect=False)
 
     def adopt(self, dial: Callable[[Any], Any]) -> Any:
         """Open a DBAPI connection, and give the object that is to stand for it."""
@@ -223,6 +224,7 @@ class Records(ABC):
         """
         pool, conn = self._owner, record.dbapi_connection
         dialect, holder = pool._dialect, record.socket_holder
+        loop = asyncio.get_running_loop() if pool._is_asyncio else None
         too_old = 0 < pool._recycle < time.time() - record.starttime
         if too_old or record._is_hard_or_soft_invalidated():
             self._close_stale(
@@ -235,11 +237,11 @@ class Records(ABC):
                     _check_file(pool._dialect, conn)
             elif pool._pre_ping:
                 pool.logger.debug("Pool pre-ping on connection %s", conn)
-                adapters.check_connection(holder, meta, lambda _: _ping(dialect, conn), 0)
+                adapters.check_connection(holder, meta, lambda _: _ping(dialect, conn), 0, loop)
                 record.fresh = True  # so that SQLAlchemy does not ping it again
             else:
                 ping = partial(_ping_cleanly, dialect, conn)
-                adapters.check_connection(holder, meta, ping, self._ping_after)
+                adapters.check_connection(holder, meta, ping, self._ping_after, loop)
         except Exception as error:
             if isinstance(error, exc.DisconnectionError):
                 if error.invalidate_pool and pool._invalidate_time < record.starttime:
