@@ -15,7 +15,7 @@ DATABASES["default"] |= {login!r}
 import django
 from django.conf import settings
 from django.db import connection
-settings.configure(DATABASES=DATABASES)
+settings.configure(DATABASES=DATABASES, INSTALLED_APPS=INSTALLED_APPS)
 django.setup()
 with connection.cursor() as cursor:
     cursor.execute("select database()")
