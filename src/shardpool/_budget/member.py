@@ -143,7 +143,8 @@ class Member:
     def _plan(self) -> tuple[Plan | None, Order | None]:
         """The plan in force. Its order is left out if this process has taken places since."""
         plan, order = self.file.plan(self._slot)
-        if plan is None or abs(monotonic() - plan.time) > SILENT_AFTER:
+        # A crowd is patient, or a planner that is merely slow would have them all planning.
+        if plan is None or abs(monotonic() - plan.time) > SILENT_AFTER + plan.watchers * 0.003:
             return None, None
         if plan.limit > self._record.limit or not self.file.is_locked(plan.slot):
             return None, None
@@ -158,7 +159,7 @@ class Member:
         if self.held:
             self.pause = min(max(plan.watchers * 0.002, PERIOD), LONGEST_HOLDING)
         else:
-            self.pause = min(max(plan.watchers * 0.02, PERIOD), LONGEST_WAITING)
+            self.pause = min(max(plan.watchers * 0.01, PERIOD), LONGEST_WAITING)
             self.pause *= entropy.uniform(0.7, 1)
         record = self._record = self._record._replace(pause=0.0 if self.held else self.pause)
         self._publish()
@@ -180,7 +181,8 @@ class Member:
             plan = Plan(self._slot, address, planner.limit, watchers, dials, fit, planner.time)
             self.file.write_plan(plan, orders)
         self._wake(to_wake)
-        self.pause = SHORTEST_TURN if to_wake or planner.turn < 4 * PERIOD else PERIOD
+        pause = SHORTEST_TURN if to_wake or planner.turn < 4 * PERIOD else PERIOD
+        self.pause = max(pause, planner.watchers * 0.0003)  # as each look reads every record
         self._told = None
         return orders.get(self._slot, Order(self._record.kept, self.held)) if self.plans else None
 
