@@ -65,7 +65,8 @@ def race(sheet, server, app, targets, loads=LOADS, seconds=0.7, **variables):
         for peer in peers:
             least = targets[peer.name]
             sheet.ratio(f"{load}: rate, over {peer.name}'s", peer, ours, at_least=least)
-            sheet.ratio(f"{load}: p99 latency, over {peer.name}'s", ours, peer, "p99")
+            most = 1 if server is GUNICORN and clients > SIZE and "pool" in peer.name else None
+            sheet.ratio(f"{load}: p99 latency, over {peer.name}'s", ours, peer, "p99", at_most=most)
 
 
 def pgbouncer(stack, url):

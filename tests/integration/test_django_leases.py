@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import weakref
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
@@ -108,6 +109,14 @@ def test_a_statement_holds_a_connection_only_while_it_runs(site):
         cursor.execute("select * from missing")
     assert cursor.mogrify("select %s", [1]) == "select 1"
     assert (site.held, site.pool.metrics().pins) == (0, 0)
+
+
+def test_a_request_leaves_no_cycle_for_the_collector(site):
+    wrapper = site.connect()
+    run(wrapper, "select 1")
+    borrower = weakref.ref(wrapper._borrower)
+    wrapper.close()
+    assert borrower() is None
 
 
 def test_a_transaction_keeps_it_until_it_ends(site):

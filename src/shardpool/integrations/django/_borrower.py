@@ -94,12 +94,12 @@ class Borrower(ABC):
                 raise
             finally:
                 self._uses -= 1
-                if self._lease is None:
-                    pass
-                elif self._pinned or self._uses or not self.autocommit or self._is_busy(self.conn):
-                    self._keep()
-                else:
-                    self._give_back()
+                if self._lease is not None:
+                    needed = self._pinned or self._uses or not self.autocommit
+                    if needed or self._is_busy(self.conn):
+                        self._keep()
+                    else:
+                        self._give_back()
 
     def note_statement(self, sql: object) -> None:
         """Within `use` and an `atomic` block, say that the application's statement succeeded."""

@@ -71,7 +71,7 @@ class CursorProxy:
 
     @property
     def connection(self) -> Any:
-        return self._borrower.proxy
+        return self._borrower.proxy or self._borrower.proxy_type(self._borrower)
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         return self._borrower.use(self._send, "execute", args, kwargs)

@@ -139,11 +139,13 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def _close(self) -> None:
         self._notice_fork()
-        borrower, connection = self._borrower, self.connection
+        borrower, connection, proxy = self._borrower, self.connection, None
         if borrower is not None:
+            # The proxy refers back, and a cycle for each request would bring on collections.
+            proxy, borrower.proxy = borrower.proxy, None
             self._borrower = self.connection = None
             borrower.close()
-        if connection is not None and (borrower is None or connection is not borrower.proxy):
+        if connection is not None and connection is not proxy:
             with self.wrap_database_errors:
                 connection.close()
 
