@@ -14,8 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from shardpool._budget.status import status
-
+from shardpool._budget.survey import survey
 from tests.support.fleet import Fleet, switch
 from tests.support.threads import eventually
 
@@ -85,7 +84,7 @@ def crowd(fleet, holder, size):
     unserved = {holder.fork() for _ in range(size)}
     for worker in unserved:
         worker.load(1)
-    eventually(lambda: status(fleet.path).waiting == size)
+    eventually(lambda: sum(each.waiting for each in survey(fleet.path)) == size)
     began = time.monotonic()
     holder.release()
     while unserved and time.monotonic() < began + 30:
