@@ -11,7 +11,7 @@ from sqlalchemy import exc
 from shardpool.adapters.sql import RECALLS, UNKNOWN, WRITES
 
 if TYPE_CHECKING:
-    from .proxy import Proxy
+    from .proxy import FairyProxy
 
 PLAIN_VALUES = bool, int, float, str, bytes, type(None)
 """Through an attribute of one of these types, nobody can reach the server."""
@@ -27,19 +27,19 @@ def is_sqlalchemy() -> bool:
     return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("sqlalchemy."))
 
 
-class Cursor:
+class StatementCursor:
     """Runs each statement on whichever connection its proxy then has, and takes one if need be.
 
     Under `lazy_begin`, a plain read runs with no transaction, and its connection goes back at once.
     """
 
-    _proxy: "Proxy"
-    _cursor: Any = None  # the driver's, or the `_Rows` that it gave
+    _proxy: "FairyProxy"
+    _cursor: Any = None  # the driver's, or the `_FetchedRows` that it gave
     _checkout = -1  # the proxy's count of checkouts, while the driver's is open
     _options: dict[str, Any] = {}  # noqa: RUF012 (what has been set on it; replaced whole)
     _failed = False
 
-    def __init__(self, proxy: "Proxy") -> None:
+    def __init__(self, proxy: "FairyProxy") -> None:
         self.__dict__["_proxy"] = proxy
 
     def execute(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ class Cursor:
             raise
         setattr(holder, name, usual)
         rows = deque(() if cursor.description is None else cursor.fetchall())
-        fields.update(_cursor=_Rows(cursor, rows), _checkout=-1, _failed=False)
+        fields.update(_cursor=_FetchedRows(cursor, rows), _checkout=-1, _failed=False)
         self._proxy._rest(after_read=True)
 
     def executemany(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +131,7 @@ class Cursor:
             rows.extendleft(reversed(cursor.fetchmany(_MOST_READ_AHEAD)))
             if cursor.fetchone() is None:
                 rows.pop()
-        self.__dict__.update(_cursor=_Rows(cursor, rows), _checkout=-1)
+        self.__dict__.update(_cursor=_FetchedRows(cursor, rows), _checkout=-1)
 
     async def _async_soft_close(self) -> None:
         """SQLAlchemy calls it as an async statement ends, once the rows are in memory."""
@@ -145,7 +145,7 @@ class Cursor:
 
     def __getattr__(self, name: str) -> Any:
         cursor = self._open() if self._cursor is None else self._cursor
-        value = getattr(cursor.origin if type(cursor) is _Rows else cursor, name)
+        value = getattr(cursor.origin if type(cursor) is _FetchedRows else cursor, name)
         if isinstance(value, PLAIN_VALUES) or name in _SEND_NOTHING or is_sqlalchemy():
             return value
         if name == "connection":
@@ -158,7 +158,7 @@ class Cursor:
         return getattr(self._open(), name)
 
 
-class _Rows:
+class _FetchedRows:
     """A result that no longer needs its connection, not even to be decoded."""
 
     def __init__(self, origin: Any, rows: deque[Any]) -> None:

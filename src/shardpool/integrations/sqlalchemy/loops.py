@@ -19,7 +19,7 @@ from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 from shardpool import AsyncLease, AsyncManager, AsyncPool, FastPath, Meta, adapters
 from shardpool.adapters import LoopLoans, PerProcess, close_soon, drop
 
-from .records import Record, Records, close_record
+from .records import PoolRecord, Records, close_record
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class LoopRecords(Records):
         self._movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
         self._first_dial = _AnyLoopLock()
         self._loans = LoopLoans(self._reclaim)
-        self._manager = (_MovingManager if self._movable else _Manager)(self)
+        self._manager = (_MovingManager if self._movable else _RecordManager)(self)
         self.pool = AsyncPool(self._manager, **options)
         self._acquire = lambda pool=self.pool: _wait(pool.acquire())  # type: ignore[misc]
 
@@ -50,10 +50,10 @@ class LoopRecords(Records):
     def _sleep(seconds: float) -> None:
         _wait(asyncio.sleep(seconds))
 
-    def _lent(self, record: Record) -> None:
-        self._loans()[record] = _Loan(self._loans.running_loop())
+    def _lent(self, record: PoolRecord) -> None:
+        self._loans()[record] = _Borrower(self._loans.running_loop())
 
-    def take_back(self, record: Record) -> None:
+    def take_back(self, record: PoolRecord) -> None:
         lender = cast(LoopRecords | None, record.lender)
         if lender is not None and (loan := lender._loans().pop(record, None)) is not None:
             loan.end()
@@ -73,12 +73,12 @@ class LoopRecords(Records):
     def _acquire_now(self) -> AsyncLease[ConnectionPoolEntry]:
         return _wait(adapters.acquire(self.pool, 0))
 
-    def _has_room_for(self, record: Record) -> bool:
+    def _has_room_for(self, record: PoolRecord) -> bool:
         return self._most_idle is None or self.pool.local_idle() < self._most_idle
 
     def _end(self, lease: AsyncLease[ConnectionPoolEntry], *, keep: bool) -> None:
         # The collector may have interrupted some other greenlet, which must not be made to wait.
-        if not cast(Record, lease.conn).collected:
+        if not cast(PoolRecord, lease.conn).collected:
             with suppress(exc.MissingGreenlet):
                 return _wait(lease.release() if keep else lease.discard())
         return drop(lease)
@@ -94,7 +94,7 @@ class LoopRecords(Records):
         super().abandon()
         self._manager.abandoned = True
 
-    def open(self) -> Record:
+    def open(self) -> PoolRecord:
         _spare_ending_threads()
         self._loans.running_loop()
         dispatch = self._owner.dispatch
@@ -132,7 +132,7 @@ class _AnyLoopLock:
                 return
 
 
-class _Loan:
+class _Borrower:
     """Who checked a record out. The task is held weakly, or its connection is never collected."""
 
     __slots__ = ("loop", "finished", "_task")
@@ -154,14 +154,14 @@ class _Loan:
             task.remove_done_callback(self._note_end)
 
 
-class _Manager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry]):
+class _RecordManager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry]):
     """Loops keep it alive, so it holds its records weakly: a dropped engine can be collected."""
 
     def __init__(self, records: LoopRecords) -> None:
         self._records = weakref.ref(records)
         self.abandoned = False  # set once, by `LoopRecords.abandon`
 
-    async def connect(self) -> Record:
+    async def connect(self) -> PoolRecord:
         if (records := self._records()) is None:
             raise exc.InvalidRequestError("this pool's engine has been disposed of, or dropped")
         return await greenlet_spawn(records.open)
@@ -184,14 +184,14 @@ class _Manager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry]):
         return records.outdated(record, error) if records else None
 
     def socket_of(self, record: Any) -> int | None:
-        return Record.socket(record)
+        return PoolRecord.socket(record)
 
     async def cancel(self, record: Any) -> None:
         if (driver := record.driver) is not None and (step := driver.cancel(record.dial)):
             await step
 
 
-class _MovingManager(_Manager):
+class _MovingManager(_RecordManager):
     """psycopg's connections use a loop only while a command runs."""
 
     def detach(self, record: ConnectionPoolEntry) -> ConnectionPoolEntry:

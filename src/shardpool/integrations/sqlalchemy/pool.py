@@ -39,11 +39,11 @@ from shardpool.adapters import (
 )
 from shardpool.adapters.sql import Session
 
-from .drivers import Settings, driver_for
-from .drivers.base import WritesLost
+from .drivers import DriverOptions, driver_for
+from .drivers.base import CommitRefused
 from .loops import LoopRecords
-from .proxy import Proxy
-from .records import Record, Records, closing_fully, has_server
+from .proxy import FairyProxy
+from .records import PoolRecord, Records, closing_fully, has_server
 from .threads import ThreadRecords
 
 _OF_THE_POOL = """
@@ -109,7 +109,9 @@ class BaseShardPool(sqlalchemy.pool.Pool):
 
     def _bind(self, dialect: Any) -> None:
         self._driver_type = kind = driver_for(dialect)
-        self._settings = Settings(dialect, self._clean_session, self._lazy_begin, PerProcess(dict))
+        self._settings = DriverOptions(
+            dialect, self._clean_session, self._lazy_begin, PerProcess(dict)
+        )
         if not isinstance(dialect, Dialect):
             return
         if self._lazy_begin and (kind is None or dialect.name != "postgresql"):
@@ -123,7 +125,7 @@ class BaseShardPool(sqlalchemy.pool.Pool):
 
     def _should_wrap_creator(self, creator: Any) -> Any:
         dial = super()._should_wrap_creator(creator)
-        return lambda record: record.adopt(dial) if isinstance(record, Record) else dial(record)
+        return lambda record: record.adopt(dial) if isinstance(record, PoolRecord) else dial(record)
 
     def _new_records(self) -> Records:
         size, overflow = self._size, self._max_overflow
@@ -151,7 +153,7 @@ class BaseShardPool(sqlalchemy.pool.Pool):
         return min(filter(None, (given, recycle)), default=None)
 
     def connect(self) -> PoolProxiedConnection:
-        return Proxy(self)
+        return FairyProxy(self)
 
     def _do_get(self) -> ConnectionPoolEntry:
         """Borrow, across any `dispose`.
@@ -313,12 +315,12 @@ def _report(context: ExceptionContext) -> None:
     """Show the pool a borrower's error, and have a commit name it if it lost the session."""
     connection, error = context.connection, context.original_exception
     record = getattr(getattr(connection, "_dbapi_connection", None), "_connection_record", None)
-    if connection is None or not isinstance(record, Record) or record.lease is None:
+    if connection is None or not isinstance(record, PoolRecord) or record.lease is None:
         return
     if not context.is_disconnect:
         adapters.report_error(record.lease, error)
     elif record.driver is not None and (session := record.driver.session).unsaved:
-        lost, transaction = Session(session.catalog, WritesLost), connection.get_transaction()
+        lost, transaction = Session(session.catalog, CommitRefused), connection.get_transaction()
         lost.lost = session.lost or error
 
         @event.listens_for(connection, "commit")

@@ -13,20 +13,20 @@ from sqlalchemy.pool.base import _ConnectionFairy
 from shardpool import PoolError, adapters, cancelled
 from shardpool.adapters.sql import COMMITS, ROLLS_BACK
 
-from .cursor import PLAIN_VALUES, Cursor, is_sqlalchemy
-from .drivers.base import Driver, WritesLost
+from .cursor import PLAIN_VALUES, StatementCursor, is_sqlalchemy
+from .drivers.base import CommitRefused, Driver
 
 _LIVENESS = {"closed", "broken", "_connection"}  # what dialects read to see if a connection is lost
 
 
-class Returned(PoolError, exc.ResourceClosedError, AttributeError):
+class ConnectionReturned(PoolError, exc.ResourceClosedError, AttributeError):
     """It is an `AttributeError` so that `hasattr` can still be asked."""
 
     def __init__(self) -> None:
         super().__init__("this connection has gone back to its pool: check out another")
 
 
-class Proxy(PoolProxiedConnection):
+class FairyProxy(PoolProxiedConnection):
     """Holds SQLAlchemy's own proxy, the *fairy*, which fires the events of a checkout and return.
 
     Under `lazy_begin` it holds none between reads. Only its borrower uses it.
@@ -66,7 +66,7 @@ class Proxy(PoolProxiedConnection):
         """The fairy, about to be used. Under `lazy_begin` it may have to be checked out first."""
         if (fairy := self._fairy) is None:
             if self._closed:
-                raise Returned
+                raise ConnectionReturned
             while self._pool._successor is not None:
                 self._pool = self._pool._successor
             fairy = self._take()
@@ -76,7 +76,7 @@ class Proxy(PoolProxiedConnection):
                 "process: close it or its session, and check out another"
             )
         if fairy.dbapi_connection is None:  # A listener has returned it.
-            raise Returned
+            raise ConnectionReturned
         if (record := fairy._connection_record) is not None:
             record.touched = True
         return fairy
@@ -163,7 +163,7 @@ class Proxy(PoolProxiedConnection):
         if sys._getframe(1).f_code.co_name != "create_default_cursor":
             return self._other_cursor(is_sqlalchemy(), args, kwargs)
         if self._lazy or (driver is not None and driver.wraps_cursors):
-            cursor = Cursor(self)
+            cursor = StatementCursor(self)
         else:
             cursor = self._use().dbapi_connection.cursor()
         if driver is not None and not self._pool._is_asyncio:
@@ -203,7 +203,7 @@ class Proxy(PoolProxiedConnection):
             with suppress(Exception):  # After a commit that fails, SQLAlchemy rolls nothing back.
                 driver.roll_back()
             driver.session.lost = None
-            raise WritesLost(str(error)) from cause
+            raise CommitRefused(str(error)) from cause
         self._rest()
 
     def rollback(self) -> None:
@@ -276,6 +276,6 @@ class Proxy(PoolProxiedConnection):
 
 def _is_open(cursor: Any) -> bool:
     """psycopg marks a cursor as closed, and PyMySQL takes its connection away."""
-    if isinstance(cursor, Cursor):
+    if isinstance(cursor, StatementCursor):
         return cursor._checkout >= 0
     return not (cursor is None or getattr(cursor, "closed", False) or cursor.connection is None)

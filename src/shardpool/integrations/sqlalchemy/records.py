@@ -31,13 +31,13 @@ _SPARE_POLL = 0.002
 """How often it looks whether that close has ended and left no spare."""
 
 
-class Record(_ConnectionRecord):
+class PoolRecord(_ConnectionRecord):
     """Starts unconnected. Its fields are written only by the one thread that holds it."""
 
     driver: Driver | None = None  # of its connection, if that is of a kind that we know
     lease: Any = None
     lender: object = None  # the `Records` that it is on loan from
-    fairy: object = None  # kept alive for its `Proxy`
+    fairy: object = None  # kept alive for its `FairyProxy`
     ping_error: Exception | None = None  # what `pool_pre_ping` owes the next borrower
     reusable = True  # whether it gets another connection once this one has closed
     used = False  # whether this connection has had a borrower
@@ -129,20 +129,20 @@ class Records(ABC):
         self._owner = owner
         self._most_idle = most_idle
         self._ping_after = ping_after
-        self.spares = PerProcess(SimpleQueue[Record])
+        self.spares = PerProcess(SimpleQueue[PoolRecord])
         self._outdated = adapters.OutdatedErrors()
         self._retired = False  # set once, by `retire`
         self._abandoned = False  # set once, by `abandon`
         self._set_up(options)
 
-    def lend(self, queue: bool) -> Record:
+    def lend(self, queue: bool) -> PoolRecord:
         while True:
             try:
                 lease = self._acquire() if queue else self._acquire_now()
             finally:
                 if self._retired:
                     self.retire()
-            record: Record = lease.conn
+            record: PoolRecord = lease.conn
             # Under `fast_path`, the check that would have seen this has been skipped.
             if not (record.used and record.driver and record._is_hard_or_soft_invalidated()):
                 break
@@ -155,7 +155,7 @@ class Records(ABC):
         self._lent(record)
         return record
 
-    def take_back(self, record: Record) -> None:
+    def take_back(self, record: PoolRecord) -> None:
         """End a loan. A record that was lent before the latest `dispose()` is not kept."""
         lease, lender, record.lease, record.lender = record.lease, record.lender, None, None
         record.fairy = None
@@ -182,10 +182,10 @@ class Records(ABC):
         """If the owner is dropped, let go of the connections without closing them."""
         self._abandoned = True
 
-    def open(self) -> Record:
+    def open(self) -> PoolRecord:
         """A dial: give a record, connected unless that is for its borrower to do."""
         spare = self._spare()
-        record = spare or Record(self._owner)
+        record = spare or PoolRecord(self._owner)
         if has_server(self._owner):
             try:
                 record.get_connection()
@@ -197,7 +197,7 @@ class Records(ABC):
             self._outdated.opened(record.driver.raw)
         return record
 
-    def close(self, record: Record) -> None:
+    def close(self, record: PoolRecord) -> None:
         """Close the record's connection, and keep the record as a spare if it is reusable."""
         try:
             close_record(record, abandoned=self._abandoned)
@@ -211,13 +211,13 @@ class Records(ABC):
     def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
         return self._outdated(record.driver and record.driver.raw, error)
 
-    def fast_path_of(self, record: Record) -> FastPath | None:
+    def fast_path_of(self, record: PoolRecord) -> FastPath | None:
         owner, descriptor = self._owner, record.socket()
         if record.driver is None or descriptor is None or owner._pre_ping or owner._recycle == 0:
             return None
         return FastPath(descriptor, self._ping_after)
 
-    def check(self, record: Record, meta: Meta) -> None:
+    def check(self, record: PoolRecord, meta: Meta) -> None:
         """Close the record's connection and raise, unless it is fit to hand out.
 
         The borrower runs it, with the events of `pool_pre_ping`.
@@ -252,15 +252,15 @@ class Records(ABC):
             record.invalidate(error)
             raise
 
-    def _close_stale(self, record: Record, reason: str) -> None:
+    def _close_stale(self, record: PoolRecord, reason: str) -> None:
         """SQLAlchemy would reconnect it too, but on the caller's thread with no deadline."""
         self._owner.logger.info("Connection %r %s; recycling", record.dbapi_connection, reason)
         record.close()
 
-    def _forget(self, record: Record) -> None:  # noqa: B027
+    def _forget(self, record: PoolRecord) -> None:  # noqa: B027
         """Called for a record that is gone for good."""
 
-    def _spare(self) -> Record | None:
+    def _spare(self) -> PoolRecord | None:
         """The pool closes a connection in one job while it dials the next in another."""
         spares, deadline = self.spares(), time.monotonic() + _SPARE_WAIT
         while True:
@@ -289,10 +289,10 @@ class Records(ABC):
         """Give a lease of `pool`, without queueing for it."""
 
     @abstractmethod
-    def _lent(self, record: Record) -> None: ...
+    def _lent(self, record: PoolRecord) -> None: ...
 
     @abstractmethod
-    def _has_room_for(self, record: Record) -> bool:
+    def _has_room_for(self, record: PoolRecord) -> bool:
         """Whether `most_idle` lets a record that has come back stay."""
 
     @abstractmethod
@@ -307,7 +307,7 @@ class Records(ABC):
     def _sleep(self, seconds: float) -> None: ...
 
 
-def close_record(record: Record, *, abandoned: bool) -> None:
+def close_record(record: PoolRecord, *, abandoned: bool) -> None:
     conn = record.dbapi_connection
     try:
         record.close()

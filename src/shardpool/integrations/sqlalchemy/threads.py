@@ -9,7 +9,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from shardpool import FastPath, Lease, Manager, Meta, Pool, Reservoir, adapters
 from shardpool.adapters import PerProcess
 
-from .records import Record, Records, close_record
+from .records import PoolRecord, Records, close_record
 
 _LARGEST_RESERVOIR = 1024
 """Idle connections beyond it stay with their threads. Every place is built in advance."""
@@ -23,9 +23,9 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
     def _set_up(self, options: dict[str, Any]) -> None:
         # With `most_idle`, the records that no borrower has, in order of arrival. A record's
         # holder adds or removes it, in a single step that the dict's own lock guards.
-        self.returned = PerProcess(dict[Record, None])
+        self.returned = PerProcess(dict[PoolRecord, None])
         # Each caller of `close_idle` adds its own list and removes it, in single steps.
-        self._closers = PerProcess(dict[int, list[Record]])
+        self._closers = PerProcess(dict[int, list[PoolRecord]])
         # With overflow, idle connections are shared through a reservoir of `pool_size`. Were they
         # kept by their threads, any other thread would open an overflow connection beside them.
         most = self._most_idle
@@ -41,7 +41,7 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
     def _acquire_now(self) -> Lease[ConnectionPoolEntry]:
         return adapters.acquire(self.pool, 0)
 
-    def _lent(self, record: Record) -> None:
+    def _lent(self, record: PoolRecord) -> None:
         if self._most_idle is not None:
             self.returned().pop(record, None)
 
@@ -51,7 +51,7 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
         else:
             lease.discard()
 
-    def _has_room_for(self, record: Record) -> bool:
+    def _has_room_for(self, record: PoolRecord) -> bool:
         """Count the record as returned. Of several that race for the last place, the first wins."""
         if (most := self._most_idle) is None:
             return True
@@ -67,7 +67,7 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
     def close_idle(self) -> None:
         """Close the idle connections on this thread, and let no other be lent again."""
         closers = self._closers()
-        handed: list[Record] = []
+        handed: list[PoolRecord] = []
         try:
             closers[id(handed)] = handed
             adapters.drain(self.pool)
@@ -78,7 +78,7 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
     def _close_pool(self) -> None:
         self.pool.close(wait=0)
 
-    def _close_all(self, records: list[Record]) -> None:
+    def _close_all(self, records: list[PoolRecord]) -> None:
         """Empty a list that another thread may be emptying too."""
         while True:
             try:
@@ -90,14 +90,14 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
 
     # The manager's hooks
 
-    def connect(self) -> Record:
+    def connect(self) -> PoolRecord:
         record = self.open()
         if self._most_idle is not None:
             self.returned()[record] = None  # Its caller may have gone.
         return record
 
     def socket_of(self, record: Any) -> int | None:
-        return Record.socket(record)
+        return PoolRecord.socket(record)
 
     def recycle(self, record: Any, meta: Meta) -> None:
         self.check(record, meta)
@@ -118,5 +118,5 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
             return
         self.close(record)
 
-    def _forget(self, record: Record) -> None:
+    def _forget(self, record: PoolRecord) -> None:
         self.returned().pop(record, None)

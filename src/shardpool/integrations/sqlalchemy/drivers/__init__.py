@@ -2,14 +2,14 @@
 
 from pkgutil import resolve_name
 
-from .base import Driver, Settings
+from .base import Driver, DriverOptions
 
-__all__ = ["Driver", "Settings", "driver_for"]
+__all__ = ["Driver", "DriverOptions", "driver_for"]
 
 _BY_NAME = {
-    "psycopg": "psycopg:Psycopg",
-    "asyncpg": "asyncpg:Asyncpg",
-    "pymysql": "pymysql:PyMySQL",
+    "psycopg": "psycopg:PsycopgDriver",
+    "asyncpg": "asyncpg:AsyncpgDriver",
+    "pymysql": "pymysql:PyMySQLDriver",
     "pysqlite": "pep249:Sqlite3",
     "pg8000": "pep249:Pg8000",
     **dict.fromkeys(("psycopg2", "psycopg2cffi"), "pep249:Psycopg2"),

@@ -11,15 +11,15 @@ from shardpool import adapters
 from shardpool.adapters.sql.postgresql import PostgreSQL
 from shardpool.managers.asyncpg import renew, track
 
-from .base import Driver, Settings
+from .base import Driver, DriverOptions
 
 _OF_ADAPTER = "isolation_level", "_isolation_setting", "readonly", "deferrable"
 
 
-class Asyncpg(Driver):
+class AsyncpgDriver(Driver):
     packages = {"asyncpg"}  # noqa: RUF012
 
-    def __init__(self, conn: Any, settings: Settings, configure: Callable[[], None]) -> None:
+    def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         super().__init__(conn, settings, configure)
         catalog = settings.shared().setdefault(PostgreSQL, PostgreSQL())
         conn._connection = track(conn._connection, catalog)

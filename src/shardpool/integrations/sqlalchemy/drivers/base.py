@@ -15,11 +15,11 @@ _LEVELS = """select current_setting('transaction_isolation') || ', '
     || current_setting('default_transaction_isolation')"""
 
 
-class WritesLost(PoolError, exc.PendingRollbackError):
+class CommitRefused(PoolError, exc.PendingRollbackError):
     """The server has undone writes of the transaction, so the rest cannot be committed."""
 
 
-class Settings(NamedTuple):
+class DriverOptions(NamedTuple):
     """What the connections of one pool have in common."""
 
     dialect: Any
@@ -49,7 +49,7 @@ class Driver(ABC):
 
     session: Session
 
-    def __init__(self, conn: Any, settings: Settings, configure: Callable[[], None]) -> None:
+    def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         self.conn = conn
         """What SQLAlchemy's record holds."""
         self.lent = conn

@@ -13,7 +13,7 @@ from shardpool.adapters.sql.mysql import MySQL
 from shardpool.adapters.sql.postgresql import PostgreSQL
 from shardpool.adapters.sql.sqlite import SQLite
 
-from .base import Driver, Settings, WritesLost
+from .base import CommitRefused, Driver, DriverOptions
 
 _CANCEL_REQUEST = struct.pack("!ii", 16, 80877102)  # its length, and PostgreSQL's code for it
 _CANCEL_TIMEOUT = 2.0
@@ -24,11 +24,11 @@ class _Guarded(Driver):
     wraps_cursors = True
     _catalog_type: ClassVar[type[Catalog]]
 
-    def __init__(self, conn: Any, settings: Settings, configure: Callable[[], None]) -> None:
+    def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         super().__init__(conn, settings, configure)
         catalog = settings.shared().setdefault(self._catalog_type, self._catalog_type())
         self._guard = adapters.PEP249Guard(conn)
-        self._guard.session = self.session = Session(catalog, WritesLost)
+        self._guard.session = self.session = Session(catalog, CommitRefused)
         self.lent = self._guard.proxy(conn)
 
     def settle(self) -> None:

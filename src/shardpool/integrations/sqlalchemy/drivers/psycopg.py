@@ -8,13 +8,13 @@ from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 from shardpool import adapters
 from shardpool.managers import psycopg as managers
 
-from .base import Driver, Settings
+from .base import Driver, DriverOptions
 
 
-class Psycopg(Driver):
+class PsycopgDriver(Driver):
     packages = {"psycopg"}  # noqa: RUF012
 
-    def __init__(self, conn: Any, settings: Settings, configure: Callable[[], None]) -> None:
+    def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         super().__init__(conn, settings, configure)
         kind: Any = managers.AsyncPsycopg if self._is_async else managers.Psycopg
         manager = kind(configure=_configure, clean_session=settings.clean_session)

@@ -7,13 +7,13 @@ from typing import Any
 from shardpool.adapters.sql.mysql import MySQL
 from shardpool.managers.pymysql import SESSION_TRACK, Baseline, Connection
 
-from .base import Driver, Settings
+from .base import Driver, DriverOptions
 
 
-class PyMySQL(Driver):
+class PyMySQLDriver(Driver):
     packages = {"pymysql"}  # noqa: RUF012
 
-    def __init__(self, conn: Any, settings: Settings, configure: Callable[[], None]) -> None:
+    def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         catalog = settings.shared().setdefault(MySQL, MySQL())
         super().__init__(Connection.wrap(conn, catalog), settings, configure)
         self.session = self.conn.session
