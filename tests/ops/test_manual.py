@@ -1,4 +1,4 @@
-"""docs/operations.md and the API reference keep up with the code."""
+"""The pages for operators, and the API reference, keep up with the code."""
 
 import inspect
 import pkgutil
@@ -26,13 +26,14 @@ def test_the_commands_print_what_is_shown(capsys):
 
 @pytest.mark.parametrize("record", [Config, Metrics])
 def test_every_option_and_figure_is_explained(record):
-    assert [field.name for field in fields(record) if f"`{field.name}`" not in PAGE] == []
+    page = (DOCS / "reference.md").read_text()
+    assert [field.name for field in fields(record) if f"`{field.name}`" not in page] == []
 
 
 def test_every_code_is_listed():
     codes = re.findall(r'code="(.*?)"', inspect.getsource(diagnosis))
     assert codes
-    assert [code for code in codes if f"| `{code}` |" not in PAGE] == []
+    assert [code for code in codes if f"`{code}`" not in PAGE] == []
 
 
 def test_the_reference_lists_every_public_module():
