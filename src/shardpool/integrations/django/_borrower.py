@@ -5,7 +5,6 @@ that ends. A change to the session *pins* it until Django closes the connection,
 request ends. So nothing that a connection of its own would remember is lost.
 """
 
-import os
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from shardpool import Lease, PoolClosed, cancelled
-from shardpool.adapters import pin, report_error
+from shardpool.adapters import pin, process_mark, report_error
 from shardpool.adapters.sql import UNKNOWN, WRITES, Session
 from shardpool.integrations.django._pool import DatabasePool
 
@@ -247,11 +246,11 @@ class _ThreadState:
 
     def __init__(self) -> None:
         self._keeping: set[Borrower] = set()  # Its own lock guards each single step.
-        self._pid = 0  # Written by the thread itself.
+        self._mark = process_mark()  # Replaced by the thread itself, if it forks.
 
     def add(self, borrower: Borrower) -> set[Borrower]:
-        if self._pid != (pid := os.getpid()):
-            self._pid, self._keeping = pid, set()
+        if not self._mark[0]:
+            self._mark, self._keeping = process_mark(), set()
         self._keeping.add(borrower)
         return self._keeping
 
@@ -263,11 +262,10 @@ class _ThreadState:
     def __del__(
         self,
         # Bound here because module globals may be gone at exit.
-        getpid: Callable[[], int] = os.getpid,
         is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
         # A forked child collects the state of its parent's other threads, whose locks may be held.
-        if self._pid == getpid() and not is_finalizing():
+        if self._mark[0] and not is_finalizing():
             for wrapper in self.wrappers():
                 wrapper._let_go()
 
