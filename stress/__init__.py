@@ -1,1 +1,1 @@
-"""Seeded, bounded workloads for the pools, judged by the backend's own books: `nox -s stress`."""
+"""Load, faults and measurements that take too long to be tests."""

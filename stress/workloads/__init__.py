@@ -1,4 +1,7 @@
-"""The workloads. Each is `workload(trial, side)`, and runs on both `Pool` and `AsyncPool`."""
+"""The workloads. Each listed here is `workload(run, mode)`, and runs on both kinds of pool.
+
+`budget`, `django` and `scaling` are run by commands of their own.
+"""
 
 from .executor import threadpool
 from .groups import groups

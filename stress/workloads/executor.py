@@ -5,11 +5,11 @@ import time
 
 from shardpool import ThreadPool
 
-from ..backend import Fault
-from ..jitter import jittery
-from ..rig import Rig
-from ..sides import Async
-from ..trial import require
+from ..harness.backend import Fault
+from ..harness.jitter import jittery
+from ..harness.modes import Async
+from ..harness.pool import Harness
+from ..harness.run import require
 from .shapes import any_shape, tight_cap
 
 BATCH = 20
@@ -19,19 +19,19 @@ NAME = "stressed"
 class _Job:
     """Written by the worker that runs it, and read once its future has settled."""
 
-    def __init__(self, rig, random, starts):
-        self._rig, self._random, self._starts = rig, random, starts
+    def __init__(self, harness, random, starts):
+        self._harness, self._random, self._starts = harness, random, starts
         self._error = random.choice((None,) * 10 + (Fault, SystemExit))
         self.runs = []  # the threads that ran it
 
     def function(self):
         self._begin()
-        self._rig.side.run(self._rig.visit(self._random))
+        self._harness.mode.run(self._harness.visit(self._random))
         return self._end()
 
     async def coroutine(self):
         self._begin()
-        await self._rig.visit(self._random)
+        await self._harness.visit(self._random)
         return self._end()
 
     def _begin(self):
@@ -43,7 +43,7 @@ class _Job:
             raise self._error
         return self
 
-    def judge(self, future):
+    def check(self, future):
         runs = len(self.runs)
         require(runs == 1 or (future.cancelled() and not runs), f"a job ran {runs} times")
         if not future.cancelled():
@@ -63,23 +63,23 @@ def require_ended(executor):
 
 
 @jittery
-def threadpool(trial, side):
+def threadpool(run, mode):
     """Jobs are submitted, keyed, broadcast and cancelled, until a shutdown races with them."""
-    workers = trial.random.randint(1, trial.threads)
-    max_queue, max_tasks = trial.random.choice((None, 4)), trial.random.choice((None, 3))
+    workers = run.random.randint(1, run.threads)
+    max_queue, max_tasks = run.random.choice((None, 4)), run.random.choice((None, 3))
     executor = ThreadPool(workers, NAME, max_queue=max_queue, max_tasks=max_tasks)
     stopping = threading.Event()
 
     def settled(futures):
         # Not `wait`, which never hears of a future that a shutdown cancelled.
-        trial.settle(lambda: not all(f.done() for f in futures) and "a future never settled")
+        run.settle(lambda: not all(f.done() for f in futures) and "a future never settled")
 
     def batch(random):
-        kind = random.choice(("function", "coroutine")) if side is Async else "function"
+        kind = random.choice(("function", "coroutine")) if mode is Async else "function"
         key, starts, sent = random.choice((None, random.random())), [], {}
         try:
             for _ in range(BATCH):
-                job = _Job(rig, random, starts)
+                job = _Job(harness, random, starts)
                 call = getattr(job, kind)
                 sent[job] = executor.submit(call) if key is None else executor.submit_to(key, call)
                 if random.random() < 0.1:
@@ -90,7 +90,7 @@ def threadpool(trial, side):
             ran_on = []
         settled([*sent.values(), *ran_on])
         for job, future in sent.items():
-            job.judge(future)
+            job.check(future)
         if key is not None:
             begun = starts.copy()
             require(begun == [job for job in sent if job in begun], "keyed jobs ran out of order")
@@ -98,18 +98,20 @@ def threadpool(trial, side):
         threads = [future.result() for future in ran_on if not future.cancelled()]
         require(len(ran_on) in (0, workers), f"a broadcast reached {len(ran_on)} of {workers}")
         require(len(set(threads)) == len(threads), "a broadcast ran twice on one worker")
-        trial.count("jobs", len(sent))
+        run.count("jobs", len(sent))
         return bool(ran_on)
 
     def submitter(random):
-        while batch(random) and not trial.failures:
+        while batch(random) and not run.failures:
             pass
 
-    with Rig(trial, side, max_size=2, max_total=tight_cap(trial), **any_shape(trial, side)) as rig:
-        submitters = [trial.spawn(submitter, trial.new_random()) for _ in range(trial.threads)]
-        time.sleep(trial.duration)
+    with Harness(
+        run, mode, max_size=2, max_total=tight_cap(run), **any_shape(run, mode)
+    ) as harness:
+        submitters = [run.spawn(submitter, run.new_random()) for _ in range(run.threads)]
+        time.sleep(run.duration)
         stopping.set()
-        executor.shutdown(cancel_futures=trial.random.random() < 0.5)
+        executor.shutdown(cancel_futures=run.random.random() < 0.5)
         for thread in submitters:
             thread.join()
         require_ended(executor)

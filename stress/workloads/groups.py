@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import shardpool
 
-from ..backend import Fault
-from ..jitter import jittery
-from ..sides import Async
-from ..trial import require
+from ..harness.backend import Fault
+from ..harness.jitter import jittery
+from ..harness.modes import Async
+from ..harness.run import require
 from .parallel import until_a_shutdown
 
 
@@ -22,8 +22,8 @@ class _Connection:
 class _Manager(shardpool.Manager):
     """As on a real server, a cancel takes time, and stops whichever query is running by then."""
 
-    def __init__(self, trial):
-        self._trial = trial
+    def __init__(self, run):
+        self._run = run
 
     def connect(self):
         return _Connection()
@@ -33,7 +33,7 @@ class _Manager(shardpool.Manager):
         self.strike(conn)
 
     def strike(self, conn):
-        self._trial.count("cancels")
+        self._run.count("cancels")
         if (query := conn.query) is not None:
             query.set()
 
@@ -50,8 +50,8 @@ class _AsyncManager(shardpool.AsyncManager):
 
 
 class _Job:
-    def __init__(self, trial, pool, random, querying):
-        self._trial, self._pool, self._querying = trial, pool, querying
+    def __init__(self, run, pool, random, querying):
+        self._run, self._pool, self._querying = run, pool, querying
         self._seconds = random.choice((0, 0.0005, 0.004))
         self.fails = random.random() < 0.05
         self.runs, self.running = [], False  # written by whoever runs it
@@ -86,17 +86,17 @@ class _Job:
         finally:
             conn.query = None
             if struck.is_set() and not shardpool.cancelled():
-                self._trial.fail("a borrower got another's cancel")
+                self._run.fail("a borrower got another's cancel")
 
 
 @jittery
-def groups(trial, side):
+def groups(run, mode):
     """Groups end well, fail, expire and are cancelled, beside jobs that nothing may cancel."""
-    kind, made = "coroutine" if side is Async else "function", []
-    if side is Async:
-        pool = shardpool.AsyncPool(_AsyncManager(trial), max_total=2, acquire_timeout=None)
+    kind, made = "coroutine" if mode is Async else "function", []
+    if mode is Async:
+        pool = shardpool.AsyncPool(_AsyncManager(run), max_total=2, acquire_timeout=None)
     else:
-        pool = shardpool.Pool(_Manager(trial), max_total=2, acquire_timeout=None)
+        pool = shardpool.Pool(_Manager(run), max_total=2, acquire_timeout=None)
 
     def nested(executor, job):
         with executor.group() as group:
@@ -114,8 +114,8 @@ def groups(trial, side):
 
     def lap(executor, random):
         querying = threading.Event()
-        jobs = [_Job(trial, pool, random, querying) for _ in range(random.randint(1, 5))]
-        made.extend([*jobs, bystander := _Job(trial, pool, random, threading.Event())])
+        jobs = [_Job(run, pool, random, querying) for _ in range(random.randint(1, 5))]
+        made.extend([*jobs, bystander := _Job(run, pool, random, threading.Event())])
         outside, cancels = executor.submit(getattr(bystander, kind)), random.random() < 0.6
         timeout = random.choice((None, None, 0.003))
         try:
@@ -138,13 +138,13 @@ def groups(trial, side):
                 raise others from None  # only a shutdown excuses it
         finally:
             require(not any(job.running for job in jobs), "a job outlived its group")
-        error = outside.exception(trial.stall)
+        error = outside.exception(run.stall)
         require(type(error) is (Fault if bystander.fails else type(None)), f"bystander: {error!r}")
 
     try:
-        until_a_shutdown(trial, lap)
-        trial.settle(lambda: (now := pool.metrics()).live > now.idle and "a lease outlived its job")
+        until_a_shutdown(run, lap)
+        run.settle(lambda: (now := pool.metrics()).live > now.idle and "a lease outlived its job")
     finally:
-        shardpool.run(pool.close()) if side is Async else pool.close()
+        shardpool.run(pool.close()) if mode is Async else pool.close()
     require(all(len(job.runs) <= 1 for job in made), "a job ran twice")
-    trial.count("jobs", sum(len(job.runs) for job in made))
+    run.count("jobs", sum(len(job.runs) for job in made))

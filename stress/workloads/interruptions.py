@@ -9,33 +9,35 @@ from pathlib import Path
 
 from shardpool import PoolTimeout
 
-from ..jitter import jittery
-from ..rig import CLEAN, Rig
-from ..sides import Sync
-from ..trial import require
-from ..watchdog import Interrupt
+from ..harness.jitter import jittery
+from ..harness.modes import Sync
+from ..harness.pool import CLEAN, Harness
+from ..harness.run import require
+from ..harness.watchdog import Interrupt
 from .shapes import any_shape, tight_cap
 
-_HARNESS = str(Path(__file__).parent.parent)
+_STRESS = str(Path(__file__).parent.parent)
 
 
 @jittery
-def cancellation(trial, side):
+def cancellation(run, mode):
     """Tasks are cancelled at every await, some twice. Threads time out, or are interrupted."""
 
     async def thread(random):
-        for _ in trial.laps():
+        for _ in run.laps():
             try:
-                async with rig.block(await rig.borrow(random.choice((0, 1e-4, 1e-3, 1e-2)))):
-                    await side.sleep(random.uniform(0, 0.001))
+                async with harness.block(
+                    await harness.borrow(random.choice((0, 1e-4, 1e-3, 1e-2)))
+                ):
+                    await mode.sleep(random.uniform(0, 0.001))
                     if random.random() < 0.2:
                         raise Interrupt
             except (PoolTimeout, Interrupt):
-                trial.count("cut short")
+                run.count("cut short")
 
     async def task(random):
-        for _ in trial.laps():
-            victim = asyncio.create_task(rig.visit(random, (*CLEAN * 2, "discard"), hold=0.001))
+        for _ in run.laps():
+            victim = asyncio.create_task(harness.visit(random, (*CLEAN * 2, "discard"), hold=0.001))
             if random.random() < 0.5:
                 await asyncio.wait([victim], timeout=random.uniform(0, 0.01))
             for _ in range(random.randrange(8)):
@@ -46,33 +48,33 @@ def cancellation(trial, side):
                 victim.cancel()
             await asyncio.wait([victim])
             if victim.cancelled():
-                trial.count("cut short")
+                run.count("cut short")
             else:
                 victim.result()
                 require(not cancelled, "a cancellation was swallowed")
 
-    options = {"max_size": 2, "max_total": tight_cap(trial) + 1, "delay": 1e-4}
-    with Rig(trial, side, **options, **any_shape(trial, side)) as rig:
-        rig.crowd(thread if side is Sync else task, 2 * trial.threads)
+    options = {"max_size": 2, "max_total": tight_cap(run) + 1, "delay": 1e-4}
+    with Harness(run, mode, **options, **any_shape(run, mode)) as harness:
+        harness.crowd(thread if mode is Sync else task, 2 * run.threads)
 
 
-def signals(trial, side):
+def signals(run, mode):
     """A timer's handler raises in the main thread: inside `Pool`, or inside `shardpool.run`."""
-    pace = trial.new_random()
+    pace = run.new_random()
 
     async def caller(random):
-        for _ in trial.laps():
-            await rig.visit(random, hold=0.001)
-            await side.sleep(random.uniform(0, 0.004))
+        for _ in run.laps():
+            await harness.visit(random, hold=0.001)
+            await mode.sleep(random.uniform(0, 0.004))
 
     def victim():
         set_timer()
-        while armed and not trial.failures:  # Python drops an error raised in a finalizer
-            if side is Sync:
-                with rig.pool.acquire() as conn:
-                    rig.books.touch(conn)
+        while armed and not run.failures:  # Python drops an error raised in a finalizer
+            if mode is Sync:
+                with harness.pool.acquire() as conn:
+                    harness.monitor.touch(conn)
             else:
-                side.run(rig.visit(visits))
+                mode.run(harness.visit(visits))
 
     def set_timer():
         signal.setitimer(signal.ITIMER_REAL, pace.uniform(1e-5, 1e-3))
@@ -80,8 +82,8 @@ def signals(trial, side):
     def handler(number, frame):
         if frame.f_code.co_name == "__del__":  # no finalizer can guard its own first step
             frame = None
-        # The books cannot stand being cut short, so wait for a moment when they are not in use.
-        while frame is not None and not frame.f_code.co_filename.startswith(_HARNESS):
+        # The monitor cannot stand being cut short, so wait for a moment when it is not in use.
+        while frame is not None and not frame.f_code.co_filename.startswith(_STRESS):
             frame = frame.f_back
         if frame is not None and frame.f_code is victim.__code__:
             armed.clear()
@@ -90,22 +92,22 @@ def signals(trial, side):
             set_timer()
 
     def interrupt_repeatedly():
-        for _ in trial.laps():
+        for _ in run.laps():
             armed.append(True)
             with suppress(Interrupt):
                 victim()
-            trial.count("signals")
+            run.count("signals")
 
-    armed, visits = [], trial.new_random()
+    armed, visits = [], run.new_random()
     # A signal may come between making a coroutine and handing it to `run`.
-    warnings.filterwarnings("ignore", "coroutine 'Rig.visit' was never awaited")
+    warnings.filterwarnings("ignore", "coroutine 'Harness.visit' was never awaited")
     previous = signal.signal(signal.SIGALRM, handler)
     try:
-        with Rig(trial, side, max_size=2, max_total=3, **any_shape(trial, side)) as rig:
-            # A signal between `acquire` and `with` drops the lease before the books hear of it.
-            rig.counts_every_checkout = side is not Sync
-            rig.books.unseen_leaks = lambda: rig.pool.metrics().leaked
-            rig.crowd(caller, max(1, trial.threads // 2), meanwhile=interrupt_repeatedly)
+        with Harness(run, mode, max_size=2, max_total=3, **any_shape(run, mode)) as harness:
+            # A signal between `acquire` and `with` drops the lease before the monitor hears of it.
+            harness.counts_every_checkout = mode is not Sync
+            harness.monitor.unseen_leaks = lambda: harness.pool.metrics().leaked
+            harness.crowd(caller, max(1, run.threads // 2), meanwhile=interrupt_repeatedly)
             gc.collect()
     finally:
         armed.clear()

@@ -1,6 +1,6 @@
 """`ThreadPool`'s maps and nested waits: no item is lost or run twice, however they are cut short.
 
-They use no connections. On the `AsyncPool` side, some of the jobs end as coroutines.
+They use no connections. In `Async` mode, some of the jobs end as coroutines.
 """
 
 import asyncio
@@ -10,25 +10,25 @@ from concurrent.futures import CancelledError
 
 from shardpool import ThreadPool
 
-from ..backend import Fault
-from ..jitter import jittery
-from ..sides import Async
-from ..trial import require
+from ..harness.backend import Fault
+from ..harness.jitter import jittery
+from ..harness.modes import Async
+from ..harness.run import require
 from .executor import NAME, require_ended
 
 
-def until_a_shutdown(trial, lap):
+def until_a_shutdown(run, lap):
     """Call `lap(executor, random)` on several threads, and shut the executor down under them."""
-    random, stopping = trial.random, threading.Event()
+    random, stopping = run.random, threading.Event()
     executor = ThreadPool(
-        random.randint(1, trial.threads),
+        random.randint(1, run.threads),
         NAME,
         max_queue=random.choice((None, None, None, 4)),
         copy_context=random.random() < 0.3,
     )
 
     def caller(random):
-        while not stopping.is_set() and not trial.failures:
+        while not stopping.is_set() and not run.failures:
             try:
                 lap(executor, random)
             except (CancelledError, RuntimeError) as error:
@@ -36,8 +36,8 @@ def until_a_shutdown(trial, lap):
                 if not (refused and stopping.is_set()):
                     raise
 
-    callers = [trial.spawn(caller, trial.new_random()) for _ in range(min(trial.threads, 4))]
-    time.sleep(trial.duration)
+    callers = [run.spawn(caller, run.new_random()) for _ in range(min(run.threads, 4))]
+    time.sleep(run.duration)
     stopping.set()
     executor.shutdown(cancel_futures=random.random() < 0.5)
     for thread in callers:
@@ -46,13 +46,13 @@ def until_a_shutdown(trial, lap):
 
 
 class _Map:
-    def __init__(self, random, side):
+    def __init__(self, random, mode):
         self.size = random.choice((1, 5, 100, 3000))
         self.runs = []  # the items that started; workers append
         self._failing, self._slow, self._awaiting = (
             random.randrange(2 * self.size) for _ in range(3)
         )
-        self._side = side
+        self._mode = mode
 
     def item(self, number):
         self.runs.append(number)
@@ -60,7 +60,7 @@ class _Map:
             time.sleep(0.002)
         if number == self._failing:
             raise Fault
-        if self._side is Async and number % 50 == self._awaiting % 50:
+        if self._mode is Async and number % 50 == self._awaiting % 50:
             return asyncio.sleep(0, number)
         return number
 
@@ -85,24 +85,24 @@ class _Map:
 
 
 @jittery
-def mapping(trial, side):
+def mapping(run, mode):
     """Maps finish, fail, time out and are closed, until a shutdown races with them."""
     maps = []
 
     def lap(executor, random):
-        maps.append(each := _Map(random, side))
+        maps.append(each := _Map(random, mode))
         each.consume(executor, random)
 
-    metrics = until_a_shutdown(trial, lap)
+    metrics = until_a_shutdown(run, lap)
     require(all(len(each.runs) == len(set(each.runs)) for each in maps), "an item ran twice")
     ran, ended = sum(len(each.runs) for each in maps), metrics.completed + metrics.failed
-    right = ran >= ended if side is Async else ran == ended  # a coroutine can still be cancelled
+    right = ran >= ended if mode is Async else ran == ended  # a coroutine can still be cancelled
     require(right, f"{ran} items ran, and {ended} ended")
-    trial.count("items", ran)
+    run.count("items", ran)
 
 
 @jittery
-def nesting(trial, side):
+def nesting(run, mode):
     """Jobs split and wait for their parts, or cancel them, until a shutdown races with them."""
     runs = []
 
@@ -110,8 +110,8 @@ def nesting(trial, side):
         runs.append(path)
         if len(path) == 5:
             return 1
-        parts, timeout = [(*path, 0), (*path, 1)], random.choice((None, None, 2 * trial.stall))
-        way = random.choice(("map", "submit", "cancel", "await" if side is Async else "submit"))
+        parts, timeout = [(*path, 0), (*path, 1)], random.choice((None, None, 2 * run.stall))
+        way = random.choice(("map", "submit", "cancel", "await" if mode is Async else "submit"))
 
         def part(path):
             return leaves(executor, random, path)
@@ -129,9 +129,9 @@ def nesting(trial, side):
     def lap(executor, random):
         root = (object(),)
         job = executor.submit_to(root, leaves, executor, random, root)
-        total = job.result(trial.stall)
+        total = job.result(run.stall)
         require(total == 16, f"a recursive job counted {total} leaves of 16")
 
-    until_a_shutdown(trial, lap)
+    until_a_shutdown(run, lap)
     require(len(runs) == len(set(runs)), "a subtask ran twice")
-    trial.count("jobs", len(runs))
+    run.count("jobs", len(runs))

@@ -2,23 +2,23 @@
 
 from shardpool import Reservoir
 
-from ..backend import CHECKS, MOVES
-from ..sides import Sync
+from ..harness.backend import CHECKS, MOVES
+from ..harness.modes import Sync
 
 
-def any_shape(trial, side, *, checks=None):
-    """`Rig` arguments: with or without checks, moves and a reservoir."""
-    random = trial.random
+def any_shape(run, mode, *, checks=None):
+    """`Harness` arguments: with or without checks, moves and a reservoir."""
+    random = run.random
     if checks is None:
         checks = random.random() < 0.5
-    moves = random.random() < (0.3 if side is Sync else 0.6)
-    parks = (moves or side is Sync) and random.random() < 0.5
+    moves = random.random() < (0.3 if mode is Sync else 0.6)
+    parks = (moves or mode is Sync) and random.random() < 0.5
     return {
         "hooks": CHECKS * checks + MOVES * moves,
         "reservoir": Reservoir(random.choice((1, 2, 5))) if parks else None,
     }
 
 
-def tight_cap(trial):
+def tight_cap(run):
     """A `max_total` that the callers must share."""
-    return trial.random.randint(1, max(1, trial.threads // 2))
+    return run.random.randint(1, max(1, run.threads // 2))

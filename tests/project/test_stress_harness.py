@@ -1,4 +1,4 @@
-"""A stress run proves something only if its judges can fail. Here each is made to."""
+"""A stress run proves something only if its checks can fail. Here each is made to."""
 
 import socket
 import subprocess
@@ -11,183 +11,185 @@ import pytest
 import shardpool
 from shardpool import Reservoir
 from shardpool._engine import ThreadWaker
-from stress import arguments, cases, command, judges, soak, watchdog
-from stress.backend import MOVES
-from stress.rig import Rig
-from stress.server import Server
-from stress.sides import Sync, finish
-from stress.trial import Trial, Violation
+from stress.harness import checks, command, soak, watchdog, worker
+from stress.harness.backend import MOVES
+from stress.harness.echo import Server
+from stress.harness.modes import Sync, finish
+from stress.harness.pool import Harness
+from stress.harness.run import Run, Violation
 from stress.workloads import WORKLOADS
 
 
 @pytest.fixture
-def trial():
-    return Trial(seed=0, threads=2)
+def run():
+    return Run(seed=0, threads=2)
 
 
 @pytest.fixture
-def make_rig(trial):
-    rigs = []
+def make_harness(run):
+    harnesses = []
 
     def make(*hooks, **options):
-        rigs.append(Rig(trial, Sync, hooks, **options))
-        return rigs[-1]
+        harnesses.append(Harness(run, Sync, hooks, **options))
+        return harnesses[-1]
 
     yield make
-    for rig in rigs:
-        rig.close()
+    for harness in harnesses:
+        harness.close()
 
 
-def dial(rig):
+def dial(harness):
     """A connection that the backend knows of and the pool does not."""
-    return finish(rig.backend.connect())
+    return finish(harness.backend.connect())
 
 
-def lend(rig, conn):
-    rig.books.lend(conn, rig.books.retired_below, 0)
+def lend(harness, conn):
+    harness.monitor.lend(conn, harness.monitor.retired_below, 0)
 
 
-def assert_failed(trial, words):
-    assert any(words in failure for failure in trial.failures), trial.failures
+def assert_failed(run, words):
+    assert any(words in failure for failure in run.failures), run.failures
 
 
-@pytest.mark.parametrize("side", cases.SIDES.values())
-def test_a_sound_pool_passes(trial, side):
-    WORKLOADS["faults"].__wrapped__(trial, side)
-    assert trial.failures == []
-    assert trial.tally["checkouts"]
+@pytest.mark.parametrize("mode", worker.MODES.values())
+def test_a_sound_pool_passes(run, mode):
+    WORKLOADS["faults"].__wrapped__(run, mode)
+    assert run.failures == []
+    assert run.tally["checkouts"]
 
 
 @pytest.mark.parametrize("hook", ["disconnect", "detach", "reset"])
-def test_a_hook_called_on_a_leased_connection_fails(trial, make_rig, hook):
-    rig = make_rig()
-    lend(rig, conn := dial(rig))
-    finish(getattr(rig.backend, hook)(conn))
-    assert_failed(trial, f"went to {hook} while a borrower had it")
+def test_a_hook_called_on_a_leased_connection_fails(run, make_harness, hook):
+    harness = make_harness()
+    lend(harness, conn := dial(harness))
+    finish(getattr(harness.backend, hook)(conn))
+    assert_failed(run, f"went to {hook} while a borrower had it")
 
 
-@pytest.mark.parametrize("again", [lend, lambda rig, conn: rig.books.touch(conn)])
-def test_two_holders_fail(trial, make_rig, again):
-    rig = make_rig()
-    lend(rig, conn := dial(rig))
-    again(rig, conn)
-    assert_failed(trial, "went to a borrower while a borrower had it")
+@pytest.mark.parametrize("again", [lend, lambda harness, conn: harness.monitor.touch(conn)])
+def test_two_holders_fail(run, make_harness, again):
+    harness = make_harness()
+    lend(harness, conn := dial(harness))
+    again(harness, conn)
+    assert_failed(run, "went to a borrower while a borrower had it")
 
 
 @pytest.mark.parametrize(
     ("spoil", "flaw"),
     [
-        (lambda rig, conn: finish(rig.backend.disconnect(conn)), "closed"),
-        (lambda rig, conn: finish(rig.backend.detach(conn)), "detached"),
-        (lambda rig, conn: rig.invalidate(), "invalidated"),
-        (lambda rig, conn: rig.books.touch(conn), "past max_uses"),
-        (lambda rig, conn: setattr(conn, "first_used", -1e4), "past max_lifetime"),
-        (lambda rig, conn: setattr(conn, "home", "another thread"), "moved without detach"),
+        (lambda harness, conn: finish(harness.backend.disconnect(conn)), "closed"),
+        (lambda harness, conn: finish(harness.backend.detach(conn)), "detached"),
+        (lambda harness, conn: harness.invalidate(), "invalidated"),
+        (lambda harness, conn: harness.monitor.touch(conn), "past max_uses"),
+        (lambda harness, conn: setattr(conn, "first_used", -1e4), "past max_lifetime"),
+        (lambda harness, conn: setattr(conn, "home", "another thread"), "moved without detach"),
     ],
 )
-def test_handing_out_a_spoilt_connection_fails(trial, make_rig, spoil, flaw):
-    rig = make_rig(*MOVES, max_uses=1)
-    spoil(rig, conn := dial(rig))
-    lend(rig, conn)
-    assert_failed(trial, f"although it was {flaw}")
+def test_handing_out_a_spoilt_connection_fails(run, make_harness, spoil, flaw):
+    harness = make_harness(*MOVES, max_uses=1)
+    spoil(harness, conn := dial(harness))
+    lend(harness, conn)
+    assert_failed(run, f"although it was {flaw}")
 
 
-def test_keeping_a_poisoned_connection_fails(trial, make_rig):
-    rig = make_rig()
-    rig.manager.survives = lambda conn, error: True
-    finish(rig.visit(trial.random, ["raise"]))
-    finish(rig.visit(trial.random))
-    assert_failed(trial, "although it was poisoned")
+def test_keeping_a_poisoned_connection_fails(run, make_harness):
+    harness = make_harness()
+    harness.manager.survives = lambda conn, error: True
+    finish(harness.visit(run.random, ["raise"]))
+    finish(harness.visit(run.random))
+    assert_failed(run, "although it was poisoned")
 
 
-def test_touching_a_bound_connection_from_another_thread_fails(trial, make_rig):
-    rig = make_rig(bound=True)
-    trial.spawn(rig.books.touch, dial(rig)).join()
-    assert_failed(trial, "away from its own thread")
+def test_touching_a_bound_connection_from_another_thread_fails(run, make_harness):
+    harness = make_harness(bound=True)
+    run.spawn(harness.monitor.touch, dial(harness)).join()
+    assert_failed(run, "away from its own thread")
 
 
 @pytest.mark.parametrize("limit", ["max_total", "max_connecting", "max_size"])
-def test_passing_a_limit_fails(trial, make_rig, limit):
-    rig = make_rig(**{limit: 1})
-    lend(rig, rig.books.begin_dial())
-    assert trial.failures == []
-    lend(rig, rig.books.begin_dial())
-    assert_failed(trial, f"with {limit}=1")
+def test_passing_a_limit_fails(run, make_harness, limit):
+    harness = make_harness(**{limit: 1})
+    lend(harness, harness.monitor.begin_dial())
+    assert run.failures == []
+    lend(harness, harness.monitor.begin_dial())
+    assert_failed(run, f"with {limit}=1")
 
 
-def test_a_connection_that_the_pool_forgot_fails(trial, make_rig):
-    rig = make_rig()
-    dial(rig)
-    trial.stall = 0
+def test_a_connection_that_the_pool_forgot_fails(run, make_harness):
+    harness = make_harness()
+    dial(harness)
+    run.stall = 0
     with pytest.raises(Violation, match="the pool has created=0 but the backend has 1"):
-        judges.at_rest(rig)
+        checks.at_rest(harness)
 
 
-def test_a_lost_place_fails(trial, make_rig):
-    rig = make_rig(max_total=1, acquire_timeout=0.01)
-    with rig.pool.acquire(None):
-        judges.full_capacity(rig)
-    assert_failed(trial, "capacity is lost")
+def test_a_lost_place_fails(run, make_harness):
+    harness = make_harness(max_total=1, acquire_timeout=0.01)
+    with harness.pool.acquire(None):
+        checks.full_capacity(harness)
+    assert_failed(run, "capacity is lost")
 
 
-def test_a_lost_reservoir_slot_fails(trial, make_rig):
-    rig = make_rig(max_total=2, reservoir=Reservoir(2))
-    rig.pool._runner.ring.reserve()
-    trial.settle = Trial(seed=0, stall=0).settle
+def test_a_lost_reservoir_slot_fails(run, make_harness):
+    harness = make_harness(max_total=2, reservoir=Reservoir(2))
+    harness.pool._runner.ring.reserve()
+    run.settle = Run(seed=0, stall=0).settle
     with pytest.raises(Violation, match="the reservoir took only 1 of 2"):
-        judges.full_capacity(rig)
+        checks.full_capacity(harness)
 
 
-def test_a_lost_wake_up_fails(trial, make_rig, monkeypatch):
-    rig = make_rig(acquire_timeout=0.05)
-    trial.stall = 0.05
+def test_a_lost_wake_up_fails(run, make_harness, monkeypatch):
+    harness = make_harness(acquire_timeout=0.05)
+    run.stall = 0.05
     waiting = threading.Event()
-    connect = rig.manager.connect
-    rig.manager.connect = lambda: waiting.wait() and connect()
+    connect = harness.manager.connect
+    harness.manager.connect = lambda: waiting.wait() and connect()
 
     class Deaf(ThreadWaker):
         def wait(self, seconds):
             waiting.set()
             threading.Event().wait(seconds)
-            Trial(seed=0).settle(lambda: not rig.pool.metrics().created and "the dial never ended")
+            Run(seed=0).settle(
+                lambda: not harness.pool.metrics().created and "the dial never ended"
+            )
 
     with monkeypatch.context() as patch:
         patch.setattr("shardpool._pools.threads.runner.ThreadWaker", Deaf)
         with pytest.raises(Violation, match="woken only by its timeout"):
-            finish(rig.borrow(1))
+            finish(harness.borrow(1))
 
 
 @pytest.mark.parametrize(
     ("requests", "words"),
     [([b"1 a\n", b"2 b\n"], "two processes on one socket"), ([b"1 a\n1 b\n"], "owed a reply")],
 )
-def test_the_server_objects_to_a_shared_socket(trial, requests, words):
-    with Server(trial, 1) as server, socket.create_connection(("127.0.0.1", server.port)) as sock:
+def test_the_server_objects_to_a_shared_socket(run, requests, words):
+    with Server(run, 1) as server, socket.create_connection(("127.0.0.1", server.port)) as sock:
         for request in requests:
             sock.sendall(request)
             sock.recv(100)
-    assert_failed(trial, words)
+    assert_failed(run, words)
 
 
-def test_the_server_objects_to_too_many_sockets(trial):
-    with Server(trial, 0) as server, socket.create_connection(("127.0.0.1", server.port)) as sock:
+def test_the_server_objects_to_too_many_sockets(run):
+    with Server(run, 0) as server, socket.create_connection(("127.0.0.1", server.port)) as sock:
         sock.sendall(b"1 a\n")
         sock.recv(100)
-    assert_failed(trial, "saw 1 sockets, with max_total=0")
+    assert_failed(run, "saw 1 sockets, with max_total=0")
 
 
-def test_an_error_on_a_background_thread_fails(trial):
-    with watchdog.overhearing(trial):
+def test_an_error_on_a_background_thread_fails(run):
+    with watchdog.overhearing(run):
         thread = threading.Thread(target=lambda: 1 / 0)
         thread.start()
         thread.join()
-    assert_failed(trial, "ZeroDivisionError")
+    assert_failed(run, "ZeroDivisionError")
 
 
 def test_a_hang_dumps_every_stack_and_fails():
     script = """if True:
         import asyncio, threading
-        from stress import trial, watchdog
+        from stress.harness import run, watchdog
 
         async def stuck_task():
             await asyncio.Event().wait()
@@ -201,7 +203,7 @@ def test_a_hang_dumps_every_stack_and_fails():
             started.set()
             await task
 
-        started, hung = threading.Event(), trial.Trial(0)
+        started, hung = threading.Event(), run.Run(0)
         thread = hung.spawn(stuck_thread)
         started.wait()
         with watchdog.deadline(0.01, hung):
@@ -216,9 +218,9 @@ def test_a_hang_dumps_every_stack_and_fails():
 
 
 def test_a_hang_is_reported_with_its_command_and_the_rest_still_run(tmp_path, monkeypatch, capsys):
-    (tmp_path / "stress").mkdir()
+    (tmp_path / "stress/harness").mkdir(parents=True)
     (tmp_path / "stress" / "__init__.py").touch()
-    (tmp_path / "stress" / "worker.py").write_text(f"""if True:
+    (tmp_path / "stress/harness/worker.py").write_text(f"""if True:
         import json, sys
         case = json.loads(sys.argv[3])["cases"][0]
         print(json.dumps(dict(begins=case)))
@@ -237,14 +239,14 @@ def test_a_hang_is_reported_with_its_command_and_the_rest_still_run(tmp_path, mo
 
 def test_the_wrong_engine_fails():
     with pytest.raises(Violation, match=f"the engine is {shardpool.engine}"):
-        cases.check_interpreter("another")
+        worker.check_interpreter("another")
 
 
 def test_the_gil_being_on_fails(monkeypatch):
     monkeypatch.setattr(sysconfig, "get_config_var", lambda name: 1)
     monkeypatch.setattr(sys, "_is_gil_enabled", lambda: True, raising=False)
     with pytest.raises(Violation, match="the GIL is on"):
-        cases.check_interpreter(shardpool.engine)
+        worker.check_interpreter(shardpool.engine)
 
 
 def test_native_never_inherits_a_forced_gil(monkeypatch):
@@ -276,5 +278,5 @@ def test_a_soak_allows_warm_up_but_no_growth_after_it(name):
 )
 def test_a_bad_argument_is_explained(capsys, line, words):
     with pytest.raises(SystemExit):
-        arguments.parse(line.split(), WORKLOADS)
+        command.parse(line.split(), WORKLOADS)
     assert words in capsys.readouterr().err

@@ -1,26 +1,100 @@
-"""Runs each engine in a process of its own, and reports."""
+"""`python -m stress`: reads its arguments, runs each engine in its own process, and reports."""
 
+import argparse
 import json
+import math
 import os
+import random
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-from . import arguments, watchdog
-from .cases import Case
-from .workloads import WORKLOADS
+from ..workloads import WORKLOADS
+from . import watchdog
+from .worker import Case
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}t"
+ENGINES = ("native", "atomics")
+POOLS = ("Pool", "AsyncPool")
+SCALING = "scaling"
+DURATION, SHORT_DURATION = 1.0, 0.2
+MAX_THREADS = 500
+
+
+def _name_in(names):
+    def parse(text):
+        for name in names:
+            if name.lower() == text.strip().lower():
+                return name
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+
+    return parse
+
+
+def _names_in(names):
+    return lambda text: [_name_in(names)(part) for part in text.split(",")]
+
+
+def _seconds(text):
+    try:
+        seconds = float(text.strip().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return seconds
+
+
+def _threads(text):
+    if not (text.strip().isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_THREADS}")
+    return int(text)
+
+
+def parse(argv, workloads):
+    summaries = [f"  {name:13} {run.__doc__.splitlines()[0]}" for name, run in workloads.items()]
+    summaries.append(
+        f"  {SCALING:13} 100 against 1,000 threads, waiters and connections. On request."
+    )
+    parser = argparse.ArgumentParser(
+        prog="nox -s stress --",
+        description="Stress the pools, and check them against what their backend sees.",
+        epilog="\n".join(["workloads:", *summaries]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    for option, names in (
+        ("--engine", ENGINES),
+        ("--workload", (*workloads, SCALING)),
+        ("--pool", POOLS),
+    ):
+        choices = "see below" if option == "--workload" else " or ".join(names)
+        add(option, type=_names_in(names), action="extend", help=f"{choices}; default: all")
+    add("--seed", type=int, default=random.randrange(10**6), metavar="N", help="default: random")
+    add("--threads", type=_threads, default=8, metavar="N", help="callers; default: 8")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--duration", type=_seconds, metavar="S", help=f"of each case; default: {DURATION:g}")
+    length("--short", action="store_true", help=f"the same as --duration {SHORT_DURATION:g}")
+    length("--soak", type=_seconds, metavar="S", help="rotate the workloads in one process")
+
+    options = parser.parse_args(argv)
+    options.engine = list(dict.fromkeys(options.engine or ENGINES))
+    options.workload = list(dict.fromkeys(options.workload or workloads))
+    options.pool = list(dict.fromkeys(options.pool or POOLS))
+    options.duration = options.duration or (SHORT_DURATION if options.short else DURATION)
+    if SCALING in options.workload and (options.soak or len(options.workload) > 1):
+        parser.error(f"{SCALING} runs alone: not with --soak or another workload")
+    return options
 
 
 def main(argv=None):
-    options = arguments.parse(argv, WORKLOADS)
+    options = parse(argv, WORKLOADS)
     if not sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "stress needs a free-threaded Python, such as 3.13t: `nox -s stress` finds one"
     print(f"Python {PYTHON}, seed {options.seed}", flush=True)
-    if options.workload == [arguments.SCALING]:
+    if options.workload == [SCALING]:
         rows = [_whole(engine, "scaling", {}, "--workload scaling") for engine in options.engine]
         return int(not all(rows))
     cases = [
@@ -51,7 +125,7 @@ def environment(engine):
 
 def _events(engine, mode, plan):
     """Start a worker, print its lines, and give its other events. Its death is a last failure."""
-    command = [sys.executable, "-m", "stress.worker", engine, mode, json.dumps(plan)]
+    command = [sys.executable, "-m", "stress.harness.worker", engine, mode, json.dumps(plan)]
     with subprocess.Popen(
         command, cwd=ROOT, env=environment(engine), stdout=subprocess.PIPE, text=True
     ) as worker:

@@ -15,8 +15,8 @@ from statistics import median
 
 from shardpool import AsyncManager, AsyncPool, Manager, Pool
 
-from . import watchdog
-from .trial import Trial, require
+from ..harness import watchdog
+from ..harness.run import Run, require
 
 FEW, MANY = 100, 1000
 REPEATS = 3
@@ -38,19 +38,19 @@ class _AsyncPlain(AsyncManager):
 # Each scenario calls `at_peak(pool)` when all `count` are there.
 
 
-def bare_threads(trial, count, at_peak):
+def bare_threads(run, count, at_peak):
     """No pool: what the interpreter and the system charge for the threads of the next two."""
-    _idle_threads(trial, count, lambda: None, lambda: at_peak(None))
+    _idle_threads(run, count, lambda: None, lambda: at_peak(None))
 
 
-def threads(trial, count, at_peak):
+def threads(run, count, at_peak):
     """Live threads, each with an idle connection."""
     with Pool(_Plain(), max_total=count + 1) as pool:
-        _idle_threads(trial, count, lambda: pool.acquire().release(), lambda: at_peak(pool))
-        require(pool.close(wait=trial.stall), "close() did not finish")
+        _idle_threads(run, count, lambda: pool.acquire().release(), lambda: at_peak(pool))
+        require(pool.close(wait=run.stall), "close() did not finish")
 
 
-def _idle_threads(trial, count, first, meanwhile):
+def _idle_threads(run, count, first, meanwhile):
     """Start threads that each call `first`, and then sleep until `meanwhile` has returned."""
     ready, leave, running = SimpleQueue(), threading.Event(), []
 
@@ -59,7 +59,7 @@ def _idle_threads(trial, count, first, meanwhile):
         leave.wait()
 
     for _ in range(count):
-        running.append(trial.spawn(live))
+        running.append(run.spawn(live))
         ready.get()
     meanwhile()
     leave.set()
@@ -67,18 +67,18 @@ def _idle_threads(trial, count, first, meanwhile):
         thread.join()
 
 
-def waiters(trial, count, at_peak):
+def waiters(run, count, at_peak):
     """Threads queued for one connection, and then served."""
     with Pool(_Plain(), max_total=1, acquire_timeout=None) as pool:
         with pool.acquire():
-            running = [trial.spawn(lambda: pool.acquire().release()) for _ in range(count)]
-            trial.settle(lambda: pool.metrics().waiting < count and "they did not all queue")
+            running = [run.spawn(lambda: pool.acquire().release()) for _ in range(count)]
+            run.settle(lambda: pool.metrics().waiting < count and "they did not all queue")
             at_peak(pool)
         for thread in running:
             thread.join()
 
 
-def async_waiters(trial, count, at_peak):
+def async_waiters(run, count, at_peak):
     """Tasks queued for one connection, and then served."""
 
     async def caller(pool):
@@ -97,16 +97,16 @@ def async_waiters(trial, count, at_peak):
     asyncio.run(main())
 
 
-def connections(trial, count, at_peak):
+def connections(run, count, at_peak):
     """Connections that one thread opens, returns and closes."""
     with Pool(_Plain(), max_size=count, max_total=count) as pool:
         for lease in [pool.acquire() for _ in range(count)]:
             lease.release()
         at_peak(pool)
-        require(pool.close(wait=trial.stall), "close() did not finish")
+        require(pool.close(wait=run.stall), "close() did not finish")
 
 
-def _seconds(trial, scenario, count):
+def _seconds(run, scenario, count):
     """The mean of as many runs as make up `MANY`, so that both sizes meet the same noise."""
     runs = MANY // count
     gc.collect()
@@ -114,24 +114,24 @@ def _seconds(trial, scenario, count):
     try:
         began = time.process_time()
         for _ in range(runs):
-            scenario(trial, count, lambda pool: None)
+            scenario(run, count, lambda pool: None)
         return (time.process_time() - began) / runs
     finally:
         gc.enable()
 
 
-def _memory(trial, scenario, count):
+def _memory(run, scenario, count):
     peak = []
     gc.collect()
     tracemalloc.start()
     try:
-        scenario(trial, count, lambda pool: peak.append(tracemalloc.get_traced_memory()[0]))
+        scenario(run, count, lambda pool: peak.append(tracemalloc.get_traced_memory()[0]))
     finally:
         tracemalloc.stop()
     return peak[0]
 
 
-def _hit(trial, scenario, count):
+def _hit(run, scenario, count):
     """A hit's time over that of a fixed control, taken in turns, as a machine's speed drifts."""
     ratios, lock = [], threading.Lock()
 
@@ -145,23 +145,23 @@ def _hit(trial, scenario, count):
     def time_hits(pool):
         ratios.extend(seconds(pool.acquire) / seconds(lambda: lock) for _ in range(20))
 
-    scenario(trial, count, time_hits)
+    scenario(run, count, time_hits)
     return median(ratios)
 
 
-def _compare(trial, scenario, say):
-    scenario(trial, FEW, lambda pool: None)  # starts the loops, which all later runs share
+def _compare(run, scenario, say):
+    scenario(run, FEW, lambda pool: None)  # starts the loops, which all later runs share
     gauges = [("time, ms", 1e3, _seconds, REPEATS), ("memory, kB", 1e-3, _memory, 1)]
     if scenario in (threads, connections):  # while callers wait, no checkout hits
         gauges.append(("hit/control", 1, _hit, REPEATS))
     for what, unit, gauge, repeats in gauges:
-        pairs = [[gauge(trial, scenario, n) for n in (FEW, MANY)] for _ in range(repeats)]
+        pairs = [[gauge(run, scenario, n) for n in (FEW, MANY)] for _ in range(repeats)]
         few, many = map(min, zip(*pairs, strict=True))
         name, ratio = scenario.__name__.replace("_", " "), many / few
         say(f"{name:14} {what:11} {few * unit:10,.2f} {many * unit:10,.2f} {ratio:7.2f}")
         most = MOST_HIT_GROWTH if gauge is _hit else MOST_GROWTH
         if ratio > most and scenario is not bare_threads:
-            trial.fail(f"{name}: {what} grew {ratio:.1f} times, and the limit is {most}")
+            run.fail(f"{name}: {what} grew {ratio:.1f} times, and the limit is {most}")
 
 
 def measure(say):
@@ -169,8 +169,8 @@ def measure(say):
     say(f"{'':26} {FEW:10,} {MANY:10,} {'ratio':>7}")
     failures = []
     for scenario in (bare_threads, threads, waiters, async_waiters, connections):
-        trial = Trial(seed=0)
-        with watchdog.deadline(300, trial), watchdog.overhearing(trial):
-            trial.spawn(_compare, trial, scenario, say).join()  # the main thread takes another path
-        failures += trial.failures
+        run = Run(seed=0)
+        with watchdog.deadline(300, run), watchdog.overhearing(run):
+            run.spawn(_compare, run, scenario, say).join()  # the main thread takes another path
+        failures += run.failures
     return failures

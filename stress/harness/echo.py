@@ -1,13 +1,21 @@
-"""A loopback echo server that can restart or go silent, and keeps books of its own.
+"""A loopback echo server that can restart or go silent, and its clients.
 
-A request is a line that starts with the sender's process id.
+A request is a line that starts with the sender's process id. The clients connect through the
+package's own socket and stream managers.
 """
 
+import asyncio
+import itertools
+import os
 import selectors
 import socket
 import threading
 import time
 from contextlib import suppress
+
+from shardpool.managers import sockets, streams
+
+from .modes import Async, result
 
 
 class _Peer:
@@ -17,12 +25,12 @@ class _Peer:
 
 
 class Server:
-    """Fails the trial if a socket serves two processes, carries a request while it owes a reply,
+    """Fails the run if a socket serves two processes, carries a request while it owes a reply,
     or is one more than `limit` from its process.
     """
 
-    def __init__(self, trial, limit):
-        self._trial, self._limit = trial, limit
+    def __init__(self, run, limit):
+        self._run, self._limit = run, limit
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.setblocking(False)
         self.port = self._listener.getsockname()[1]
@@ -33,12 +41,12 @@ class Server:
         self._peers = {}
 
     def __enter__(self):
-        self._thread = self._trial.spawn(self._serve)
+        self._thread = self._run.spawn(self._serve)
         return self
 
     def __exit__(self, *error):
         try:
-            self._trial.settle(lambda: self._peers and "sockets are still open after close()")
+            self._run.settle(lambda: self._peers and "sockets are still open after close()")
         finally:
             self._stopping = True
             self._thread.join()
@@ -92,10 +100,10 @@ class Server:
                 if peer.pid is None:
                     peer.pid = newcomer = pid
                 if pid != peer.pid:
-                    self._trial.fail("the server saw two processes on one socket")
+                    self._run.fail("the server saw two processes on one socket")
                 peer.unanswered += request
                 if peer.unanswered.count(b"\n") > 1:
-                    self._trial.fail("the server got a request on a socket that was owed a reply")
+                    self._run.fail("the server got a request on a socket that was owed a reply")
         except BlockingIOError:
             return newcomer
         except ConnectionError:
@@ -110,7 +118,7 @@ class Server:
             for sock in suspects:
                 self._read(sock)
             if (count := len(self._peers.keys() & suspects)) > self._limit:
-                self._trial.fail(f"the server saw {count} sockets, with max_total={self._limit}")
+                self._run.fail(f"the server saw {count} sockets, with max_total={self._limit}")
 
     def _drop_all(self):
         with self._lock:
@@ -122,3 +130,67 @@ class Server:
         with suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)
         sock.close()
+
+
+class _Client:
+    """A dial ends with a greeting, and if `pings`, so does a check. So silence hangs both."""
+
+    def __init__(self, run, port, pings):
+        self._run, self._pings = run, pings
+        self._manager = self.manager_type("127.0.0.1", port)
+        self._tags = itertools.count()  # `next` is atomic
+
+    async def exchange(self, conn, timeout):
+        request = b"%d %d\n" % (os.getpid(), next(self._tags))
+        reply = await self._ask(conn, request, timeout)
+        if not reply:
+            raise ConnectionError("the server hung up")
+        if reply != request:
+            self._run.fail(f"sent {request}, and read someone else's reply: {reply}")
+
+    async def connect(self):
+        conn = await result(self._manager.connect())
+        try:
+            await self.exchange(conn, None)
+        except BaseException:
+            await self.disconnect(conn)
+            raise
+        return conn
+
+    async def recycle(self, conn, meta):
+        await result(self._manager.recycle(conn, meta))
+        if self._pings:
+            await self.exchange(conn, max(meta.time_left, 0.001))
+
+    async def detach(self, conn):
+        return self._manager.detach(conn)
+
+    async def attach(self, parked):
+        return await result(self._manager.attach(parked))
+
+    async def disconnect(self, conn):
+        if conn is not None:
+            await result(self._manager.disconnect(conn))
+
+
+class _Socket(_Client):
+    manager_type = sockets.TCP
+
+    async def _ask(self, sock, request, timeout):
+        sock.settimeout(timeout)
+        sock.sendall(request)
+        return sock.recv(4096)
+
+
+class _Stream(_Client):
+    manager_type = streams.TCP
+
+    async def _ask(self, stream, request, timeout):
+        reader, writer = stream
+        writer.write(request)
+        async with asyncio.timeout(timeout):
+            return await reader.readline()
+
+
+def client_of(server, run, mode, *, pings=False):
+    return (_Stream if mode is Async else _Socket)(run, server.port, pings)

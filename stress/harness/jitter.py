@@ -35,12 +35,12 @@ def jitter(random, chance, longest):
 
 
 def jittery(workload):
-    """Run half of a workload's trials with jitter."""
+    """Run half of a workload's runs with jitter."""
 
     @wraps(workload)
-    def run(trial, side):
-        pace = trial.random.choice((None, None, (0.003, 0.005), (0.02, 0.001)))
-        with jitter(trial.new_random(), *pace) if pace else nullcontext():
-            workload(trial, side)
+    def wrapped(run, mode):
+        pace = run.random.choice((None, None, (0.003, 0.005), (0.02, 0.001)))
+        with jitter(run.new_random(), *pace) if pace else nullcontext():
+            workload(run, mode)
 
-    return run
+    return wrapped

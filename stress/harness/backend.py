@@ -1,4 +1,4 @@
-"""What a pool's manager talks to: it keeps the books, and is slow or fails when told to."""
+"""What a pool's manager talks to: it tells the monitor all, and is slow or fails when told to."""
 
 from contextlib import contextmanager
 from math import inf
@@ -15,8 +15,8 @@ class Unreachable(Fault):
     """The one kind that the manager calls retryable."""
 
 
-class NoWire:
-    """Stands where `wires` has real connections."""
+class NoClient:
+    """Stands where `echo` has real connections."""
 
     async def _nothing(self, *args):
         pass
@@ -25,16 +25,16 @@ class NoWire:
 
 
 class Backend:
-    """The manager's hooks, as coroutines for either side.
+    """The manager's hooks, as coroutines for either mode.
 
     Each call takes up to `delay` seconds (ten times that for a dial or a close), and fails with
     the chance `flakiness`.
     """
 
-    def __init__(self, side, random, wire=None, *, delay=0.0, flakiness=0.0):
-        self.books = None  # set before the first dial, and again in a forked child
-        self.wire = wire or NoWire()
-        self._side = side
+    def __init__(self, mode, random, client=None, *, delay=0.0, flakiness=0.0):
+        self.monitor = None  # set before the first dial, and again in a forked child
+        self.client = client or NoClient()
+        self._mode = mode
         self._random = random  # shared: each draw is atomic
         self._delay, self._flakiness = delay, flakiness  # anyone may zero them
         # What dials meet. One thread at a time replaces these.
@@ -53,37 +53,37 @@ class Backend:
         return isinstance(error, Unreachable)
 
     async def connect(self):
-        conn = self.books.begin_dial()
+        conn = self.monitor.begin_dial()
         try:
             await self._misbehave(10)
             hangs = self.hangs
             while hangs is not None and not hangs.is_set():
-                await self._side.sleep(0.005)
+                await self._mode.sleep(0.005)
             if self.down:
                 raise Unreachable("connection refused")
-            if len(self.books.open) >= self.admits:
+            if len(self.monitor.open) >= self.admits:
                 raise Unreachable("too many connections")
-            conn.wire = await self.wire.connect()
+            conn.socket = await self.client.connect()
         except BaseException:
-            self.books.end_dial(conn, opened=False)
+            self.monitor.end_dial(conn, opened=False)
             raise
-        self.books.end_dial(conn, opened=True)
+        self.monitor.end_dial(conn, opened=True)
         return conn
 
     async def disconnect(self, conn):
         with self._call("disconnect", conn):
             try:
-                await self.wire.disconnect(conn.wire)
+                await self.client.disconnect(conn.socket)
                 await self._misbehave(10)
             finally:
-                self.books.strike(conn)
+                self.monitor.strike(conn)
 
     async def recycle(self, conn, meta):
         with self._call("recycle", conn):
             await self._misbehave(1)
             if self.down:
                 raise Fault
-            await self.wire.recycle(conn.wire, meta)
+            await self.client.recycle(conn.socket, meta)
 
     async def commit(self, conn):
         with self._call("commit", conn):
@@ -96,31 +96,31 @@ class Backend:
     async def detach(self, conn):
         with self._call("detach", conn):
             await self._misbehave(0)
-            conn.wire = await self.wire.detach(conn.wire)
-            self.books.move(conn, detached=True)
+            conn.socket = await self.client.detach(conn.socket)
+            self.monitor.move(conn, detached=True)
         return conn
 
     async def attach(self, conn):
         with self._call("attach", conn):
-            self.books.move(conn, detached=False)
-            parked, conn.wire = conn.wire, None  # a wire that fails to attach is gone
-            conn.wire = await self.wire.attach(parked)
+            self.monitor.move(conn, detached=False)
+            parked, conn.socket = conn.socket, None  # a socket that fails to attach is gone
+            conn.socket = await self.client.attach(parked)
             await self._misbehave(1)
         return conn
 
     @contextmanager
     def _call(self, hook, conn):
-        self.books.enter(conn, hook)
+        self.monitor.enter(conn, hook)
         try:
             yield
         except BaseException as error:
             conn.unfit = conn.unfit or f"left by {type(error).__name__} in {hook}"
             raise
         finally:
-            self.books.leave(conn)
+            self.monitor.leave(conn)
 
     async def _misbehave(self, slowness):
         if most := self._delay * slowness:
-            await self._side.sleep(self._random.choice((0, self._random.uniform(0, most))))
+            await self._mode.sleep(self._random.choice((0, self._random.uniform(0, most))))
         if self._flakiness and self._random.random() < self._flakiness:
             raise Fault

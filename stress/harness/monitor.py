@@ -1,7 +1,7 @@
-"""The backend's own record of its connections. It judges each event as it happens.
+"""The backend's own record of its connections. It checks each event as it happens.
 
-Dials and closes take the books' lock. A checkout writes only to its own connection, so the books
-add no ordering between threads that could hide a race.
+Dials and closes take the monitor's lock. A checkout writes only to its own connection, so the
+monitor adds no ordering between threads that could hide a race.
 """
 
 import threading
@@ -12,8 +12,8 @@ from math import inf
 class Conn:
     """Written by whoever holds `claim`."""
 
-    def __init__(self, books, serial):
-        self.books = books
+    def __init__(self, monitor, serial):
+        self.monitor = monitor
         self.serial = serial  # dials that began before this one
         self.dialled = time.monotonic()
         self.claim = threading.Lock()  # never waited for: finding it taken is the violation
@@ -25,7 +25,7 @@ class Conn:
         self.detached = False
         self.ended = False  # closed or taken
         self.shard = None  # the set that lists it as leased
-        self.wire = None  # the real connection, if there is one
+        self.socket = None  # the real connection, if there is one
 
     def __repr__(self):
         return f"connection {self.serial}"
@@ -36,7 +36,7 @@ class _Local(threading.local):
         self.leased = set()
 
 
-class Books:
+class Monitor:
     """`place` names the caller's thread or loop. If `pinned`, only its home may touch a connection;
     if `moves`, it changes homes only by `detach` and `attach`.
     """
@@ -119,7 +119,7 @@ class Books:
         if not conn.claim.acquire(False):
             self._fail(f"{conn} went to {user} while {conn.user} had it")
         conn.user = user
-        if conn.books is not self:
+        if conn.monitor is not self:
             self._fail(f"{conn} went to {user} in a process that did not open it")
         if conn.ended:
             self._fail(f"{conn} went to {user} after it was {conn.unfit}")
@@ -137,7 +137,7 @@ class Books:
             pass  # it had two users, which `enter` has reported
 
     def touch(self, conn):
-        """A whole checkout, at the least cost: it judges only who else has or had `conn`."""
+        """A whole checkout, at the least cost: it checks only who else has or had `conn`."""
         self.enter(conn, "a borrower")
         conn.uses += 1
         if conn.unfit:

@@ -3,7 +3,7 @@
 Each request first runs on Django's own backend, with a connection of its own. On the pool it must
 then see the same at every step, and leave the same rows. Only a restart may cut it short.
 
-    python -m stress.django [--short] [--database postgresql|mysql] [--seed N]
+    python -m stress.workloads.django [--short] [--database postgresql|mysql] [--seed N]
 """
 
 import argparse

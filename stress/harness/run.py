@@ -19,7 +19,7 @@ def require(condition, message):
         raise Violation(message)
 
 
-class Trial:
+class Run:
     """The seed fixes the options, the faults and each caller's choices, but not the schedule."""
 
     def __init__(self, seed, threads=8, duration=0.0, stall=STALL):
@@ -77,7 +77,7 @@ class Trial:
         return thread
 
     def barrier(self, parties, action=None):
-        """A barrier that breaks when the trial fails, so that a failure does not become a hang."""
+        """A barrier that breaks when the run fails, so that a failure does not become a hang."""
         barrier = threading.Barrier(parties, action)
         self._barriers.append(barrier)
         if self.failures:

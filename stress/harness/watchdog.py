@@ -25,9 +25,9 @@ class Interrupt(BaseException):
 
 
 @contextmanager
-def deadline(seconds, trial):
+def deadline(seconds, run):
     """If the block outlasts `seconds`, dump every stack and end the process."""
-    timer = threading.Timer(seconds, _report_hang, (seconds, trial))
+    timer = threading.Timer(seconds, _report_hang, (seconds, run))
     timer.daemon = True
     timer.start()
     # For a hang that stops all Python code, as one inside a stop-the-world pause does.
@@ -40,9 +40,9 @@ def deadline(seconds, trial):
         timer.join()
 
 
-def _report_hang(seconds, trial):
+def _report_hang(seconds, run):
     try:
-        print(f"HANG: not finished after {seconds:g} s", *trial.failures, sep="\n", file=sys.stderr)
+        print(f"HANG: not finished after {seconds:g} s", *run.failures, sep="\n", file=sys.stderr)
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         stacks = defaultdict(list)  # each is shown once, with all who share it
         for ident, frame in sys._current_frames().items():
@@ -67,27 +67,27 @@ def _awaits(task):
 
 
 class _Listener(logging.Handler):
-    def __init__(self, trial):
+    def __init__(self, run):
         super().__init__()
-        self._trial = trial
+        self._run = run
 
     def handle(self, record):  # not `emit`, which runs under a lock that a signal could leave held
         error = getattr(record, "error", None)
         if record.levelno >= logging.ERROR:
-            self._trial.fail(f"{record.name} logged: {self.format(record)}")
+            self._run.fail(f"{record.name} logged: {self.format(record)}")
         elif not isinstance(error, Fault | OSError | Overdue | PoolError | None):
-            self._trial.blame(error)
+            self._run.blame(error)
 
 
 @contextmanager
-def overhearing(trial):
-    """Fail the trial on any error that is only logged or printed, unless a workload caused it."""
+def overhearing(run):
+    """Fail the run on any error that is only logged or printed, unless a workload caused it."""
 
     def unraisable(report):
         if not isinstance(report.exc_value, Interrupt):  # Python drops one that hits a finalizer
-            trial.blame(report.exc_value)
+            run.blame(report.exc_value)
 
-    listener, hooks = _Listener(trial), (threading.excepthook, sys.unraisablehook)
+    listener, hooks = _Listener(run), (threading.excepthook, sys.unraisablehook)
     threading.excepthook = sys.unraisablehook = unraisable
     logging.root.addHandler(listener)
     try:

@@ -1,6 +1,6 @@
 """Lets a workload be written once, as coroutines, and run on `Pool` or on `AsyncPool`.
 
-On the sync side nothing ever suspends, so a coroutine runs to its end on the calling thread with
+In `Sync` mode nothing ever suspends, so a coroutine runs to its end on the calling thread with
 no event loop.
 """
 
@@ -15,7 +15,7 @@ PLAIN_HOOKS = ("detach",)  # a function on both kinds of manager
 
 
 async def result(value):
-    """The result of a call that is a coroutine on one side only."""
+    """The result of a call that is a coroutine in one mode only."""
     return await value if inspect.isawaitable(value) else value
 
 
@@ -25,7 +25,7 @@ def finish(coroutine):
         coroutine.send(None)
     except StopIteration as stop:
         return stop.value
-    raise RuntimeError(f"{coroutine} suspended on the sync side")
+    raise RuntimeError(f"{coroutine} suspended in Sync mode")
 
 
 def _blocking(hook):
