@@ -247,7 +247,7 @@ shared = [
     value
     for module in list(sys.modules.values()) if module.__name__.startswith("shardpool.")
     for name, value in vars(module).items() if type(value) in (dict, set) and name.islower()
-    if not name.startswith("__") and name not in ("_pools", "_living_workers")  # a documented limit
+    if not name.startswith("__") and name not in ("_pools", "_living")  # a documented limit
 ]
 assert shared
 if not (child := os.fork()):

@@ -67,7 +67,7 @@ class _Companion:
         self.threads: set[object] = set()
         self.others: set[object] = set()
         self._used_at = 0.0  # written by whoever ends a claim
-        self._watched: Loop | None = None  # while it has a timer; used only on the loop
+        self._timer: asyncio.TimerHandle | None = None  # used only on the present loop
 
     def claim(self, claims: set[object]) -> Claim:
         claim, token = Claim(self.loop_thread), object()
@@ -82,13 +82,14 @@ class _Companion:
             post(loop, self._look_later, loop, LINGER)
 
     def _look_later(self, loop: Loop, seconds: float) -> None:
-        if self._watched is not loop and loop is self.loop_thread.loop:
-            self._watched = loop
-            loop.call_later(seconds, self._stop_if_unused, loop)
+        if loop is self.loop_thread.loop and self._timer is None:
+            self._timer = loop.call_later(seconds, self._stop_if_unused, loop)
 
     @locked
     def _stop_if_unused(self, loop: Loop) -> None:
-        self._watched = None
+        assert self._timer is not None
+        self._timer.cancel()  # which lets go of the loop, whoever may still refer to the timer
+        self._timer = None
         if self._claimed():
             return
         left = _TASK_POLL if loop.in_use() else self._used_at + LINGER - monotonic()
