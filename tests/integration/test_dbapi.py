@@ -122,10 +122,13 @@ def test_mysql_loses_nothing_silently_and_passes_no_variable_on(mysql_db):
         with pool.acquire() as conn:
             column(conn, "insert into items values (1), (2)")
             attempt(conn, "insert into items values (1)")
-        with pool.acquire() as conn:
-            column(conn, "select @tenant := 5")
-        with pool.acquire() as conn:
-            assert column(conn, "select @tenant") == [None]
+        for sql in "select @tenant := 5", "select get_lock('a', 0)", "/*!50000 set @tenant = 5 */":
+            with pool.acquire() as conn:
+                column(conn, sql)
+            with pool.acquire() as conn:
+                assert column(conn, "select @tenant") == [None]
+                assert column(conn, "select is_used_lock('a') <=> connection_id()") == [0]
+        assert pool.metrics().created == 4
         with pytest.raises(PoolError, match="not committed"), pool.acquire() as conn:
             column(conn, "insert into items values (3)")
             mysql_db.kill_sessions()

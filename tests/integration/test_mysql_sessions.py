@@ -266,6 +266,19 @@ def test_a_block_that_lost_nothing_ends_quietly(db, make):
     assert db.items() == [1, 2, 3, 4]
 
 
+def test_the_begin_hook_overrides_autocommit_for_one_lease(db):
+    manager = PyMySQL(db.url(), autocommit=True)
+    with Pool(manager, max_total=1) as pool:
+        for n, begins, fails in (1, True, True), (2, True, False), (3, False, True):
+            with suppress(KeyError), pool.acquire() as conn:
+                if begins:
+                    manager.begin(conn)
+                run(conn, f"insert into items values ({n})")
+                if fails:
+                    raise KeyError
+        assert (db.items(), pool.metrics().created) == ([2, 3], 1)
+
+
 def test_closing_with_writes_unsaved_is_a_loss(make):
     with pytest.raises(PoolError, match="closed before a commit"), make().acquire() as conn:
         run(conn, "insert into items values (1)")

@@ -11,7 +11,9 @@ from psycopg import errors, sql
 from psycopg.pq import TransactionStatus
 
 from shardpool import AsyncPool, Pool, PoolError
+from shardpool.adapters.sql import catalog
 from shardpool.integrations.psycopg_pool import ConnectionPool
+from shardpool.managers.dbapi import DBAPI
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.integration.helpers import Traced
 from tests.integration.psycopg_pools import done, libpq, scenario_for
@@ -20,6 +22,11 @@ from tests.integration.servers import wait_until
 TENANT = "select coalesce(current_setting('app.tenant', true), '')"
 SET_TENANT = "select set_config('app.tenant', 'acme', false)"
 INSERT = "insert into items values (1)"
+MARKING_TRIGGER = """
+    create function mark() returns trigger language plpgsql as
+    $$ begin perform set_config('app.tenant', 'acme', false); return new; end $$;
+    create trigger mark before insert on items for each row execute function mark()
+"""
 RUNNING = "select count(*) from pg_stat_activity where wait_event = 'PgSleep' and datname = %s"
 
 
@@ -98,15 +105,25 @@ def test_no_route_leaves_a_setting_and_none_costs_a_dial(pool):
 
 def test_a_trigger_made_while_the_pool_runs_is_seen(pool):
     with pool.acquire() as conn:
-        conn.execute("""
-            create function mark() returns trigger language plpgsql as
-            $$ begin perform set_config('app.tenant', 'acme', false); return new; end $$;
-            create trigger mark before insert on items for each row execute function mark()
-        """)
+        conn.execute(MARKING_TRIGGER)
     with pool.acquire() as conn:
         conn.execute(INSERT)
     with pool.acquire() as conn:
         assert conn.execute(TENANT).fetchone() == ("",)
+
+
+@pytest.mark.parametrize("by_dbapi", [False, True])
+def test_another_clients_trigger_is_seen_once_the_catalog_is_stale(db, by_dbapi, monkeypatch):
+    monkeypatch.setattr(catalog, "_FRESH_FOR", 0)
+    manager = DBAPI(lambda: psycopg.connect(db.url())) if by_dbapi else Psycopg(db.url())
+    with Pool(manager, max_total=1) as pool:
+        with pool.acquire() as conn:
+            db.query(MARKING_TRIGGER)
+            conn.execute("select 1")
+        with pool.acquire() as conn:
+            conn.execute(INSERT)
+        with pool.acquire() as conn:
+            assert conn.execute(TENANT).fetchone() == ("",)
 
 
 def test_a_cursor_with_hold_is_cleaned_away_only_if_it_was_left_open(pool):
@@ -264,6 +281,31 @@ def test_a_block_that_lost_nothing_ends_quietly(db, pool):
         with pool.acquire() as conn:
             block(conn)
     assert db.items() == [0, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_the_begin_hook_lets_only_a_commit_save_writes(db, autocommit):
+    manager = Psycopg(db.url(), autocommit=autocommit)
+    with Pool(manager, max_total=1) as pool:
+        with suppress(KeyError), pool.acquire() as conn:
+            manager.begin(conn)
+            conn.execute(INSERT)
+            conn.commit()
+            with conn.transaction():
+                conn.execute("insert into items values (2)")
+            conn.execute("insert into items values (3)")
+            raise KeyError
+        with pool.acquire() as conn:
+            manager.begin(conn)
+            conn.tpc_begin("own")
+            conn.execute("insert into items values (4)")
+            conn.tpc_commit()
+        with suppress(KeyError), pool.acquire() as conn:
+            assert conn.autocommit is autocommit
+            with conn.transaction():
+                conn.execute("insert into items values (5)")
+            raise KeyError
+    assert db.items() == [1, 4, 5]
 
 
 # Nothing works after the return

@@ -135,5 +135,11 @@ def test_a_reply_that_has_yet_to_come_is_not_the_next_borrowers(play):
     async def scenario(client, pool):
         await send(pool, ["BLPOP", "nothing", 0.2], replies=0)
         assert await done(client.echo("mine")) == b"mine"
+        conn = await done(pool.get_connection())
+        await done(conn.send_command("PING"))
+        await done(conn.send_command("BLPOP", "nothing", 0.2))
+        await done(conn.read_response())
+        await done(pool.release(conn))
+        assert await done(client.echo("mine")) == b"mine"
 
     play(scenario)

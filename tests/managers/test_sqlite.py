@@ -382,6 +382,11 @@ def test_nothing_is_saved_after_sqlite_has_rolled_back(path, options, begin):
         with conn:
             pass
 
+    def try_in_a_savepoint(conn):
+        conn.execute("savepoint later")
+        conn.execute("rollback to later")
+        conn.execute("insert into t values (5)")
+
     with pooled(SQLite(path, **options)) as pool:
         for go_on in [
             lambda conn: None,
@@ -389,6 +394,7 @@ def test_nothing_is_saved_after_sqlite_has_rolled_back(path, options, begin):
             lambda conn: conn.executescript("insert into t values (5)"),
             lambda conn: conn.commit(),
             commit_by_block,
+            try_in_a_savepoint,
         ]:
             with pytest.raises(PoolError, match="UNIQUE"), pool.acquire() as conn:
                 conn.execute(begin)

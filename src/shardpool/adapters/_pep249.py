@@ -9,11 +9,13 @@ from typing import Any
 from .._errors import PoolError
 from ._proxy import Guard, Proxy, origin_of, using
 from .sql import CHANGES_SESSION, COMMITS, ROLLS_BACK, UNKNOWN, WRITES, Catalog, Session
+from .sql.mysql import MySQL
 from .sql.postgresql import PostgreSQL
 from .sql.sqlite import SQLite
 
 _CATALOGS: dict[str, type[Catalog]] = {
     **dict.fromkeys(("psycopg", "psycopg2", "pg8000"), PostgreSQL),
+    **dict.fromkeys(("pymysql", "MySQLdb", "mysql", "mariadb"), MySQL),
 }
 
 # A method that is not in one of these tables may do anything.
@@ -109,6 +111,8 @@ class PEP249Guard(Guard):
                 self.roll_back()  # Others have begun a transaction by now.
         effects = self.session.effects
         self.forget()
+        if not effects & CHANGES_SESSION and self.session.catalog.is_stale:
+            self.learn()
         return effects
 
     def forget(self) -> None:

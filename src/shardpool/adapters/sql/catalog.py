@@ -7,7 +7,7 @@ from itertools import groupby
 from math import inf
 from typing import ClassVar, NamedTuple
 
-from .effects import COMMITS, WRITES
+from .effects import COMMITS, LOCKS, WRITES
 
 _MOST_REMEMBERED = 4_000_000  # characters of statements
 _LONGEST_REMEMBERED = 40_000
@@ -45,8 +45,11 @@ class Catalog(ABC):
     Until it has been loaded, it takes every call of a function for unknown.
     """
 
-    refused_after_loss: ClassVar[int] = WRITES | COMMITS
-    """The statements that a `Session` must stop once the server has undone its transaction."""
+    refused_after_loss: ClassVar[int] = WRITES | LOCKS | COMMITS
+    """The statements that a `Session` must stop once the server has undone its transaction.
+
+    A savepoint is among them, as going back to a new one would pass for the borrower's rollback.
+    """
 
     def __init__(self) -> None:
         # Each is replaced whole by any thread.
@@ -65,6 +68,11 @@ class Catalog(ABC):
                     effects |= _with_mentions(own, self._mentions(statement), known.names)
             self._remember(known, sql, effects := effects & _WHEN_USED)
         return effects
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it was loaded so long ago that another client may have changed the schema."""
+        return time.monotonic() >= self._due and bool(self._known.names)
 
     def claim_load(self) -> bool:
         """Say whether the caller, who is talking to the server anyway, should load it now."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from .catalog import Catalog, Definition
 from .effects import (
@@ -123,7 +124,7 @@ class MySQL(Catalog):
         tokens = _TOKEN.findall(_code(sql, True).lower())
         return bool(_COMMITTING.intersection(tokens[:1])) and "temporary" not in tokens[:4]
 
-    def load(self, rows: Iterable[Sequence[str]]) -> None:
+    def load(self, rows: Iterable[Sequence[Any]]) -> None:
         definitions = [Definition("sys", CHANGES_SESSION)]  # Its views set user variables.
         for name, body, mode, on_write in rows:
             bodies: list[str | int] = [UNKNOWN]
@@ -131,7 +132,7 @@ class MySQL(Catalog):
                 bodies = [_code(body, "NO_BACKSLASH_ESCAPES" not in mode)]
                 if "'" in body:  # MySQL drops the escapes in strings, so any part may be code.
                     bodies.append(re.sub(r"""['"\\]""", " ", body))
-            definitions += [Definition(name.lower(), each, on_write == "1") for each in bodies]
+            definitions += [Definition(name.lower(), each, on_write in (1, "1")) for each in bodies]
         self.define(definitions)
 
     def _readings(self, text: str) -> Iterator[list[str]]:

@@ -87,7 +87,7 @@ _KEYWORDS = _words("""
     json json_array json_arrayagg json_exists json_object json_objectagg json_query json_table
     json_value if elsif while return query perform assert loop
 """)
-_BEFORE_NAME = _words("as into with recursive copy ::")
+_BEFORE_NAME = _words("as into with recursive copy ordinality ::")
 
 # The server calls these volatile, but their effects are known.
 _VOLATILE = {

@@ -51,7 +51,7 @@ class BaseConnections(adapters.RetriesOutages):
         session = conn._shardpool
         # One that has reconnected by itself has another socket than the pool is watching.
         has_moved = session.sock is not getattr(conn, "_sock", None)
-        if has_moved or session.owes_reply or not _is_reusable(conn):
+        if has_moved or session.unanswered or not _is_reusable(conn):
             return False
         session.is_idle = True
         if session.tally.state is USED:
@@ -181,7 +181,7 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
             raise redis.ConnectionError(_UNFIT)
         if meta.idle_for >= self._ping_after:
             await self._ping(conn, adapters.ping_timeout(meta.time_left))
-            conn._shardpool.owes_reply = False
+            conn._shardpool.unanswered = 0
         await conn.re_auth()
 
     async def _ping(self, conn: Any, timeout: float) -> None:

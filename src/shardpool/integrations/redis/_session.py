@@ -37,7 +37,8 @@ class Session:
         self._conn = weakref.ref(conn)  # so that dropping the connection closes it
         self._own = {name: vars(conn).get(name) for name in _WRAPPED}
         self.tally, self.sock = tally, getattr(conn, "_sock", None)
-        self.is_idle = self.owes_reply = False
+        self.is_idle = False
+        self.unanswered = 0  # the sends that no read has followed
         self.clear()
         if all(hasattr(type(conn), name) for name in _WRAPPED):  # Else it delegates, unseen.
             conn.send_packed_command, conn.read_response = self._send, self._read
@@ -52,7 +53,7 @@ class Session:
         pieces: list[Any] = [command] if isinstance(command, bytes | str) else list(command)
         if pieces and (pieces[0][:1] != b"*" or any(map(_MAY_MATTER, pieces))):
             self._note_all(pieces)
-        self.owes_reply = True
+        self.unanswered += 1
         if own := self._own["send_packed_command"]:
             return own(pieces, *args, **kwargs)
         conn: Any = self._conn()
@@ -62,7 +63,8 @@ class Session:
         if self.is_idle:
             raise PoolError(_RETURNED)
         # Any other read either gets its reply or closes the connection.
-        self.owes_reply = kwargs.get("timeout") is not None or "disconnect_on_error" in kwargs
+        may_miss = kwargs.get("timeout") is not None or "disconnect_on_error" in kwargs
+        self.unanswered = max(self.unanswered, 1) if may_miss else max(self.unanswered - 1, 0)
         if own := self._own["read_response"]:
             return own(*args, **kwargs)
         conn: Any = self._conn()

@@ -88,7 +88,8 @@ class _Common(adapters.RetriesOutages):
     renew = staticmethod(renew)
 
     def begin(self, conn: Any) -> None:
-        conn._tracker.owes_begin = True
+        conn._tracker.begins = conn._tracker.owes_begin = True
+        conn._autocommit = False  # The return restores it.
 
     def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
         return self._sessions.outdated(conn, error)

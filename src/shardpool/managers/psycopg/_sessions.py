@@ -45,8 +45,7 @@ class Sessions(SessionRules):
         """Take the session as it is now for what each borrower should find."""
         baseline: Baseline = conn._tracker
         baseline.forget_borrower()
-        if baseline.catalog.claim_load():
-            baseline.catalog.load((yield from _ask(conn, PostgreSQL.QUERY)))
+        yield from _load_catalog(conn)
         if self._lazy_begin:
             level = yield from _ask(conn, "SHOW default_transaction_isolation")
             baseline.default_is_read_committed = level == "read committed"
@@ -66,6 +65,8 @@ class Sessions(SessionRules):
         baseline: Baseline = conn._tracker
         if self.always_resets or baseline.session.effects & CHANGES_SESSION or not _is_idle(conn):
             return True
+        if self._is_stale(baseline):
+            return True
         baseline.forget_borrower()
         return False
 
@@ -84,9 +85,15 @@ class Sessions(SessionRules):
             yield from self._start_afresh(conn)
         else:
             baseline.configured.restore(conn)
+            if self._is_stale(baseline):
+                yield from _load_catalog(conn)
         baseline.forget_borrower()
         yield from _run_hook("reset", self._reset, conn)
         baseline.forget_borrower()
+
+    def _is_stale(self, baseline: Baseline) -> bool:
+        """Whether the catalog is due to be read again, and anything depends on it."""
+        return (self._clean is None or self._lazy_begin) and baseline.catalog.is_stale
 
     def _start_afresh(self, conn: Any) -> Steps[None]:
         yield conn.wait(conn._exec_command(PostgreSQL.CLEAN))
@@ -118,6 +125,11 @@ def _is_idle(conn: Any) -> bool:
         and configured.read(conn) == configured.values
         and not baseline.held_cursors
     )
+
+
+def _load_catalog(conn: Any) -> Steps[None]:
+    if (catalog := conn._tracker.catalog).claim_load():
+        catalog.load((yield from _ask(conn, PostgreSQL.QUERY)))
 
 
 def _ask(conn: Any, query: str) -> Steps[str | None]:

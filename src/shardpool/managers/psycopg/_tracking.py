@@ -68,12 +68,14 @@ class Tracker:
         self.held_cursors: set[str] = set()  # those `WITH HOLD`, which outlast their transaction
         self._has_sequences = False  # whether `lastval()` could give an earlier borrower's value
         self.owes_begin = False  # The borrower counts as in a transaction that has not been begun.
+        self.begins = False  # It does so for its whole lease, even after a commit of its own.
         self.caught: Exception | None = None  # the server's latest error
         self._unanswered = 0  # the effects of a statement whose result is yet to come
 
     def forget_borrower(self) -> None:
         self._has_sequences |= bool(self.session.effects & WRITES)
-        self.owes_begin, self._unanswered, self.caught = False, 0, None
+        self.owes_begin = self.begins = False
+        self._unanswered, self.caught = 0, None
         self.session.clear()
 
     def watch(self, conn: Any, operation: Any) -> Operation:
@@ -145,9 +147,9 @@ class Tracker:
                 yield from operation.gi_frame.f_locals["self"]._exit_gen(type(error), error, None)
                 self.session.succeeded(ROLLS_BACK, False)
             raise
-        if self.owes_begin and not effects & (COMMITS | ROLLS_BACK):
-            yield from conn._start_query()  # Or a `transaction()` would commit, and not nest.
-        self.owes_begin = False
+        if self.owes_begin and operation.__qualname__ == _ENTER:
+            yield from conn._start_query()  # Or the block would commit, and not nest.
+        self.owes_begin = self.begins
         if effects & RECALLS:
             self.catalog.recalls = True
         # Only a program that asks for `lastval()` pays for it, before its first use of a sequence.

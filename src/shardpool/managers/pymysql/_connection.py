@@ -58,6 +58,8 @@ class Connection(_Driver):  # type: ignore[misc]
     """The `Baseline` that a return restores."""
     pooled = True
     """Once false, it is an ordinary connection."""
+    begins = False
+    """Whether this borrower's writes need a transaction, even in autocommit mode."""
     caught: Error | None = None
     """A copy of the latest error, until the return reads it."""
     client_charset = ""
@@ -98,7 +100,8 @@ class Connection(_Driver):  # type: ignore[misc]
     def _copy_of(cls, other: Any) -> "Connection":
         conn: Connection = object.__new__(cls)
         conn.__dict__ = other.__dict__.copy()
-        conn._lock, conn.recall, conn._returned = threading.RLock(), Recall(), False
+        conn._lock, conn.recall = threading.RLock(), Recall()
+        conn._returned = conn.begins = False
         return conn
 
     def renew(self) -> "Connection":
@@ -258,6 +261,7 @@ class Connection(_Driver):  # type: ignore[misc]
         self._guarded(self._talk, ROLLS_BACK, _Driver.rollback)
 
     def autocommit(self, value: bool) -> None:
+        self.begins = False
         self._guarded(self._talk, 0, _Driver.autocommit, value, trusted=True)
 
     def ping(self, reconnect: bool = False) -> None:
@@ -308,6 +312,8 @@ class Connection(_Driver):  # type: ignore[misc]
         if lent and not (self.recall.started or self.in_transaction) and self.catalog.claim_load():
             self.load_catalog()
         effects = self._effects_of(sql)
+        if self.begins and effects & (WRITES | LOCKS):
+            self.autocommit(False)  # A BEGIN would undo LOCK TABLES, and not outlast a commit.
         if lent and (effects & RECALLS or self.recall.is_full):
             for statement in self.recall.clearing(sql if effects & RECALLS else b""):
                 self.ask(statement)

@@ -87,6 +87,9 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         adapters.check_connection(conn, meta, Connection.ping, self._ping_after)
         self._sessions.check(conn)
 
+    def begin(self, conn: Any) -> None:
+        conn.begins = True
+
     def renew(self, conn: Any) -> Any:
         return conn.renew()
 
