@@ -274,6 +274,16 @@ def bench(session, version):
 
 
 @nox.session(default=False)
+def apps(session):
+    """Run real projects from PyPI on their usual pools and on ours. Arguments go to pytest."""
+    # LangGraph needs extensions that have no free-threaded wheels.
+    environment = Environment(session, REGULAR, "apps").install("-e", ".", groups=["pytest"])
+    environment.install("--upgrade", "-r", "tests/apps/requirements.txt")
+    arguments = session.posargs or ["tests/apps", *TWO_WORKERS]
+    environment.run("-m", "pytest", "-q", "--timeout=300", *arguments, engine="native")
+
+
+@nox.session(default=False)
 def drills(session):
     """Put shardpool and its peers through restarts, full servers and failovers."""
     environment = with_shardpool(session, "3.13t")

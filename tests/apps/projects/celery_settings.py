@@ -1,0 +1,3 @@
+from pool_settings import *
+
+INSTALLED_APPS = ["django.contrib.contenttypes", "django.contrib.auth", *POOL_APPS]

@@ -1,0 +1,7 @@
+"""The site that `wagtail start mysite` makes, moved to PostgreSQL."""
+
+from mysite.settings.dev import *
+
+from pool_settings import *
+
+INSTALLED_APPS += POOL_APPS
