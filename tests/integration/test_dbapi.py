@@ -102,6 +102,10 @@ def test_the_blocks_of_psycopg_are_understood(db):
                 copy.write_row([2])
             attempt(conn, "select 1 / 0")
         assert (db.items(), pool.metrics().created) == ([1], 1)
+        with pool.acquire() as conn, pytest.warns(ResourceWarning):
+            conn.cursor("held", withhold=True).execute("select 1")
+        with pool.acquire() as conn:
+            assert column(conn, "select name from pg_cursors") == []
 
 
 @pytest.mark.parametrize("driver", DRIVERS)

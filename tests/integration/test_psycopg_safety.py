@@ -259,6 +259,11 @@ def test_a_block_that_lost_nothing_ends_quietly(db, pool):
         caught(conn, "select 1 / 0")
         conn.execute("rollback to own")
 
+    def in_a_pipelines_savepoint(conn):
+        conn.execute("insert into items values (6)")
+        with suppress(psycopg.Error), conn.pipeline(), conn.transaction():
+            conn.execute("insert into items values (0)")
+
     def refused_unsent(conn):
         conn.execute("insert into items values (4)")
         with pytest.raises(psycopg.ProgrammingError):
@@ -275,12 +280,13 @@ def test_a_block_that_lost_nothing_ends_quietly(db, pool):
         by_copy,
         rolled_back,
         in_a_savepoint,
+        in_a_pipelines_savepoint,
         refused_unsent,
         after_a_commit,
     ):
         with pool.acquire() as conn:
             block(conn)
-    assert db.items() == [0, 2, 3, 4, 5]
+    assert db.items() == [0, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("autocommit", [False, True])

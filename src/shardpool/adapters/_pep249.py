@@ -266,6 +266,8 @@ class PEP249Guard(Guard):
             elif name == "executescript" and getattr(self.conn, "autocommit", -1) == -1:
                 self._send(COMMITS, self.conn.commit, (), {})  # as sqlite3 is about to
             return effects
+        if name == "cursor" and kwargs.get("withhold"):  # If it is dropped, we cannot close it.
+            return CHANGES_SESSION
         if name in _EFFECTS:
             return _EFFECTS[name]
         if target is not self.conn and name.startswith("fetch"):

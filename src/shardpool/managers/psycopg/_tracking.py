@@ -107,7 +107,8 @@ class Tracker:
             )
             raise
         if effects or session.unsaved:
-            if (status := pgconn.transaction_status) == ACTIVE:
+            status = pgconn.transaction_status
+            if status == ACTIVE or (name == _EXIT and fields["_pipeline"]):  # or only queued
                 self._unanswered = effects
             elif status not in DOOMED:
                 session.succeeded(effects, status != IDLE)
