@@ -16,7 +16,6 @@ from pathlib import Path
 
 from shardpool._budget.survey import survey
 from tests.support.fleet import Fleet, switch
-from tests.support.threads import eventually
 
 LIMIT = 6
 FEWEST, MOST = 3, 10  # workers
@@ -81,18 +80,25 @@ def take_all(fleet):
 
 def crowd(fleet, holder, size):
     """Gives the seconds in which each of that many waiting processes had a turn."""
-    unserved = {holder.fork() for _ in range(size)}
-    for worker in unserved:
+
+    def until_each_has(what, those_that_have):
+        left, began = set(workers), time.monotonic()
+        while left := left - those_that_have(left):
+            if time.monotonic() > began + 30:
+                sys.exit(f"FAILED: {len(left)} of {size} processes never {what}")
+            time.sleep(0.2)
+        return time.monotonic() - began
+
+    def waiting(among):
+        pids = {record.pid for record in survey(fleet.path) if record.waiting}
+        return {worker for worker in among if worker.pid in pids}
+
+    workers = [holder.fork() for _ in range(size)]
+    for worker in workers:
         worker.load(1)
-    eventually(lambda: sum(each.waiting for each in survey(fleet.path)) == size)
-    began = time.monotonic()
+    until_each_has("waited", waiting)
     holder.release()
-    while unserved and time.monotonic() < began + 30:
-        time.sleep(0.2)
-        unserved = {worker for worker in unserved if not worker.waits()[0]}
-    if unserved:
-        sys.exit(f"FAILED: {len(unserved)} of {size} waiting processes were never served")
-    return time.monotonic() - began
+    return until_each_has("had a turn", lambda among: {each for each in among if each.waits()[0]})
 
 
 def main():
