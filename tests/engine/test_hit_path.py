@@ -189,11 +189,13 @@ def test_a_busy_shared_pool_keeps_nothing_once_it_is_closed():
         for _ in range(2**16):
             pool.acquire().release()
 
-    pool = Pool(manager := make_manager(Backend()))
+    pool = Pool(manager := make_manager(Backend()), on_event=id)
     on_new_thread(use)
     shared_counts = sysconfig.get_config_var("Py_GIL_DISABLED") and sys.version_info < (3, 14)
-    assert (sys.getrefcount(pool) > 2**30) == bool(shared_counts and shardpool.engine == "native")
+    immortal = bool(shared_counts and shardpool.engine == "native")
+    assert gc.is_tracked(pool) != immortal
     assert pool.close(10)
+    assert pool.config.on_event is (None if immortal else id)
     assert (pool.closed, pool.metrics().acquires) == (True, 2**16)
     with pytest.raises(shardpool.PoolClosed):
         pool.acquire()

@@ -29,7 +29,7 @@ from .runner import BaseRunner
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
 R = TypeVar("R", bound=BaseRunner)
 
-_IMMORTAL = 2**30  # a count of references that only an immortal object has
+_IMMORTAL = 2**32 - 1  # as a count of references on 3.13t
 _numbers = counter(1)  # `next` is atomic
 _pools: set[weakref.ref["BasePool[Any, Any]"]] = set()  # changed one atomic call at a time
 
@@ -184,7 +184,7 @@ class BasePool(NeverCopied, Generic[M, R]):
 
     def _let_go(self, finished: bool) -> None:
         """On 3.13t the engine makes a busy pool immortal. Once closed, it must keep nothing."""
-        if finished and sys.getrefcount(self) > _IMMORTAL:
+        if finished and sys.getrefcount(self) == _IMMORTAL:
             self._last_metrics, old = self.metrics(), self._latest
             config = replace(old.config, on_event=None, budget=None, reservoir=None)
             self._given |= {"on_event": None, "budget": None, "reservoir": None}
