@@ -379,3 +379,17 @@ def test_an_error_that_cannot_be_copied_is_shared_as_it_is(rig):
     more_dials(rig, KEEPS_FAILING + 1)
     advance_clock(LONG)
     assert type(waiting.exception(PATIENCE)) is Odd
+
+
+@cappable
+def test_min_total_is_open_again_soon_after_an_outage(rig):
+    a = rig.start(min_total=8, reap_interval=LONG)
+    a.use()
+    rig.expect(idle=8)
+    rig.backend.outage = Down
+    rig.pool.invalidate()
+    a.start_acquire(0).exception(PATIENCE)
+    rig.pool._runner.state.maintain()
+    more_dials(rig, KEEPS_FAILING)
+    rig.backend.outage = None
+    rig.expect(idle=8, backend="healthy")

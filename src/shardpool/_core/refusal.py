@@ -44,7 +44,7 @@ class Refusals:
 
         hopeless = False
         if failure is not None:
-            hopeless = not (backend.will_retry(failure) or self._could_be_served(shard, failure))
+            hopeless = self.is_hopeless(shard, failure)
             if own and not (waiter.queues and (not hopeless or self._another_dial_is_due(shard))):
                 return Verdict.DIAL_ERROR
             if not own and (hopeless or not waiter.queues) and self._shares_failure(waiter):
@@ -61,6 +61,9 @@ class Refusals:
         if newcomer and queue.queued > queue.max_waiters and not (awaits_pace and hopeless):
             return Verdict.TOO_MANY_WAITERS
         return Verdict.WAIT
+
+    def is_hopeless(self, shard: Shard, failure: Failure) -> bool:
+        return not (self._backend.will_retry(failure) or self._could_be_served(shard, failure))
 
     def _could_have_made_failed_dial(self, waiter: Waiter) -> bool:
         """Once a dial has timed out, a later one that is stuck counts as having failed too."""

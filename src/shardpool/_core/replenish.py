@@ -70,7 +70,8 @@ class Replenisher:
             return
         while self._shortfall() > 0 and not (backend.failure and self._registry.dials):
             if not self._dial_anywhere([self.common] if self.common else None, needed=awaited):
-                self._paused_until = now() + BUDGET_PAUSE * (self._limiter.room > 0)
+                if self._limiter.room > 0 and not backend.paced:  # else a dial's end tries again
+                    self._paused_until = now() + BUDGET_PAUSE
                 return
 
     def retire_surplus(self) -> None:

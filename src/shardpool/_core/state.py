@@ -296,8 +296,10 @@ class PoolState:
         if speaks_for_all:
             self._serve()  # first, what is idle
             for shard in self.registry.shards():
+                hopeless = shard.waiting and self._refusals.is_hopeless(shard, failure)
                 for other in self.queue.all_in(shard):
-                    told |= other is not waiter and self._judge(other)
+                    if other is not waiter and (hopeless or not other.queues):
+                        told |= self._judge(other)
         return not told and backend.is_quiet()
 
     @transition
