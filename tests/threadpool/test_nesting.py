@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed
 
 import pytest
 
+import shardpool
 from shardpool import ThreadPool
 from tests.support.threads import PATIENCE, Blocker, eventually
 
@@ -428,3 +429,68 @@ def test_a_keyed_wait_survives_an_inbox_that_changes_while_it_is_copied(single):
 
     races = [RuntimeError("deque mutated during iteration")]
     assert (single.submit(parent).result(PATIENCE), races) == (7, [])
+
+
+async def by_wrapping(pool, fn, items):
+    return await asyncio.gather(*(asyncio.wrap_future(pool.submit(fn, each)) for each in items))
+
+
+async def by_executor(pool, fn, items):
+    return [await asyncio.get_running_loop().run_in_executor(pool, fn, each) for each in items]
+
+
+async def by_group(pool, fn, items):
+    async with pool.group() as group:
+        first, rest = group.submit(fn, items[0]), group.map(fn, items[1:])
+    return [first.result(), *rest]
+
+
+async def by_a_coroutine(pool, fn, items):
+    return await asyncio.wrap_future(pool.submit(by_wrapping, pool, fn, items))
+
+
+@pytest.mark.parametrize("run", [asyncio.run, shardpool.run])
+@pytest.mark.parametrize("collect", [by_wrapping, by_executor, by_group, by_a_coroutine])
+def test_a_function_that_runs_a_loop_may_await_its_subtasks(pool, run, collect):
+    def leaves(ancestors):
+        assert threading.current_thread() not in ancestors
+        threads.add(threading.current_thread())
+        if len(ancestors) == 3:
+            return 1
+        line = (*ancestors, threading.current_thread())
+        return sum(run(asyncio.wait_for(collect(pool, leaves, [line] * 4), PATIENCE)))
+
+    threads = set()
+    assert inside(pool, leaves, ()) == 64
+    assert len(threads) <= 8 * pool.metrics().max_workers
+
+
+@pytest.mark.parametrize("run", [asyncio.run, shardpool.run])
+def test_a_coroutine_that_a_function_runs_may_block_on_a_subtask(single, run):
+    async def main():
+        return single.submit(int).result(PATIENCE), *single.map(abs, [-1], timeout=PATIENCE)
+
+    assert inside(single, lambda: run(main())) == (0, 1)
+
+
+def test_an_await_outlasts_a_wait_that_blocks_its_loop(single):
+    async def main():
+        gate = threading.Event()
+        awaited = [asyncio.wrap_future(single.submit(each)) for each in (gate.wait, int)]
+        single.submit(gate.set).result()
+        return await asyncio.wait_for(asyncio.gather(*awaited), PATIENCE)
+
+    assert inside(single, lambda: asyncio.run(main())) == [True, 0]
+
+
+def test_a_function_that_has_ended_lends_its_place_no_longer(single):
+    async def abandon():
+        started.append(single.submit(gate.wait, PATIENCE))
+        started.append(single.submit(threading.current_thread))
+        for each in started:
+            each.add_done_callback(id)
+
+    gate, started = threading.Event(), []
+    inside(single, lambda: asyncio.run(abandon()))
+    gate.set()
+    assert started[1].result(PATIENCE) is inside(single, threading.current_thread)

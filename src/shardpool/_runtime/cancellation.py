@@ -90,7 +90,9 @@ class Cancellation:
 
 
 class _OfThread(threading.local):
-    find: Callable[[], Cancellation | None] | None = None  # set by each thread of a thread pool
+    # Set by each thread of a thread pool. They give its job: if that can be cancelled, and always.
+    find: Callable[[], Cancellation | None] | None = None
+    job: Callable[[], Cancellation | None] | None = None
 
 
 of_thread = _OfThread()

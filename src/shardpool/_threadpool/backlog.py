@@ -5,7 +5,7 @@ import threading
 from .future import JobFuture
 from .scope import Scope
 from .settings import Settings
-from .waker import Waker, released
+from .waker import QueueWaker, released
 
 
 class Backlog:
@@ -16,7 +16,7 @@ class Backlog:
         self._settings = settings
         self._lock = lock
         self._jobs: set[object] = set()
-        self._blocked: list[Waker] = []  # the oldest is rung, and rings the next as it leaves
+        self._blocked: list[QueueWaker] = []  # the oldest is rung, and rings the next as it leaves
 
     def applies_to(self, job: JobFuture) -> bool:
         """Without `max_tasks`, a coroutine has nothing to wait for."""
@@ -39,7 +39,7 @@ class Backlog:
         """Return False at the deadline, and True once there is room or no more need of it."""
         if self._may_pass():
             return True
-        waker = Waker()
+        waker = QueueWaker()
         try:
             self._blocked.append(waker)
             if scope is not None:

@@ -20,7 +20,7 @@ from .engine import Tally
 from .future import JobFuture, log_escaped
 from .scope import JobScope
 from .settings import Settings
-from .waker import Waker
+from .waker import QueueWaker
 
 _Start = tuple[JobFuture, Coroutine[Any, Any, Any], Context]
 
@@ -46,7 +46,7 @@ class LoopQueue:
         self._adopted: deque[_Start] = deque()  # coroutines that functions returned
         self.tasks: dict[JobFuture, asyncio.Task[Any] | None] = {}  # None during a first step
         self._awaits_place = False  # under `max_tasks`
-        self._finishing: Waker | None = None  # to ring when nothing is left
+        self._finishing: QueueWaker | None = None  # to ring when nothing is left
 
     @property
     def busy(self) -> bool:
@@ -94,7 +94,7 @@ class LoopQueue:
     def finish(self) -> None:
         """Wait for every coroutine. No more may be given."""
         if loop := self.loop_thread.loop:
-            ended = Waker()
+            ended = QueueWaker()
             loop.call_soon_threadsafe(self._report_end, ended)
             ended.sleep()
 
@@ -228,7 +228,7 @@ class LoopQueue:
             self._limit.release()
         self._ring_if_finished()
 
-    def _report_end(self, ended: Waker) -> None:
+    def _report_end(self, ended: QueueWaker) -> None:
         # Callbacks, not a task, which a coroutine that cancels `all_tasks()` would hit.
         self._finishing = ended
         if not self._look_due:  # a signal may have cut `_wake` short

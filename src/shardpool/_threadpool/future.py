@@ -2,14 +2,15 @@
 
 A stock future spends most of its time building and entering a `threading.Condition`. This one keeps
 the stock states and fields, which `wait` and `as_completed` read, under a plain lock. Reading it
-takes no lock, and nor does waiting: a `Waker` joins and leaves the watchers in one atomic call.
+takes no lock, and nor does waiting: a waker joins and leaves the watchers in one atomic call.
 """
 
 import logging
 import threading
 from _thread import RLock
+from asyncio import _get_running_loop
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextvars import Context
@@ -18,10 +19,11 @@ from types import CoroutineType
 from typing import Any, Protocol
 
 from .._engine import now
+from .._runtime.cancellation import of_task
 from .engine import JobBase, Tally
 from .engine.job import Call
 from .scope import Family, Job, Scope, is_cancellation
-from .waker import Waker, deadline_in
+from .waker import QueueWaker, deadline_in
 
 log = logging.getLogger("shardpool")
 
@@ -34,7 +36,7 @@ class _Caller(threading.local):
 caller = _Caller()
 
 
-class Wait(Waker):
+class Wait(QueueWaker):
     """One thread's wait for some jobs. Whatever may have made `done` true rings it."""
 
     done: Callable[[], object]
@@ -42,19 +44,22 @@ class Wait(Waker):
     invited: Job | None = None  # a keyed subtask for the thread to run; under the lock
 
     def __init__(self) -> None:
-        # These three are kept only by a pool's threads. Others read them while it sleeps.
+        # These three are kept only for a job. Other threads read them while it sleeps.
         self.jobs: dict[Job, None] = {}
         self.unstarted: OrderedDict[Job, None] = OrderedDict()  # what any thread could start
         self.keyed: list[Any] = []
 
     def add(self, *jobs: Job) -> None:
-        if caller.thread is not None:
-            for job in sorted(jobs, key=attrgetter("since")):
-                self.jobs[job] = None
-                if job.worker is not None:
-                    self.keyed.append(job)
-                elif job.unstarted and not job.is_coroutine:
-                    self.unstarted[job] = None
+        if caller.thread or of_task.get():
+            self.include(jobs)
+
+    def include(self, jobs: Iterable[Job]) -> None:
+        for job in sorted(jobs, key=attrgetter("since")):
+            self.jobs[job] = None
+            if job.worker is not None:
+                self.keyed.append(job)
+            elif job.unstarted and not job.is_coroutine:
+                self.unstarted[job] = None
 
     def discard(self, job: Job) -> None:
         self.jobs.pop(job, None)
@@ -67,6 +72,7 @@ class Owner(Protocol):
     lock: RLock
 
     def wait(self, wait: Wait, deadline: float | None) -> None: ...
+    def awaits(self, *jobs: Job) -> None: ...
     def dequeue(self, job: Job) -> None: ...
     def dropped(self, job: Job, count: int, failed: bool) -> None: ...
 
@@ -128,6 +134,12 @@ class JobFuture(JobBase, Future[Any]):
             raise TimeoutError
         if self.cancelled():
             raise CancelledError
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        """On a loop this is how a future is awaited, as by `wrap_future` or `run_in_executor`."""
+        if (caller.thread or of_task.get()) and _get_running_loop() and not self.done():
+            self._owner.awaits(self)
+        super().add_done_callback(fn)
 
     @property
     def _waiters(self) -> Any:  # type: ignore[override]
@@ -237,7 +249,7 @@ class JobFuture(JobBase, Future[Any]):
                 on_cancel(self)
         finally:
             for watcher in self.watchers.copy():
-                if isinstance(watcher, Waker):  # the others hear of it when the job has ended
+                if isinstance(watcher, QueueWaker):  # the others hear of it when the job has ended
                     watcher.ring()
         self._invoke_callbacks()  # type: ignore[attr-defined]
         return True

@@ -40,10 +40,10 @@ class _GroupScope(Scope):
         if not self.cancelled:
             self.cancel()
 
-    def unfinished(self, wait: Wait) -> Iterator[Job]:
+    def unfinished(self, wait: Wait, note: Callable[..., None]) -> Iterator[Job]:
         """Give a job that will ring `wait`, until all have ended. Then it is closed."""
         while self.mark[0] and (jobs := self._close_if_empty()):
-            wait.add(*jobs)
+            note(*jobs)
             for job in reversed(jobs):  # the last is likely to end last, which spares wake-ups
                 if not job.ended:
                     job.watchers.append(wait)
@@ -195,7 +195,7 @@ class Group:
         return self._conclude(CancelledError)
 
     def _join(self, scope: _GroupScope) -> None:
-        for job in scope.unfinished(wait := Wait()):
+        for job in scope.unfinished(wait := Wait(), wait.add):
             wait.done = lambda job=job: job.ended  # type: ignore[misc]
             try:
                 self._scheduler.wait(wait, None)
@@ -228,7 +228,7 @@ class Group:
             error = None
         interruption, woken = self._leave_body(error), asyncio.Event()
         try:
-            for _ in scope.unfinished(_OnLoop(task.get_loop(), woken.set)):
+            for _ in scope.unfinished(_OnLoop(task.get_loop(), woken.set), self._scheduler.awaits):
                 try:
                     await woken.wait()
                     woken.clear()

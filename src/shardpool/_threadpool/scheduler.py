@@ -52,7 +52,7 @@ class Scheduler:
         self.maps: OrderedDict[Map, None] = OrderedDict()
         self.workers = Workers(self, settings, self._initialize)
         self.waits = Waits(self.workers)
-        self.wait = self.waits.wait
+        self.wait, self.awaits = self.waits.wait, self.waits.awaits
         self.backlog = Backlog(settings.max_queue, settings, lock) if settings.max_queue else None
         self._round_robin = RoundRobin(settings.size)
         self._is_wrapped = False  # set, for good, by the first `submit_in` through a subclass

@@ -92,8 +92,10 @@ class Scope(Cancellation):
 class JobScope(Scope):
     """That of one running function or coroutine. Until it ends, its subtasks go with it."""
 
-    def __init__(self, owner: object, job: Job) -> None:
-        self.owner = owner
+    awaited: Any = None  # what a function awaits on a loop; under the scheduler's lock
+
+    def __init__(self, owner: object, job: Job, thread: Any = None) -> None:
+        self.owner, self.thread = owner, thread  # a coroutine holds no thread
         self.family, self.depth = job.family or Family(), job.depth
         self.can_be_cancelled = job.scope is not None
         super().__init__(job.scope)

@@ -13,7 +13,7 @@ from .coroutines import LoopQueue
 from .engine import Tally
 from .future import JobFuture, Owner, caller
 from .scope import Job, JobScope
-from .waker import Waker
+from .waker import QueueWaker
 
 
 class PoolThread(Tally):
@@ -24,7 +24,7 @@ class PoolThread(Tally):
     def __init__(self, owner: Owner, name: str, life: Callable[[Self], None]) -> None:
         self.owner = owner
         self.thread = threading.Thread(target=life, args=(self,), name=name, daemon=False)
-        self.waker = Waker()
+        self.waker = QueueWaker()
         self.context = Context()  # a copy of its own, as the initializer left it
         self.job: Job | None = None
         self.function: object = None  # that job's
@@ -38,7 +38,7 @@ class PoolThread(Tally):
         Context().run(self.thread.start)
 
     def initialize(self, initializer: Callable[[], object] | None) -> None:
-        caller.thread, of_thread.find = self, self._cancellation
+        caller.thread, of_thread.find, of_thread.job = self, self._cancellation, self.job_scope
         if initializer is not None:
             initializer()
         self.context = copy_context()
@@ -55,7 +55,7 @@ class PoolThread(Tally):
     def job_scope(self) -> JobScope | None:
         """None between jobs, as in a done callback."""
         if self.scope is None and self.job is not None and not self.job.ended:
-            self.scope, self.has_scope = JobScope(self.owner, self.job), 1
+            self.scope, self.has_scope = JobScope(self.owner, self.job, self), 1
         return self.scope
 
     def _cancellation(self) -> JobScope | None:

@@ -4,22 +4,46 @@ While a worker is free, such a wait is like any other. Otherwise the thread lend
 spare thread, which runs what it waits for, or else deeper jobs of its family. A worker takes no job
 from the shared queue until its spares have finished, so they let no further unrelated job in.
 
+A function that awaits jobs, inside `asyncio.run` or `shardpool.run`, lends its place likewise.
+
 A keyed subtask must wait for its worker. If that worker is itself waiting for it, through any chain
 of waits, the worker runs it inside its wait. If it may not, the wait raises instead of hanging.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from .._runtime.fork import safe_to_lose
 from .batch import Map
 from .future import JobFuture, Wait, caller
-from .scope import Job
-from .threads import PoolThread, Spare
+from .scope import Job, JobScope
+from .threads import PoolThread, Spare, calling_job
 from .waker import deadline_in, time_left
 from .workers import Workers
 
 LINGER = 5.0  # seconds for which a spare with nothing to do is kept
+
+
+class _Awaited(Wait):
+    """The jobs that a function awaits. No thread sleeps on it, so whoever rings it must act."""
+
+    endless = False  # for all we know, the await has a timeout
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        super().__init__()
+        self._act, self._sweep_at = act, 0
+
+    def ring(self, _future: object = None) -> None:
+        self._act()
+
+    def done(self) -> bool:
+        """Jobs that end say nothing, and are swept out here."""
+        if len(self.jobs) > self._sweep_at or all(job.ended for job in reversed(self.jobs)):
+            for job in [job for job in self.jobs if job.ended]:
+                self.discard(job)
+            self._sweep_at, self.keyed = 2 * len(self.jobs), []
+        return not self.jobs
 
 
 class Waits:
@@ -38,6 +62,8 @@ class Waits:
         for worker in workers.napping:
             worker.waker.ring()
         if thread is None or thread.owner is not workers.owner or not workers.mark[0]:
+            if wait.jobs:  # it may be a function's coroutine, in `shardpool.run`
+                self.awaits(*wait.jobs)
             while not wait.done() and wait.sleep(deadline):
                 pass
             return
@@ -54,6 +80,35 @@ class Waits:
             if thread in self._waits:
                 with self._lock:
                     del self._waits[thread]
+                    if thread.scope is not None:  # it may have blocked its own loop
+                        self._lend_for(thread.scope)
+
+    def awaits(self, *jobs: Job) -> None:
+        """A task is about to await these. If it runs for a function, that lends its place."""
+        scope = calling_job(self.workers.owner)
+        if scope is not None and scope.thread is not None and self.workers.mark[0]:
+            with self._lock:
+                if scope.awaited is None:
+                    scope.awaited = _Awaited(partial(self._lend_for, scope))
+                    scope.at_end.append(partial(self._stop_awaiting, scope))
+                scope.awaited.include(jobs)
+                self._lend_for(scope)
+
+    def _lend_for(self, scope: JobScope) -> None:
+        thread, wait = scope.thread, scope.awaited
+        if wait is None or scope.ended or self._waits.setdefault(thread, wait) is not wait:
+            return
+        if wait.done():
+            del self._waits[thread]
+        else:
+            self._find_spare(thread, wait)
+
+    def _stop_awaiting(self, scope: JobScope) -> None:
+        if self.workers.mark[0]:  # else the function has forked, and the lock may be held for good
+            with self._lock:
+                if self._waits.get(scope.thread) is scope.awaited:
+                    del self._waits[scope.thread]
+                scope.awaited, scope.at_end = None, []  # they make a cycle
 
     def _plan(self, thread: PoolThread, wait: Wait) -> Job | None:
         """Return a keyed subtask that the thread is to run itself, or get it ready to sleep."""
@@ -62,17 +117,20 @@ class Waits:
             self._waits.pop(thread, None)
             return invited
         self._waits[thread] = wait
-        if (job := self._choose(thread)) is not None:
-            try:
-                self._lend(thread, self._idle.popitem()[0] if self._idle else self._start(), job)
-            except RuntimeError:  # no thread to be had
-                if wait.endless and job in wait.jobs:
-                    raise
+        self._find_spare(thread, wait)
         if any(each.keyed for each in self._waits.values()):
             self._break_cycle(thread)
         return None
 
     # Spares.
+
+    def _find_spare(self, lender: PoolThread, wait: Wait) -> None:
+        if (job := self._choose(lender)) is not None:
+            try:
+                self._lend(lender, self._idle.popitem()[0] if self._idle else self._start(), job)
+            except RuntimeError:  # no thread to be had
+                if wait.endless and job in wait.jobs:
+                    raise
 
     def _choose(self, lender: PoolThread) -> Job | None:
         """What a further spare should run in the place of that thread, if anything."""

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 
-class Waker(SimpleQueue[None]):
+class QueueWaker(SimpleQueue[None]):
     """One thread sleeps on it, and anyone rings. A ring that comes early is kept."""
 
     __slots__ = ()

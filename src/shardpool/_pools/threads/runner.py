@@ -84,7 +84,7 @@ class ThreadShard(PoolShard):
         self.drain_owner_jobs(run=False)
 
 
-class _Local(threading.local):
+class _ShardLocal(threading.local):
     shard: ThreadShard | None = None
     lifetime: OnCollect
     helping = False  # this thread is a helper, in one of the pool's jobs
@@ -98,7 +98,7 @@ class ThreadRunner(BaseRunner):
         self.bound = not self.mobility.movable
         if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
             self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
-        self.local = _Local()
+        self.local = _ShardLocal()
         self._has_common_shard = False  # set by any thread; of two that race, one's is kept
         self._closes = BoundedCalls(MOST_CLOSES)
         self._reservation = None if self.bound else Reservation()  # dropped by `shut`

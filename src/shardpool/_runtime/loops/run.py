@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ..._config import Duration, time_limit
-from ..cancellation import CancelledError, current, of_task
+from ..cancellation import CancelledError, current, of_task, of_thread
 from ..imports import sharing_imports
 from .companions import companion_loop
 
@@ -64,7 +64,7 @@ class _Call(Generic[T]):
 
     def run(self, limit: float | None) -> T:
         context, cancel = copy_context(), partial(self._loop.call_soon_threadsafe, self._cancel)
-        if (job := current()) is not None:
+        if (job := current() or (of_thread.job and of_thread.job())) is not None:
             context.run(of_task.set, job)  # so that the pools treat the coroutine as that job
         spared = job is None or job.cancelled  # a job that is cancelled already may be cleaning up
         try:
