@@ -11,14 +11,14 @@ from contextlib import suppress
 from importlib import import_module
 
 _FOR_TRACEBACKS_AND_WARNINGS = "ast", "tokenize", "unicodedata", "_suggestions", "tracemalloc"
-_FOR_HOST_NAMES = "idna", "punycode"
+_FOR_HOST_NAMES_AND_STACKS = "idna", "punycode", "latin-1"
 
 
 def preload() -> None:
     for module in _FOR_TRACEBACKS_AND_WARNINGS:
         with suppress(ImportError):  # not every version has each
             import_module(module)
-    for codec in _FOR_HOST_NAMES:
+    for codec in _FOR_HOST_NAMES_AND_STACKS:
         codecs.lookup(codec)
     _ = concurrent.futures.ThreadPoolExecutor  # on which a loop looks up host names
     sysconfig.get_config_vars()  # for diagnose()
