@@ -27,6 +27,7 @@ from tests.integration.servers import HOST, wait_until
 
 ENGINE = "shardpool.integrations.django"
 ALIAS = "site"
+SLEEPING = "select 1 from pg_stat_activity where wait_event = 'PgSleep'"
 on_postgresql = pytest.mark.parametrize("site", ["postgres"], indirect=True)
 on_mysql = pytest.mark.parametrize("site", ["mariadb", "mysql8"], indirect=True)
 
@@ -216,6 +217,53 @@ def test_a_block_whose_writes_are_rolled_back_after_a_caught_error_raises(site):
     assert column(wrapper, "select n from orders") == [2]
 
 
+@pytest.mark.parametrize("route", ["cursor", "raw"])
+@pytest.mark.parametrize("loss", ["caught error", "close"])
+def test_a_block_raises_however_it_wrote_and_lost_the_write(site, route, loss):
+    wrapper = site.connect()
+    with pytest.raises(django.db.ProgrammingError, match="not committed"), atomic():
+        run(wrapper.connection if route == "raw" else wrapper, "insert into items values (1)")
+        if loss == "close":
+            with atomic():  # This one loses nothing.
+                wrapper.close_if_unusable_or_obsolete()
+        else:
+            with caught_as_by_the_orm():
+                raise IntegrityError
+    with atomic():
+        run(wrapper, "select 1")
+        wrapper.close()
+    assert (site.held, column(wrapper, "select n from items")) == (0, [])
+
+
+@on_postgresql
+@pytest.mark.parametrize("route", ["cursor", "raw"])
+def test_a_cancel_reaches_a_connection_that_an_earlier_job_pinned(site, route):
+    wrapper = site.connect()
+    wrapper.inc_thread_sharing()
+    with ThreadPool(1) as workers, workers.group() as group:
+        workers.submit(run, wrapper, site.set_tenant).result()
+        target = wrapper.connection if route == "raw" else wrapper
+        job = group.submit(run, target, "select pg_sleep(60)")
+        wait_until(lambda: site.db.admin(SLEEPING), "the query")
+        group.cancel()
+        assert not wait([job], 30).not_done
+
+
+@on_postgresql
+@pytest.mark.parametrize("method", ["cancel", "cancel_safe"])
+def test_another_thread_can_cancel_a_statement(site, method):
+    wrapper = site.connect()
+    wrapper.inc_thread_sharing()
+    wrapper.ensure_connection()
+    with ThreadPool(1) as workers:
+        job = workers.submit(run, wrapper, "select pg_sleep(60)")
+        wait_until(lambda: site.db.admin(SLEEPING), "the query")
+        getattr(wrapper.connection, method)()
+        assert "user request" in str(job.exception())
+    getattr(wrapper.connection, method)()
+    assert (site.held, value(wrapper, "select 1")) == (0, 1)
+
+
 def test_a_cancelled_jobs_query_and_wait_end_and_its_block_is_rolled_back(site):
     sleep = f"select {'' if site.is_mysql else 'pg_'}sleep(60) from items"
     wrapper, started = site.connect({"timeout": 60}), threading.Event()
@@ -302,6 +350,26 @@ def test_a_call_on_the_loops_shared_threads_keeps_nothing(site):
         return site.held
 
     assert asyncio.run(error_page()) == 0
+
+
+@on_postgresql
+@pytest.mark.parametrize("thread", ["one that ends", "the loop's"])
+def test_an_open_server_side_cursor_outlasts_the_thread_that_opened_it(site, thread):
+    wrapper = site.connect()
+
+    def start(_=None):
+        run(own := wrapper.copy(), site.set_tenant)
+        cursor = own.chunked_cursor()
+        cursor.execute("select generate_series(1, 2)")
+        return cursor
+
+    if thread == "one that ends":
+        (cursor,) = on_threads(1, start)
+    else:
+        cursor = asyncio.run(sync_to_async(start, thread_sensitive=False)())
+    assert (cursor.fetchall(), site.held) == ([(1,), (2,)], 1)
+    cursor.close()
+    assert (site.held, value(wrapper, site.tenant)) == (0, "")
 
 
 @on_postgresql

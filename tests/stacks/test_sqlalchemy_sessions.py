@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import wraps
 
@@ -18,6 +19,7 @@ from tests.integration.servers import wait_until
 from tests.integration.session_state import CONFIGURE, ON_THE_SERVER
 
 PID, STATE = "select pg_backend_pid()", "select state from pg_stat_activity where pid = %s"
+SLEEPING = "select 1 from pg_stat_activity where wait_event = 'PgSleep'"
 DRIVERS = "psycopg", "pg8000", "psycopg_async", "asyncpg"
 drivers = pytest.mark.parametrize("driver", DRIVERS)
 
@@ -284,6 +286,19 @@ def test_what_needs_a_transaction_gets_one_and_keeps_its_connection(db, make, dr
 
 @drivers
 @in_greenlet
+def test_a_stricter_level_that_is_chosen_later_gets_its_transaction(db, make, driver):
+    listening = make(db, driver, lazy_begin=True)
+    choose = listening.dialect.set_isolation_level
+    event.listen(listening, "checkout", lambda conn, *_: choose(conn, "SERIALIZABLE"))
+    uncleaned = make(db, driver, lazy_begin=True, clean_session=False)
+    ask(uncleaned, "set default_transaction_isolation = 'repeatable read'")
+    for engine in listening, uncleaned:
+        with engine.connect() as conn:
+            assert db.admin(STATE, run(conn, PID)) == ["idle in transaction"]
+
+
+@drivers
+@in_greenlet
 def test_a_change_of_the_session_lasts_until_the_close(db, make, driver):
     engine = make(db, driver, lazy_begin=True)
     with engine.connect() as conn:
@@ -337,11 +352,40 @@ def check_a_cancel_ends_a_query_and_a_wait(engine, slow, is_running):
 
 @pytest.mark.parametrize("driver", ["psycopg", "pg8000"])
 def test_a_cancel_ends_a_query_and_a_wait(db, make, driver):
-    sleeping = "select 1 from pg_stat_activity where wait_event = 'PgSleep'"
     engine = make(db, driver, pool_timeout=None)
     check_a_cancel_ends_a_query_and_a_wait(
-        engine, "select pg_sleep(999)", lambda: db.admin(sleeping)
+        engine, "select pg_sleep(999)", lambda: db.admin(SLEEPING)
     )
+
+
+def test_a_cancel_reaches_a_session_that_an_earlier_job_opened(db, make):
+    engine = make(db, "psycopg")
+    with orm.Session(engine) as session, ThreadPool(1) as workers, workers.group() as group:
+        workers.submit(run, session, "select 1").result()
+        job = group.submit(run, session, "select pg_sleep(60)")
+        wait_until(lambda: db.admin(SLEEPING), "the query")
+        group.cancel()
+        assert not wait([job], 30).not_done
+    engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["psycopg_async", "asyncpg"])
+@pytest.mark.parametrize("kind", ["coroutine", "function"])
+def test_a_cancel_ends_a_query_and_a_wait_on_an_async_engine(db, make, driver, kind):
+    engine = make(db, driver, pool_timeout=None)
+
+    async def coroutine():
+        await greenlet_spawn(ask, engine, "insert into items values (1)", "select pg_sleep(999)")
+
+    job = coroutine if kind == "coroutine" else lambda: asyncio.run(coroutine())
+    with ThreadPool(2) as workers, workers.group() as group:
+        group.submit(job)
+        group.submit(job)
+        wait_until(lambda: db.admin(SLEEPING) and engine.pool.shardpool.metrics().pending, "both")
+        group.cancel()
+    wait_until(lambda: not db.admin(SLEEPING), "the query to end")
+    assert asyncio.run(greenlet_spawn(ask, engine, "select count(*) from items")) == 0
+    asyncio.run(greenlet_spawn(engine.dispose))
 
 
 def test_a_cancel_ends_a_query_on_mysql(mysql_db, make):

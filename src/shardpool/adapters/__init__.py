@@ -6,7 +6,7 @@ from .._runtime.fork import PerProcess, keep_forever, process_mark
 from .._runtime.steps import Steps, await_steps, run_steps
 from .._runtime.tls import recover_from_tls
 from ._any_driver import check_connection, closing_fully, cut_off_if_silent, shutdown_of, socket_of
-from ._borrowing import acquire, begin, drain, pin, report_error, require_commit
+from ._borrowing import acquire, begin, drain, follow_job, pin, report_error, require_commit
 from ._dialing import CONNECT_TIMEOUT, RetriesOutages, libpq_timeout, retryable
 from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_is_due, ping_threshold, ping_timeout, ping_waits, watch
@@ -61,6 +61,7 @@ __all__ = [
     "acquire",
     "drain",
     "pin",
+    "follow_job",
     "begin",
     "require_commit",
     "TaskLease",

@@ -10,7 +10,7 @@ from .._core.lock import put_off
 from .._errors import PoolError
 from .._pools.loops.pool import Acquiring, AsyncLease, AsyncPool
 from .._pools.threads.pool import Lease, Pool
-from .._runtime.cancellation import CancelledError
+from .._runtime.cancellation import CancelledError, current
 from .._runtime.steps import await_steps
 
 C = TypeVar("C")
@@ -54,6 +54,16 @@ def pin(lease: Lease[Any] | AsyncLease[Any], reason: str) -> None:
     if (connection := lease._connection) is not None and connection.pin_reason is None:
         connection.note_pin(reason)
         lease._shard.runner.state.last_pin_reason = reason
+
+
+def follow_job(lease: Lease[Any] | AsyncLease[Any]) -> None:
+    """Before a statement on a lease that jobs use in turn: let the caller's cancel reach it."""
+    if (job := current()) is not None and job is not (earlier := lease._job):
+        lease._job = lease._connection.job = job
+        if earlier is not None and earlier.cancelled:  # Its request may still be on its way,
+            lease._count_op(1)  # so the return must close the connection.
+        if lease._shard.runner.hooks.cancel is not None:
+            job.add_callback(lease._shard.cancel_queries)
 
 
 def report_error(lease: Lease[Any] | AsyncLease[Any], error: BaseException) -> None:

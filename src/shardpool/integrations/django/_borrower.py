@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from shardpool import Lease, PoolClosed, cancelled
-from shardpool.adapters import pin, process_mark, report_error
+from shardpool.adapters import follow_job, pin, process_mark, report_error
 from shardpool.adapters.sql import UNKNOWN, WRITES, Session
 from shardpool.integrations.django._pool import DatabasePool
 
@@ -60,13 +60,13 @@ class Borrower(ABC):
         """Attributes of the driver's connection, which each one that is borrowed is given."""
         self.checked: set[Session] = set()
         """The sessions that have passed the pool's `check` in this request."""
-        self.wrote_at: set[int] = set()
-        """The depths of the open `atomic` blocks that have written."""
         self._lock = threading.RLock()
-        self._lease: Lease[Any] | None = None
+        self._returning = threading.RLock()  # keeps a cancel from reaching the next borrower
+        self._lease: Any = None
         self._uses = 0  # the statements and cursors that are open on `conn`
         self._pinned = pool.per_session
         self._exposed = False  # whether the application has had the driver's connection
+        self._spares_cursors = False  # whether those that are open outlast `close`
         self._kept_in: set[Borrower] | None = None  # while a lease outlasts its statement
 
     def open(self, *, statement_follows: bool) -> None:
@@ -94,17 +94,22 @@ class Borrower(ABC):
             finally:
                 self._uses -= 1
                 if self._lease is not None:
-                    needed = self._pinned or self._uses or not self.autocommit
-                    if needed or self._is_busy(self.conn):
+                    needed = self._pinned or not self.autocommit or self._is_busy(self.conn)
+                    if self._uses or (needed and not self.closed):
                         self._keep()
                     else:
                         self._give_back()
 
     def note_statement(self, sql: object) -> None:
         """Within `use` and an `atomic` block, say that the application's statement succeeded."""
-        depth = len(self.wrapper.atomic_blocks)
-        if depth not in self.wrote_at and self.effects_of(sql) & WRITES:
-            self.wrote_at.add(depth)
+        depth, wrote_at = len(self.wrapper.atomic_blocks), self.wrapper._wrote_at
+        if depth not in wrote_at and self.effects_of(sql) & WRITES:
+            wrote_at.add(depth)
+
+    def note_unseen_writes(self) -> None:
+        """Those on the driver's own cursors count for the outermost block."""
+        if self._exposed and self._lease is not None and self.pool.session(self.conn).unsaved:
+            self.wrapper._wrote_at.add(1)
 
     def effects_of(self, sql: object) -> int:
         session: Session = self.pool.session(self.conn)
@@ -127,9 +132,18 @@ class Borrower(ABC):
 
     def expose(self) -> Any:
         """Give the driver's connection to the application, which may do anything with it."""
-        if self._exposed and self.conn is not None and self.mark[0]:
-            return self.conn
-        return self.use(self._expose)
+        if not (self._exposed and self.conn is not None and self.mark[0]):
+            self.use(self._expose)
+        if (lease := self._lease) is not None:
+            follow_job(lease)
+        return self.conn
+
+    def interrupt(self, method: str, /, **options: Any) -> None:
+        """Cancel the running statement from any thread, though its own thread holds `_lock`."""
+        if self.mark[0]:
+            with self._returning:
+                if self.conn is not None:
+                    getattr(self.conn, method)(**options)
 
     def set_autocommit(self, value: bool) -> None:
         self._require_open()
@@ -156,10 +170,15 @@ class Borrower(ABC):
         if self.mark[0]:
             with self._lock:
                 self.closed = True
-                if self._lease is not None:
+                if self._lease is not None and not (self._spares_cursors and self._uses):
                     self._give_back()
-                elif self.conn is not None:  # as `abandon` left it
+                elif self._lease is None and self.conn is not None:  # as `abandon` left it
                     self.pool.manager.disconnect(self.conn)
+
+    def leave_thread(self, close: Callable[[], object]) -> None:
+        """Call the wrapper's `close`. Another thread may go on with an `iterator()`."""
+        self._spares_cursors = self.autocommit
+        close()
 
     def abandon(self) -> None:
         """Free the place of one that was never closed, and spare what the application has of it."""
@@ -200,10 +219,9 @@ class Borrower(ABC):
     def _count_use(self, conn: Any, change: int) -> None:
         self._uses += change
 
-    def _expose(self, conn: Any) -> Any:
+    def _expose(self, conn: Any) -> None:
         self._exposed = True
         self._pin("use of connection.connection")
-        return conn
 
     def _note_failure(self, lease: Lease[Any], error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -226,8 +244,8 @@ class Borrower(ABC):
             pin(self._lease, reason)
 
     def _give_back(self) -> None:
-        lease: Any = self._lease
-        self._lease = self.conn = None
+        with self._returning:
+            lease, self._lease, self.conn = self._lease, None, None
         if self._kept_in is not None:
             self._kept_in.discard(self)
             self._kept_in = None
@@ -254,10 +272,10 @@ class _ThreadState:
         self._keeping.add(borrower)
         return self._keeping
 
-    def wrappers(self) -> list[Any]:
+    def borrowers(self) -> list[Borrower]:
         """Those that keep a connection for this thread alone."""
-        keeping = [each.wrapper for each in self._keeping.copy() if each.mark[0]]
-        return [wrapper for wrapper in keeping if not wrapper.allow_thread_sharing]
+        keeping = [each for each in self._keeping.copy() if each.mark[0] and not each.closed]
+        return [each for each in keeping if not each.wrapper.allow_thread_sharing]
 
     def __del__(
         self,
@@ -266,8 +284,8 @@ class _ThreadState:
     ) -> None:
         # A forked child collects the state of its parent's other threads, whose locks may be held.
         if self._mark[0] and not is_finalizing():
-            for wrapper in self.wrappers():
-                wrapper._let_go()
+            for borrower in self.borrowers():
+                borrower.leave_thread(borrower.wrapper._let_go)
 
 
 class _ThisThread(threading.local):
@@ -278,6 +296,8 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-def keeping_on_this_thread() -> list[Any]:
-    """The wrappers that hold a connection between statements."""
-    return _this_thread.state.wrappers()
+def close_on_this_thread() -> None:
+    """Close the wrappers that hold a connection between statements, outside `atomic`."""
+    for borrower in _this_thread.state.borrowers():
+        if not borrower.wrapper.in_atomic_block:
+            borrower.leave_thread(borrower.wrapper.close)

@@ -7,7 +7,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync
 from django.db.transaction import Atomic, TransactionManagementError, get_connection
 
-from shardpool.integrations.django._borrower import keeping_on_this_thread
+from shardpool.integrations.django._borrower import close_on_this_thread
 
 
 def apply() -> None:
@@ -17,16 +17,17 @@ def apply() -> None:
 
 
 def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> None:
-    """After an error that the block caught, Django rolls it back and says nothing."""
+    """After a caught error or a `close()`, Django rolls the block back and says nothing."""
     wrapper = get_connection(block.using)
-    if hasattr(wrapper, "_notice_fork"):
-        wrapper._notice_fork()
-    if (borrower := getattr(wrapper, "_borrower", None)) is None:
+    if (wrote_at := getattr(wrapper, "_wrote_at", None)) is None:
         leave(block, kind, error, trace)
         return
+    wrapper._notice_fork()
     depth, doomed = len(wrapper.atomic_blocks), wrapper.needs_rollback
-    wrote = depth in borrower.wrote_at
-    borrower.wrote_at.discard(depth)
+    if doomed and depth == 1 and wrapper._borrower is not None:
+        wrapper._borrower.note_unseen_writes()
+    wrote = depth in wrote_at
+    wrote_at.discard(depth)
     cause = wrapper.rollback_exc or error
     try:
         leave(block, kind, error, trace)
@@ -35,7 +36,7 @@ def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> 
     if wrote and kind is None and doomed and cause is not None:
         _raise_not_committed(cause)
     if wrote and kind is None and not doomed and depth > 1:
-        borrower.wrote_at.add(depth - 1)
+        wrote_at.add(depth - 1)
 
 
 def _raise_not_committed(cause: BaseException) -> None:
@@ -43,8 +44,8 @@ def _raise_not_committed(cause: BaseException) -> None:
         cause = cause.__cause__
     said = str(cause).partition("\n")[0]
     raise TransactionManagementError(
-        "not committed: the 'atomic' block's writes were rolled back after an error that it "
-        f"caught, {type(cause).__name__}: {said}. Catch it outside an inner 'atomic' block"
+        f"not committed: the 'atomic' block's writes were rolled back at {type(cause).__name__}: "
+        f"{said}. To go on after an error, catch it outside an inner 'atomic' block"
     ) from cause
 
 
@@ -54,6 +55,4 @@ def _call_on_thread(call: Any, handle: Callable[..., Any], /, *args: Any, **kwar
         return handle(call, *args, **kwargs)
     finally:
         if not call._thread_sensitive and call._executor is None:
-            for wrapper in keeping_on_this_thread():
-                if not wrapper.in_atomic_block:
-                    wrapper.close()
+            close_on_this_thread()

@@ -98,7 +98,7 @@ class DatabasePool(ABC):
         while True:
             lease = None
             try:
-                lease = acquire(self.pool, left)
+                lease = self.pool.acquire(left) if left else acquire(self.pool, left)
                 if self.check is not None and (session := self.session(lease.conn)) not in checked:
                     self.check(lease.conn)
                     checked.add(session)

@@ -124,6 +124,12 @@ class _Connection(ConnectionProxy):
     def set_autocommit(self, value: bool) -> None:
         self.autocommit = value
 
+    def cancel(self) -> None:
+        self._borrower.interrupt("cancel")
+
+    def cancel_safe(self, **options: Any) -> None:
+        self._borrower.interrupt("cancel_safe", **options)
+
     @property
     def closed(self) -> bool:
         conn = self._borrower.conn

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
+from shardpool.adapters import follow_job
 from shardpool.integrations.django._borrower import Borrower
 
 _BEFORE_A_STATEMENT = {"description": None, "rowcount": -1, "_query": None, "_executed": None}
@@ -101,7 +102,7 @@ class CursorProxy:
         return next(iter(self))
 
     def close(self) -> None:
-        vars(self)["closed"] = True
+        self.__dict__["closed"] = True
         if self._cursor is not None and self._borrower.mark[0]:
             self._read(self._cursor.close)
 
@@ -130,10 +131,12 @@ class CursorProxy:
         return self._borrower.use(self._send, method, args, kwargs)
 
     def _send(self, conn: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cursor = self._on(conn)
+        cursor, borrower = self._on(conn), self._borrower
+        if borrower._kept_in is not None:
+            follow_job(borrower._lease)
         result = getattr(cursor, method)(*args, **kwargs)
-        if self._borrower.wrapper.atomic_blocks:
-            self._borrower.note_statement(statement_of(method, args, kwargs))
+        if borrower.wrapper.atomic_blocks:
+            borrower.note_statement(statement_of(method, args, kwargs))
         return self if result is cursor else result
 
     def _read(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import InterfaceError
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 
 from shardpool.adapters import keep_forever, process_mark
@@ -40,7 +41,9 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
     _borrower_type: ClassVar[Any]
 
     connection: Any
+    rollback_exc: BaseException | None
     _borrower: Any = None
+    _wrote_at: set[int]  # the depths of the open `atomic` blocks that have written
     _process: Any = b"\1"  # The mark of the one that connected.
     _latest: tuple[_Key, DatabasePool] | None = None  # On 3.13t a look in `_pools` takes its lock.
     _connecting = _statement_follows = False
@@ -70,6 +73,7 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
         if (seconds := max_age(self.alias, settings)) is not settings.get("CONN_MAX_AGE"):
             settings["CONN_MAX_AGE"] = seconds  # Django adds this to a time.
         self._process, self._connecting = process_mark(), True
+        self._wrote_at, self.rollback_exc = set(), None
         try:
             self._django.connect(self)
         finally:
@@ -141,6 +145,9 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
         self._notice_fork()
         borrower, connection, proxy = self._borrower, self.connection, None
         if borrower is not None:
+            if self.in_atomic_block and not self.needs_rollback:
+                borrower.note_unseen_writes()
+                self.rollback_exc = InterfaceError("the connection was closed within the block")
             # The proxy refers back, and a cycle for each request would bring on collections.
             proxy, borrower.proxy = borrower.proxy, None
             self._borrower = self.connection = None
@@ -164,6 +171,7 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
             self._process = process_mark()
             if self.connection is not None:
                 keep_forever((self.connection, self._borrower))
+                self.rollback_exc = None  # What the open blocks wrote is the parent's to save.
                 self._let_go()
 
     def _let_go(self) -> None:

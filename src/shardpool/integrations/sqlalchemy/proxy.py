@@ -58,12 +58,17 @@ class FairyProxy(PoolProxiedConnection):
         record = fairy._connection_record
         self._mark, self._driver = record.mark, record.driver
         self._lazy = record.driver is not None and record.driver.may_skip_begin
+        if self._lazy and record.touched:  # A checkout listener may have chosen a stricter level.
+            self._lazy = record.driver.level() == record.driver.usual_level
         self._checkouts += 1
         self._fairy = record.fairy = fairy
         return fairy
 
-    def _use(self) -> Any:
-        """The fairy, about to be used. Under `lazy_begin` it may have to be checked out first."""
+    def _use(self, sends: bool = True) -> Any:
+        """The fairy, about to be used. Under `lazy_begin` it may have to be checked out first.
+
+        If the caller `sends` a statement, it is the caller's job whose cancel must end it.
+        """
         if (fairy := self._fairy) is None:
             if self._closed:
                 raise ConnectionReturned
@@ -79,6 +84,8 @@ class FairyProxy(PoolProxiedConnection):
             raise ConnectionReturned
         if (record := fairy._connection_record) is not None:
             record.touched = True
+            if sends and record.lease is not None:
+                adapters.follow_job(record.lease)
         return fairy
 
     def _let_go(self) -> Any:
@@ -188,7 +195,7 @@ class FairyProxy(PoolProxiedConnection):
     def commit(self) -> None:
         if self._fairy is None and not self._closed:
             return
-        fairy = self._use()
+        fairy = self._use(sends=False)
         if cancelled():  # Its query may have ended early, with no error.
             self.rollback()
             raise CancelledError("not committed: the job was cancelled")
@@ -208,7 +215,7 @@ class FairyProxy(PoolProxiedConnection):
 
     def rollback(self) -> None:
         if self._closed or (self._fairy is not None and self._mark[0]):
-            fairy = self._use()
+            fairy = self._use(sends=False)
             (self._driver.lent if self._driver else fairy.dbapi_connection).rollback()
             if self._lazy:
                 self._rest()

@@ -88,8 +88,12 @@ class PoolRecord(_ConnectionRecord):
             self.dbapi_connection = driver.conn
             if self._pool._reset_on_return is ResetStyle.reset_none and driver.in_transaction():
                 return  # The application wants it to outlast the return.
+            stays_changed = self._pool._clean_session is False and driver.session.changed
             if not driver.reset():
                 self.close()
+            elif stays_changed and self._pool._lazy_begin:
+                driver.learn_level()
+                driver.roll_back()
         except BaseException as error:
             self.invalidate(error)
             if not isinstance(error, Exception):

@@ -22,7 +22,7 @@ class AsyncpgDriver(Driver):
     def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
         super().__init__(conn, settings, configure)
         catalog = settings.shared().setdefault(PostgreSQL, PostgreSQL())
-        conn._connection = track(conn._connection, catalog)
+        self.raw = conn._connection = track(self.raw, catalog)
         self._tracker = conn._connection.tracker
         self.session = self._tracker.session
 

@@ -50,14 +50,16 @@ class Driver(ABC):
     session: Session
 
     def __init__(self, conn: Any, settings: DriverOptions, configure: Callable[[], None]) -> None:
+        self._is_async = settings.dialect.is_async
         self.conn = conn
         """What SQLAlchemy's record holds."""
+        self.raw = conn._connection if self._is_async else conn
+        """The driver's own connection, which for an async one is inside SQLAlchemy's adapter."""
         self.lent = conn
         """What a borrower uses."""
         self.may_skip_begin = False
         """Whether `lazy_begin` is on, and a read gives the same rows with no transaction."""
         self._settings, self._configure = settings, configure
-        self._is_async = settings.dialect.is_async
 
     @classmethod
     def serves(cls, conn: Any, dialect: Any) -> bool:
@@ -68,11 +70,6 @@ class Driver(ABC):
     @staticmethod  # noqa: B027
     def prepare_dial(args: Any, keywords: dict[str, Any]) -> None:
         """Add to the keywords of the driver's `connect`."""
-
-    @property
-    def raw(self) -> Any:
-        """The driver's own connection, which for an async one is inside SQLAlchemy's adapter."""
-        return self.conn._connection if self._is_async else self.conn
 
     @abstractmethod
     def settle(self) -> None:
@@ -141,6 +138,11 @@ class Driver(ABC):
                 row = cursor.fetchone()
             (levels,) = row.values() if isinstance(row, dict) else row
             self.may_skip_begin = levels == "read committed, read committed"
+            self.usual_level = self.level()
+
+    def level(self) -> object:
+        """The one that the driver would ask for as it begins a transaction."""
+        return getattr(self.autocommit_switch()[0], "isolation_level", None)
 
     def _must_clean(self, changed: bool) -> bool:
         always = self._settings.clean_session
@@ -156,4 +158,4 @@ class Driver(ABC):
             self.conn._connection = raw
         else:
             self.conn = raw
-        self.lent = self.conn
+        self.lent, self.raw = self.conn, raw

@@ -49,7 +49,8 @@ class PsycopgDriver(Driver):
         self._replace(self._manager.renew(self.raw))
 
     def reset(self) -> bool:
-        self._wait(self._manager.reset(self.raw))
+        if step := self._manager.reset(self.raw):  # The blocking manager has done it.
+            await_only(step)
         return True
 
     def in_transaction(self) -> bool:
@@ -65,15 +66,12 @@ class PsycopgDriver(Driver):
         return bool(self.raw.lock.locked())
 
     def cut_off(self) -> None:
-        self._wait(self._manager.disconnect(self.raw))
+        if step := self._manager.disconnect(self.raw):
+            await_only(step)
 
     def disown(self) -> None:
         self._manager.disown(self.raw)
         del self.raw._configure_again
-
-    def _wait(self, result: Any) -> None:
-        if self._is_async:
-            await_only(result)
 
 
 def _configure(conn: Any) -> Any:
