@@ -12,7 +12,8 @@ from dbutils.pooled_db import PooledDB
 from pymysql.cursors import DictCursor, SSCursor
 from sqlalchemy.pool import QueuePool
 
-from shardpool import Pool, PoolError, adapters
+from shardpool import Pool, PoolError
+from shardpool.integrations.wsgi import PoolMiddleware, connection
 from shardpool.managers.pymysql import PyMySQL
 from tests.integration.helpers import on_threads
 from tests.integration.mysql import ask, run, value
@@ -291,24 +292,26 @@ def test_a_demoted_server_retires_every_connection(db, make, caught):
             assert not before & {value(one), value(other)}
 
 
-def test_a_deadlock_that_was_caught_forbids_reporting_success_until_a_rollback(db, make):
+def test_a_request_that_caught_a_deadlock_fails_and_names_it(db, make):
     db.admin(f"insert into {db.name}.items values (1), (2)")
     pool = make(2)
-    lease = pool.acquire()
-    with pool.acquire() as heavier:
-        run(heavier, "insert into items values (3), (4), (5)", "delete from items where n = 1")
-        run(lease.conn, "delete from items where n = 2")
 
-        def cross(index):
-            with suppress(pymysql.OperationalError):
-                run([lease.conn, heavier][index], f"delete from items where n = {index + 1}")
+    def app(environ, start_response):
+        conn = connection(environ)
+        with pool.acquire() as heavier:
+            run(heavier, "insert into items values (3), (4), (5)", "delete from items where n = 1")
+            run(conn, "delete from items where n = 2")
 
-        on_threads(2, cross)
-    with pytest.raises(PoolError, match="not committed"):
-        adapters.require_commit(lease)
-    lease.conn.rollback()
-    adapters.require_commit(lease)
-    lease.release()
+            def cross(index):
+                with suppress(pymysql.OperationalError):
+                    run([conn, heavier][index], f"delete from items where n = {index + 1}")
+
+            on_threads(2, cross)
+        start_response("200 OK", [])
+        return []
+
+    with pytest.raises(PoolError, match=r"not committed.*Deadlock"):
+        PoolMiddleware(app, pool)({}, lambda *_: None)
 
 
 @pytest.mark.parametrize("password", ["pä€", lambda: "pä€"], ids=["text", "function"])

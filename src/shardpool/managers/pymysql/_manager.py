@@ -118,9 +118,6 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def survives(self, conn: Any, error: Exception) -> bool:
         return conn.open and not conn.running
 
-    def can_commit(self, conn: Any) -> bool:
-        return conn.session.lost is None
-
     def socket_of(self, conn: _Connection) -> int | None:
         return adapters.socket_of(conn)
 
