@@ -30,7 +30,7 @@ from shardpool import (
 )
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
-from tests.ops.support import AsyncBackend, Backend, crowd, queue_once, threads, use
+from tests.ops.support import crowd, manager, queue_once, threads, use
 from tests.support.pages import ROOT
 from tests.support.threads import collected, eventually, run_script
 
@@ -117,7 +117,7 @@ def exporter(request):
 
 def test_both_kinds_of_pool_are_read_at_each_scrape(exporter):
     async def main():
-        async with AsyncPool(AsyncBackend(), name="async") as second:
+        async with AsyncPool(manager(awaiting=True), name="async") as second:
             exporter.add(second)
             assert exporter.read(exporter.acquires) == {"sync": 0, "async": 0}
             use(first, 2)
@@ -125,13 +125,13 @@ def test_both_kinds_of_pool_are_read_at_each_scrape(exporter):
             assert exporter.read(exporter.acquires) == {"sync": 2, "async": 3}
             assert exporter.read(exporter.cap) == {"sync": 7}
 
-    with Pool(Backend(), name="sync", max_total=7) as first:
+    with Pool(manager(), name="sync", max_total=7) as first:
         exporter.add(first)
         asyncio.run(main())
 
 
 def test_every_figure_of_a_thread_pool_is_published_apart_from_a_pool_of_its_name(exporter):
-    with Pool(Backend(), name="jobs") as pool, ThreadPool(3, "jobs") as workers:
+    with Pool(manager(), name="jobs") as pool, ThreadPool(3, "jobs") as workers:
         exporter.add(pool)
         exporter.add(workers)
         assert list(workers.map(abs, range(4))) == [0, 1, 2, 3]
@@ -146,7 +146,7 @@ def test_every_figure_of_a_thread_pool_is_published_apart_from_a_pool_of_its_nam
 
 
 def test_waits_by_limit_and_by_length(exporter):
-    with Pool(Backend(), name="db", max_total=1, acquire_timeout=None) as pool:
+    with Pool(manager(), name="db", max_total=1, acquire_timeout=None) as pool:
         exporter.add(pool)
         with threads(1) as [other]:
             for seconds in (1.1, 1.1, 11, 100):
@@ -180,19 +180,19 @@ def test_a_full_backend_and_the_callers_turned_away(exporter, rig):
     "name", ['say "hi"', "C:\\new\\", "two\nlines", "a,b={c} 1", " 007 ", "база 🐘", "%s"]
 )
 def test_awkward_names_arrive_unchanged(exporter, name):
-    with Pool(Backend(), name=name) as pool:
+    with Pool(manager(), name=name) as pool:
         exporter.add(pool)
         assert exporter.read(exporter.acquires) == {name: 0}
 
 
 def test_a_name_that_is_not_valid_unicode_is_escaped(exporter):
-    with Pool(Backend(), name="caf\udce9") as pool:
+    with Pool(manager(), name="caf\udce9") as pool:
         exporter.add(pool)
         assert exporter.read(exporter.acquires) == {"caf\\udce9": 0}
 
 
 def test_pools_of_one_name_stay_apart_and_a_closed_one_gives_way(exporter):
-    first, second, third = (Pool(Backend(), name="db") for _ in range(3))
+    first, second, third = (Pool(manager(), name="db") for _ in range(3))
     with second, third:
         with first:
             for pool in (first, second, first):
@@ -204,7 +204,7 @@ def test_pools_of_one_name_stay_apart_and_a_closed_one_gives_way(exporter):
 
 
 def test_a_dropped_pool_is_freed_and_leaves_the_export(exporter):
-    pool = Pool(Backend(), name="db")
+    pool = Pool(manager(), name="db")
     exporter.add(pool)
     use(pool)
     assert exporter.read(exporter.acquires) == {"db": 1}
@@ -259,7 +259,7 @@ def test_a_django_alias_is_followed_across_close_pool():
 
 
 def test_each_pool_of_a_keyed_pool_is_published_once_it_exists(exporter):
-    with KeyedPool(lambda key: Pool(Backend(), name="tenant")) as pools:
+    with KeyedPool(lambda key: Pool(manager(), name="tenant")) as pools:
         exporter.add(pools)
         for key in "abb":
             pools.acquire(key).release()
@@ -268,7 +268,7 @@ def test_each_pool_of_a_keyed_pool_is_published_once_it_exists(exporter):
 
 def test_the_dashboard_and_the_alerts_query_only_what_is_published():
     exporter, folder = Prometheus(), ROOT / "docs" / "monitoring"
-    with Pool(Backend(), max_total=1, budget=Budget(1)) as pool, ThreadPool(1) as workers:
+    with Pool(manager(), max_total=1, budget=Budget(1)) as pool, ThreadPool(1) as workers:
         exporter.add(pool)
         exporter.add(workers)
         published = {each.name for family in exporter.families() for each in family.samples}
@@ -288,7 +288,7 @@ def test_only_pools_are_accepted(exporter):
 
 def test_prometheus_publishes_every_other_figure():
     exporter = Prometheus()
-    with Pool(Backend(), name="db", min_idle=1, reservoir=Reservoir(1)) as pool:
+    with Pool(manager(), name="db", min_idle=1, reservoir=Reservoir(1)) as pool:
         exporter.add(pool)
         use(pool, 2, at_once=3)
         now = pool.metrics()
@@ -300,7 +300,7 @@ def test_prometheus_publishes_every_other_figure():
 
 
 def test_the_budgets_limit_is_published_with_its_waits(exporter):
-    with Pool(Backend(), name="db", budget=Budget(9)) as pool:
+    with Pool(manager(), name="db", budget=Budget(9)) as pool:
         exporter.add(pool)
         assert exporter.read(exporter.budget) == {"db": 9}
         assert exporter.read(exporter.waits)["budget"] == 0
@@ -311,13 +311,13 @@ def test_a_group_leaves_out_a_worker_that_is_stopped_or_dead(tmp_path):
         import os, signal
         from shardpool import Pool
         from shardpool.integrations.prometheus import PoolCollector
-        from tests.ops.support import Backend
+        from tests.ops.support import manager
 
         def scrape():
             [family] = [each for each in collector.collect() if each.name == "shardpool_acquires"]
             print(sorted(int(sample.value) for sample in family.samples))
 
-        collector = PoolCollector(pool := Pool(Backend()), group={str(tmp_path)!r})
+        collector = PoolCollector(pool := Pool(manager()), group={str(tmp_path)!r})
         ready, done = os.pipe()
         if not (child := os.fork()):
             pool.acquire().release()
@@ -364,7 +364,7 @@ def test_a_registry_refuses_a_second_collector():
 
 def test_opentelemetry_counts_parked_connections_as_idle():
     exporter = OpenTelemetry()
-    with Pool(Backend(), min_idle=1, reservoir=Reservoir(4)) as pool, pool.acquire():
+    with Pool(manager(), min_idle=1, reservoir=Reservoir(4)) as pool, pool.acquire():
         exporter.add(pool)
         use(pool, at_once=3)
         assert exporter.read("db.client.connection.count") == {"idle": 3, "used": 1}
@@ -376,7 +376,7 @@ def test_the_names_are_those_of_the_latest_conventions():
     from opentelemetry.semconv._incubating.metrics import db_metrics
 
     exporter = OpenTelemetry()
-    with Pool(Backend(), max_total=1) as pool:
+    with Pool(manager(), max_total=1) as pool:
         exporter.add(pool)
         found = {name: each for name, each in exporter.metrics().items() if name.startswith("db.")}
     labels = [label for each in found.values() for label in each.data.data_points[0].attributes]
@@ -388,7 +388,7 @@ def test_the_names_are_those_of_the_latest_conventions():
 
 def test_opentelemetry_follows_the_conventions():
     exporter = OpenTelemetry()
-    with Pool(Backend(), max_total=1) as pool, threads(1) as [other], pool.acquire():
+    with Pool(manager(), max_total=1) as pool, threads(1) as [other], pool.acquire():
         exporter.add(pool)
         for _ in range(2):
             with pytest.raises(PoolTimeout):

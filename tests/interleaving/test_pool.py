@@ -9,10 +9,11 @@ from math import inf
 import pytest
 
 from shardpool import PoolTimeout
+from tests.support.backend import MOVES
 
 from .roles import holder, newcomer, owner, waiter
 from .scheduler import Stage
-from .world import BoundBackend, MovingBackend, World
+from .world import World
 
 pytestmark = pytest.mark.timeout(0)  # each run has a watchdog, and a deep search takes long
 
@@ -109,9 +110,9 @@ def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
             raise ConnectionRefusedError
 
         def use():
-            world.backend.faults.append(refuse)
+            world.faults.append(refuse)
             world.use()
-            world.backend.faults.clear()
+            world.faults.clear()
 
         holder(world, world.release)
         newcomer(world, use)
@@ -146,7 +147,7 @@ def test_a_failed_dial_passes_its_place_on(race):
             with pytest.raises(ConnectionRefusedError):
                 world.use()
 
-        world.backend.faults.append(refuse)
+        world.faults.append(refuse)
         world.expected["connect_failures"] = 1
         newcomer(world, world.use)
 
@@ -236,7 +237,7 @@ def test_a_refill_and_the_owner_stay_within_max_size(race):
 def test_an_inherited_dial_and_an_unpark_stay_within_max_size(explore):
     def scenario(scheduler):
         world = World(scheduler, reservoir=1, max_size=3, min_idle=1, max_total=5)
-        faults, borrowed = world.backend.faults, []
+        faults, borrowed = world.faults, []
 
         @world.thread
         def donor():
@@ -265,7 +266,7 @@ def test_an_inherited_dial_and_an_unpark_stay_within_max_size(explore):
 
 
 def test_a_connection_moves_only_while_nobody_holds_it(race):
-    @race(1, max_total=1, backend=MovingBackend)
+    @race(1, max_total=1, hooks=MOVES)
     def _(world):
         holder(world, world.release)
         newcomer(world, world.use)
@@ -273,7 +274,7 @@ def test_a_connection_moves_only_while_nobody_holds_it(race):
 
 def test_a_bound_connection_released_elsewhere_wakes_its_owner(explore):
     def scenario(scheduler):
-        world, leases = World(scheduler, backend=BoundBackend, max_size=1), []
+        world, leases = World(scheduler, bound=True, max_size=1), []
 
         @world.thread
         def lender():

@@ -1,80 +1,30 @@
-"""A real `Pool` over a backend that keeps its own books, and the checks made in every schedule."""
+"""A real `Pool` over the fake backend, and the checks made in every schedule."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from math import inf
-from threading import get_ident
 
-from shardpool import Manager, Pool, PoolClosed, PoolTimeout, Reservoir
+from shardpool import Pool, PoolClosed, PoolTimeout, Reservoir
+from tests.support.backend import Backend, make_manager
 
 from .scheduler import Stage
 from .standins import Interrupted, Stand, end_thread
 
 
-@dataclass(eq=False)
-class Connection:
-    opener: int
-    held: bool = False
-    open: bool = True
-    detached: bool = False
-    retired: bool = False  # no acquire that begins from now on may get it
-
-
-class Backend(Manager):
-    """The pool swallows most of a manager's errors, so violations are noted for the judge."""
-
-    def __init__(self):
-        self.connections = []
-        self.violations = []
-        self.most = 0  # open at once
-        self.faults = []  # each is called by one dial, and may raise
-
-    @property
-    def open(self):
-        return [conn for conn in self.connections if conn.open]
-
-    def connect(self):
-        if self.faults:
-            self.faults.pop()()
-        self.connections.append(Connection(get_ident()))
-        self.most = max(self.most, len(self.open))
-        return self.connections[-1]
-
-    def disconnect(self, conn):
-        self.require_free(conn, "closed")
-        conn.open = False
-
-    def require_free(self, conn, action):
-        if conn.held or not conn.open:
-            self.violations.append(f"a {'held' if conn.held else 'closed'} connection was {action}")
-        if self.thread_bound and conn.opener != get_ident():
-            self.violations.append(f"a bound connection was {action} on another thread")
-
-
-class MovingBackend(Backend):
-    def detach(self, conn):
-        self.require_free(conn, "detached")
-        conn.detached = True
-        return conn
-
-    def attach(self, parked):
-        self.require_free(parked, "attached")
-        parked.detached = False
-        return parked
-
-
-class BoundBackend(Backend):
-    thread_bound = True
-
-
 class World:
     """Threads stay alive after their part, as a thread's end could rescue a forgotten waiter."""
 
-    def __init__(self, scheduler, *, backend=Backend, reservoir=None, **options):
+    def __init__(self, scheduler, *, hooks=(), bound=False, reservoir=None, **options):
+        def connect(manager):
+            if faults:
+                faults.pop()()
+            return manager.call("connect", None)
+
         self.scheduler = scheduler
-        self.backend = backend()
+        self.backend = Backend()
+        self.faults = faults = []  # each is called by one dial, and may raise
+        self.retired = set()  # no acquire that begins from now on may get these
         self.pool = Pool(
-            self.backend,
+            make_manager(self.backend, hooks=hooks, thread_bound=bound, connect=connect),
             acquire_timeout=None,
             reservoir=reservoir and Reservoir(reservoir),
             name="pool",
@@ -101,7 +51,7 @@ class World:
         self.scheduler.until(Stage.RACE)
 
     def acquire(self, timeout=None):
-        closed, retired = self.closed, [conn for conn in self.backend.open if conn.retired]
+        closed, retired = self.closed, self.retired.copy()
         try:
             lease = self.pool.acquire(timeout)
         except PoolTimeout:
@@ -109,22 +59,22 @@ class World:
             raise
         conn = lease.conn
         assert not closed, "a closed pool handed out a connection"
-        assert not conn.held, "a connection has two holders"
-        assert conn.open, "a closed connection was handed out"
-        assert not conn.detached, "a detached connection was handed out"
+        assert conn.calls[-1:] != ["detach"], "a detached connection was handed out"
         assert conn not in retired, "a retired connection was handed out"
-        conn.held = True
+        self.backend.hold(conn, "a borrower")
+        assert not self.backend.violations, self.backend.violations
         self.acquires += 1
         self._check_size()
         return lease
 
     def release(self, lease):
         self._check_size()
-        lease.conn.held = False
+        lease.conn.holder = None
         lease.release()
 
     def discard(self, lease):
-        lease.conn.held, lease.conn.retired = False, True
+        lease.conn.holder = None
+        self.retired.add(lease.conn)
         lease.discard()
 
     def use(self, timeout=None):
@@ -145,8 +95,7 @@ class World:
     def invalidate(self):
         opened = self.backend.open
         self.pool.invalidate()
-        for conn in opened:
-            conn.retired = True
+        self.retired.update(opened)
 
     def close(self, wait=None):
         finished = self.pool.close(wait)
@@ -180,12 +129,12 @@ class World:
     def _check_books(self):
         backend, metrics = self.backend, self.pool.metrics()
         assert not backend.violations, backend.violations
-        assert backend.most <= (self._first_cap or inf), "max_total was passed"
+        assert backend.peak_open <= (self._first_cap or inf), "max_total was passed"
         assert len(backend.open) <= (self.pool.config.max_total or inf), "a resize was lost"
         assert metrics.live + metrics.parked == len(backend.open), f"the books are off: {metrics}"
         expected = {
-            "created": len(backend.connections),
-            "closed": len(backend.connections) - len(backend.open),
+            "created": len(backend.conns),
+            "closed": len(backend.conns) - len(backend.open),
             "idle": metrics.live,
             "waiting": 0,
             "acquires": self.acquires,

@@ -1,39 +1,16 @@
-"""A backend that a test can break, and workloads to run against it."""
+"""Workloads to run on a pool, and what it then finds."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from math import inf
 
-from shardpool import AsyncManager, Manager
 from shardpool._engine import advance_clock
+from tests.support.backend import Backend, make_manager
 from tests.support.threads import eventually
 
 
-class Backend(Manager):
-    def __init__(self):
-        self.refuses = False
-        self.drops_idle_after = inf
-        self.boot = 0  # a connection is the number of the boot that it was opened in
-        self.answers = threading.Event()
-        self.answers.set()
-
-    def connect(self):
-        assert self.answers.wait(30)
-        if self.refuses:
-            raise ConnectionRefusedError
-        return self.boot
-
-    def recycle(self, conn, meta):
-        if conn != self.boot or meta.idle_for > self.drops_idle_after:
-            raise ConnectionResetError
-
-
-class AsyncBackend(AsyncManager):
-    async def connect(self):
-        await asyncio.sleep(0)
-        return object()
+def manager(backend=None, hooks=(), **traits):
+    return make_manager(backend or Backend(), hooks=["recycle", *hooks], **traits)
 
 
 def use(pool, times=1, *, at_once=1, pause=0):

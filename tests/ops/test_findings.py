@@ -13,16 +13,16 @@ import pytest
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir, TooManyWaiters, run
 from shardpool._engine import advance_clock
 from tests.ops.support import (
-    AsyncBackend,
-    Backend,
     crowd,
     findings,
+    manager,
     on,
     queue_once,
     threads,
     use,
     verdict,
 )
+from tests.support.backend import MOVES, Backend
 
 
 def time_out(pool, timeout=0.01):
@@ -35,7 +35,9 @@ def time_out(pool, timeout=0.01):
 )
 def test_waits_name_the_limit_that_was_met(limit, code):
     async def main():
-        async with AsyncPool(AsyncBackend(), **{"max_size": 50, "max_total": 50, limit: 2}) as pool:
+        async with AsyncPool(
+            manager(awaiting=True), **{"max_size": 50, "max_total": 50, limit: 2}
+        ) as pool:
             await crowd(pool, 10, 10)
             assert verdict(pool) == [(code, limit)]
             assert f"queued at {limit}=2," in findings(pool)[0].evidence
@@ -44,7 +46,7 @@ def test_waits_name_the_limit_that_was_met(limit, code):
 
 
 def test_threads_that_queue_at_the_cap():
-    with Pool(Backend(), max_total=1) as pool, threads(1) as [other]:
+    with Pool(manager(), max_total=1) as pool, threads(1) as [other]:
         use(pool, 60)
         for _ in range(20):
             queue_once(pool, other)
@@ -52,7 +54,7 @@ def test_threads_that_queue_at_the_cap():
 
 
 def test_an_overload_that_sheds_its_callers():
-    with Pool(Backend(), max_total=1, max_waiters=0) as pool, pool.acquire():
+    with Pool(manager(), max_total=1, max_waiters=0) as pool, pool.acquire():
         for _ in range(20):
             with pytest.raises(TooManyWaiters):
                 pool.acquire()
@@ -62,7 +64,7 @@ def test_an_overload_that_sheds_its_callers():
 
 def test_replacements_that_queue_for_their_dials():
     async def main():
-        async with AsyncPool(AsyncBackend(), max_connecting=1, max_uses=1) as pool:
+        async with AsyncPool(manager(awaiting=True), max_connecting=1, max_uses=1) as pool:
             await crowd(pool, 10, 10)
             return [(finding.code, finding.setting) for finding in pool.diagnose()]
 
@@ -72,7 +74,7 @@ def test_replacements_that_queue_for_their_dials():
 @pytest.mark.parametrize("timeout", [0, 0.2])
 @pytest.mark.parametrize("limit", ["max_size", "max_total"])
 def test_a_timeout_in_the_queue_is_oversubscription(limit, timeout):
-    with Pool(Backend(), **{limit: 1}) as pool:
+    with Pool(manager(), **{limit: 1}) as pool:
         with pool.acquire():
             time_out(pool, timeout)
         assert verdict(pool) == [("oversubscribed", limit)]
@@ -80,42 +82,35 @@ def test_a_timeout_in_the_queue_is_oversubscription(limit, timeout):
 
 def test_timeouts_in_and_behind_a_hung_dial_blame_the_backend():
     backend = Backend()
-    backend.answers.clear()
-    with Pool(backend, max_total=1) as pool, threads(1) as [other]:
+    backend.go_silent()
+    with Pool(manager(backend), max_total=1) as pool, threads(1) as [other]:
         time_out(pool)
         assert verdict(pool) == [("slow-backend", "acquire_timeout")]
         before = pool.metrics()
         on(other, time_out, pool)
         assert pool.metrics().timeouts_at_limit == 1
         assert verdict(pool, before) == [("slow-backend", "acquire_timeout")]
-        backend.answers.set()
+        backend.heal()
 
 
 def test_a_timeout_behind_max_connecting_blames_the_backend():
     backend = Backend()
-    with Pool(backend, max_connecting=1) as pool, pool.acquire(), threads(1) as [other]:
-        backend.answers.clear()
+    with Pool(manager(backend), max_connecting=1) as pool, pool.acquire(), threads(1) as [other]:
+        backend.go_silent()
         time_out(pool)
         on(other, time_out, pool, 0.2)
         assert pool.metrics().timeouts_at_limit == 1
         assert verdict(pool) == [("slow-backend", "acquire_timeout")]
-        backend.answers.set()
+        backend.heal()
 
 
 def test_waits_at_max_size_are_not_skew_as_a_reservoir_would_not_help():
     async def main():
-        async with AsyncPool(Movable(), max_size=2) as pool:
+        async with AsyncPool(manager(hooks=MOVES, awaiting=True), max_size=2) as pool:
             await asyncio.to_thread(run, crowd(pool, 1))
             await crowd(pool, 10, 10)
             assert pool.metrics().skewed > 50
             assert verdict(pool) == [("max-size-too-small", "max_size")]
-
-    class Movable(AsyncBackend):
-        def detach(self, conn):
-            return conn
-
-        async def attach(self, parked):
-            return parked
 
     asyncio.run(main())
 
@@ -127,7 +122,7 @@ def test_work_cancelled_mid_operation():
             await asyncio.sleep(30)
 
     async def main():
-        async with AsyncPool(AsyncBackend()) as pool:
+        async with AsyncPool(manager(awaiting=True)) as pool:
             for _ in range(10):
                 await asyncio.gather(cancelled(pool), return_exceptions=True)
                 await crowd(pool, 1, 19)
@@ -140,17 +135,17 @@ def test_work_cancelled_mid_operation():
 
 def test_a_backend_that_drops_idle_connections_first():
     backend = Backend()
-    backend.drops_idle_after = 300
-    with Pool(backend) as pool:
+    with Pool(manager(backend)) as pool:
         for _ in range(10):
             use(pool, 10)
             advance_clock(301)
+            backend.fail("recycle")
         assert verdict(pool) == [("dropped-by-backend", "idle_timeout")]
 
 
 @pytest.mark.parametrize("limit", ["max_lifetime", "idle_timeout"])
 def test_churn_names_the_limit_that_causes_it(limit):
-    with Pool(Backend(), **{limit: 2}) as pool:
+    with Pool(manager(), **{limit: 2}) as pool:
         for _ in range(20):
             use(pool, 5)
             advance_clock(3)
@@ -159,14 +154,14 @@ def test_churn_names_the_limit_that_causes_it(limit):
 
 @pytest.mark.parametrize(("min_idle", "setting"), [(1, "reservoir"), (4, "min_idle")])
 def test_a_reservoir_that_nothing_crosses(min_idle, setting):
-    with Pool(Backend(), min_idle=min_idle, reservoir=Reservoir(8)) as pool, threads(2) as both:
+    with Pool(manager(), min_idle=min_idle, reservoir=Reservoir(8)) as pool, threads(2) as both:
         for thread in both:
             on(thread, use, pool, 500, pause=0.1)
         assert verdict(pool) == [("reservoir-unused", setting)]
 
 
 def test_a_reservoir_that_everything_crosses():
-    with Pool(Backend(), reservoir=Reservoir(8)) as pool:
+    with Pool(manager(), reservoir=Reservoir(8)) as pool:
         use(pool, 100)
         assert verdict(pool) == [("reservoir-on-every-return", "min_idle")]
 
@@ -179,10 +174,10 @@ def wander(pool, workers):
 
 def test_skew_is_found_and_the_advice_cures_it():
     with threads(3) as workers:
-        with Pool(Backend(), idle_timeout=60) as pool:
+        with Pool(manager(), idle_timeout=60) as pool:
             wander(pool, workers)
             assert ("skew", "reservoir") in verdict(pool)
-        with Pool(Backend(), idle_timeout=60, min_idle=1, reservoir=Reservoir(8)) as pool:
+        with Pool(manager(), idle_timeout=60, min_idle=1, reservoir=Reservoir(8)) as pool:
             wander(pool, workers)
             assert verdict(pool) == []
 
@@ -190,7 +185,7 @@ def test_skew_is_found_and_the_advice_cures_it():
 @pytest.mark.parametrize(("min_idle", "setting"), [(0, "reservoir"), (8, "min_idle")])
 def test_a_warm_pool_that_dials_beside_idle_connections(min_idle, setting):
     reservoir = Reservoir(8) if min_idle else None
-    with Pool(Backend(), min_idle=min_idle, reservoir=reservoir) as pool, threads(2) as workers:
+    with Pool(manager(), min_idle=min_idle, reservoir=reservoir) as pool, threads(2) as workers:
         use(pool, 15, at_once=8)
         before = pool.metrics()
         for thread in workers:
@@ -206,22 +201,22 @@ def refused(pool, times):
 
 def test_an_outage():
     backend = Backend()
-    backend.refuses = True
-    with Pool(backend) as pool:
+    backend.outage = ConnectionRefusedError
+    with Pool(manager(backend)) as pool:
         refused(pool, 3)
         assert verdict(pool) == [("backend-unreachable", None)]
 
 
 def test_over_dialling():
     backend = Backend()
-    with Pool(backend) as pool, pool.acquire(), pool.acquire():
-        backend.refuses = True
+    with Pool(manager(backend)) as pool, pool.acquire(), pool.acquire():
+        backend.outage = ConnectionRefusedError
         refused(pool, 3)
         assert verdict(pool) == [("dials-refused", "max_total")]
 
 
 def test_a_missing_release():
-    with Pool(Backend()) as pool:
+    with Pool(manager()) as pool:
         pool.acquire()
         gc.collect()
         assert verdict(pool) == [("leaked-leases", "leak_timeout")]
@@ -251,7 +246,7 @@ def test_an_import_that_turns_the_gil_on_matters_only_on_a_free_threaded_build()
 
 
 def test_since_leaves_out_what_came_before():
-    with Pool(Backend(), max_size=1) as pool:
+    with Pool(manager(), max_size=1) as pool:
         with pool.acquire():
             time_out(pool)
         before = pool.metrics()
@@ -261,7 +256,7 @@ def test_since_leaves_out_what_came_before():
 
 
 def test_since_must_be_an_earlier_reading():
-    with Pool(Backend()) as busy, Pool(Backend()) as fresh:
+    with Pool(manager()) as busy, Pool(manager()) as fresh:
         use(busy)
         with pytest.raises(ValueError, match="earlier reading"):
             fresh.diagnose(busy.metrics())
@@ -270,7 +265,7 @@ def test_since_must_be_an_earlier_reading():
 
 
 def test_a_finding_is_frozen_and_reads_as_three_lines():
-    with Pool(Backend(), max_size=1) as pool, pool.acquire():
+    with Pool(manager(), max_size=1) as pool, pool.acquire():
         time_out(pool)
         [finding] = pool.diagnose()
     assert str(finding).splitlines() == [
@@ -283,10 +278,8 @@ def test_a_finding_is_frozen_and_reads_as_three_lines():
 
 
 def test_a_reset_that_always_fails_is_found():
-    class Broken(Backend):
-        def reset(self, conn):
-            raise OSError
-
-    with Pool(Broken()) as pool:
+    backend = Backend()
+    backend.fail("reset", 100)
+    with Pool(manager(backend, ["reset"])) as pool:
         use(pool, 100)
         assert verdict(pool) == [("failed-resets", None)]

@@ -8,7 +8,7 @@ import pytest
 
 from shardpool import Pool, TooManyWaiters, sizing
 from shardpool._ops.cli import main
-from tests.ops.support import Backend, on, threads
+from tests.ops.support import manager, on, threads
 
 
 def test_forwards():
@@ -45,7 +45,7 @@ def test_backwards_never_passes_the_limit_and_wastes_none_of_it():
 @pytest.mark.parametrize("max_total", [None, 5])
 def test_a_real_pool_reaches_the_worst_case_and_no_more(max_total):
     options = {"max_size": 2, "max_total": max_total}
-    with Pool(Backend(), max_waiters=0, **options) as pool, threads(3) as workers:
+    with Pool(manager(), max_waiters=0, **options) as pool, threads(3) as workers:
         with ExitStack() as leases:
             for thread in workers * 4:
                 with suppress(TooManyWaiters):
