@@ -21,17 +21,30 @@ WHEELS = HOME / "wheels"
 PROJECT = nox.project.load_toml("pyproject.toml")
 FREE_THREADED = ["3.13t", "3.14t"]
 REGULAR = "3.11"
-ENGINES = ["native", "atomics"]
-TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]
 COVERED = ("3.14t", "atomics")  # where measuring is cheap, and sees every thread
 LEAST_COVERED = 95  # percent of the branches of the core and both pools
-WITH_LONG_TESTS = [("3.13t", "native"), COVERED]
-SLOW_TO_BUILD = [
-    "uvloop",
-    "asyncpg",
-    "uwsgi",
-]  # up to a minute each: 3.13t has no wheels
-EXTRAS = ",".join(name for name in PROJECT["project"]["optional-dependencies"] if name != "atomics")
+IN_FULL = [("3.13t", "native"), COVERED]
+BRIEFLY = [(REGULAR, "native"), ("3.14t", "native"), ("3.13t", "atomics")]
+# What the interpreter or the engine can make a difference to.
+PORTABLE = ["core/contract", "engine", "runtime", "threadpool"]
+# The modules that lean most on what a driver or a host does.
+ON_OLDEST = [
+    "engine/test_ring.py",
+    "integrations/test_exporters.py",
+    "integrations/django/test_contract.py",
+    "integrations/django/test_mysql.py",
+    "integrations/psycopg_pool/test_contract.py",
+    "integrations/redis/test_async.py",
+    "integrations/redis/test_contract.py",
+    "integrations/sqlalchemy/test_async.py",
+    "integrations/sqlalchemy/test_parity.py",
+    "managers/asyncpg",
+    "managers/psycopg",
+    "managers/pymysql/test_sessions.py",
+]
+SLOW_TO_BUILD = ["uvloop", "asyncpg", "uwsgi"]  # up to a minute each: 3.13t has no wheels
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+HOSTS = [name for name in EXTRAS if name != "atomics"]
 
 VERSION_PROBE = """
 import sys, sysconfig, ensurepip
@@ -87,8 +100,11 @@ class Environment:
             base = interpreter(session, version)
             session.run(base, "-m", "venv", "--clear", str(home), external=True)
 
-    def install(self, *arguments, groups=()):
-        packages = nox.project.dependency_groups(PROJECT, *groups)
+    def install(self, *arguments, groups=(), extras=()):
+        packages = [*nox.project.dependency_groups(PROJECT, *groups)]
+        packages += [package for extra in extras for package in EXTRAS[extra]]
+        if self.version in builds and set(packages) & set(SLOW_TO_BUILD):
+            builds.pop(self.version).wait()  # if it failed, pip tries again below, and says why
         pip_install(self.python, *arguments, *packages)
         return self
 
@@ -99,6 +115,12 @@ class Environment:
         variables = {"SHARDPOOL_ENGINE": engine, "PYTHON_GIL": "0" if forced else None}
         self.session.run(self.python, *arguments, env=variables, external=True)
 
+    def pytest(self, suite, *options, engine="native", only=(), brief=False):
+        """Run a suite, or `only` these paths in tests/. The session's arguments replace those."""
+        selection = [*(f"tests/{path}" for path in only), *["--brief"] * brief]
+        arguments = self.session.posargs or ["-n", "2", "--dist", "worksteal", *selection]
+        self.run("-m", "pytest", "-q", f"--suite={suite}", *options, *arguments, engine=engine)
+
 
 @cache
 def pip_install(python, *arguments):
@@ -106,12 +128,10 @@ def pip_install(python, *arguments):
     nox.command.run([python, "-m", "pip", "install", *options, *arguments], silent=True)
 
 
-def with_shardpool(session, version, *groups, extras="atomics"):
+def with_shardpool(session, version, *groups, extras=()):
     """An environment with this checkout installed, and its extension built."""
-    if version in builds:
-        builds.pop(version).wait()  # if it failed, pip tries again below, and says why
-    environment = Environment(session, version).install("-e", f".[{extras}]" if extras else ".")
-    return environment.install(groups=groups) if groups else environment
+    environment = Environment(session, version).install("-e", ".")
+    return environment.install(groups=groups, extras=["atomics", *extras])
 
 
 # Sessions run in the order written. Those that need not wait for these wheels come next.
@@ -134,23 +154,21 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the source with strict mypy, and the types that a user's check would see."""
-    environment = with_shardpool(session, REGULAR, "types", extras=EXTRAS)
+    environment = with_shardpool(session, REGULAR, "types", extras=HOSTS)
     environment.run("-m", "mypy")
-    environment.run("-m", "mypy", "tests/api/typed_use.py")
+    environment.run("-m", "mypy", "tests/project/typed_use.py")
 
 
 @nox.session
 def package(session):
     """Install from an sdist, a wheel and a git URL, with and without a compiler."""
-    environment = Environment(session, "3.13t").install(groups=["package"])
-    # The suite's conftest imports shardpool, which need not be installed here.
-    environment.run("-m", "pytest", "-q", "--noconftest", "tests/packaging", *session.posargs)
+    with_shardpool(session, "3.13t", "package").pytest("packaging")
 
 
 @nox.session
 def docs(session):
     """Build the manual and the API reference, as one site, into build/docs."""
-    environment = with_shardpool(session, REGULAR, extras=EXTRAS)
+    environment = with_shardpool(session, REGULAR, extras=HOSTS)
     environment.install("-r", "docs/requirements.txt")
     environment.run("-m", "sphinx", "-W", "-q", "-E", "docs", "build/docs")
 
@@ -158,21 +176,17 @@ def docs(session):
 @nox.session
 @nox.parametrize(
     "version,engine",
-    [
-        nox.param(version, engine, id=f"{version}-{engine}")
-        for version in [REGULAR, *FREE_THREADED]
-        for engine in (["native"] if version == REGULAR else ENGINES)
-    ],
+    [nox.param(*leg, id="-".join(leg)) for leg in [*BRIEFLY[:2], COVERED, IN_FULL[0], BRIEFLY[2]]],
 )
 def tests(session, version, engine):
-    """Run the suite. Arguments go to pytest."""
-    selection = [] if (version, engine) in WITH_LONG_TESTS else ["-m", "not long"]
-    arguments = session.posargs or [*TWO_WORKERS, *selection]
+    """Run the main suite: in full once for each engine, and briefly elsewhere."""
     environment = with_shardpool(session, version, "tests")
-    measured = (version, engine) == COVERED and not session.posargs
-    options = ["--cov", "--cov-report="] if measured else []
-    environment.run("-m", "pytest", "-q", *arguments, *options, engine=engine)
-    if measured:
+    if (version, engine) in BRIEFLY:
+        environment.pytest("main", engine=engine, only=PORTABLE, brief=True)
+    elif (version, engine) != COVERED or session.posargs:
+        environment.pytest("main", engine=engine)
+    else:
+        environment.pytest("main", "--cov", "--cov-report=", engine=engine)
         environment.run("-m", "coverage", "report")
         environment.run("-m", "coverage", "json", "-q", "-o", str(report := HOME / "coverage.json"))
         share = json.loads(report.read_text())["totals"]["percent_branches_covered"]
@@ -183,16 +197,13 @@ def tests(session, version, engine):
 @nox.session
 def gevent(session):
     """Check that the pool refuses to run under gevent's monkey-patching."""
-    environment = with_shardpool(session, REGULAR, "pytest").install("gevent")
-    environment.run("-m", "pytest", "-q", "tests/gevent")
+    with_shardpool(session, REGULAR, "pytest").install("gevent").pytest("gevent")
 
 
 @nox.session
 def interleaving(session):
     """Explore the thread schedules of the Python engine and the pool's protocol."""
-    arguments = ["tests/interleaving", *(session.posargs or TWO_WORKERS)]
-    environment = with_shardpool(session, REGULAR, "pytest")
-    environment.run("-m", "pytest", "-q", *arguments, engine="atomics")
+    with_shardpool(session, REGULAR, "pytest").pytest("interleaving", engine="atomics")
 
 
 @nox.session
@@ -203,60 +214,53 @@ def sanitize(session):
 
 @nox.session
 def integration(session):
-    """Test the adapters against real PostgreSQL, MariaDB, Redis and WSGI servers."""
-    environment = with_shardpool(session, "3.13t", "pytest")
-    environment.install("-r", "tests/integration/requirements.txt")
-    arguments = session.posargs or ["tests/integration", *TWO_WORKERS]
-    environment.run("-m", "pytest", "-q", *arguments, engine="native")
+    """Test the adapters against real PostgreSQL, MySQL, MariaDB, Redis and WSGI servers."""
+    with_shardpool(session, "3.13t", "servers").pytest("servers")
 
 
 @nox.session
 def stacks(session):
     """Test FastAPI and async SQLAlchemy, whose extensions need 3.14t to run without the GIL."""
-    environment = with_shardpool(session, "3.14t", "pytest")
-    environment.install("-r", "tests/stacks/requirements.txt")
-    arguments = session.posargs or ["tests/stacks", *TWO_WORKERS]
-    environment.run("-m", "pytest", "-q", *arguments, engine="native")
+    with_shardpool(session, "3.14t", "py314t").pytest("py314t")
 
 
 @nox.session
 def oldest(session):
-    """Test each adapter on the lowest version that its extra allows."""
-    extras = PROJECT["project"]["optional-dependencies"].values()
-    floors = sorted({each.replace(">=", "==") for extra in extras for each in extra})
+    """Test each adapter on the lowest version that its extra allows, and on compiled psycopg."""
+    floors = sorted({each.replace(">=", "==") for extra in EXTRAS.values() for each in extra})
     environment = Environment(session, REGULAR, "oldest")
     environment.install("-e", ".", *floors, groups=["oldest"])
-    names = ("asyncpg", "django", "mysql", "psycopg", "redis", "sqlalchemy")
-    files = [str(path) for name in names for path in Path("tests").rglob(f"test_{name}*.py")]
-    files += ["tests/integrations/test_exporters.py", "tests/engine/test_ring.py"]
     # The oldest OpenTelemetry cannot be installed beside the package that lists those names.
-    arguments = session.posargs or [*files, *TWO_WORKERS, "-k", "not latest_conventions"]
-    environment.run("-m", "pytest", "-q", *arguments, engine="atomics")
+    options = ["-k", "not latest_conventions"]
+    environment.pytest("servers", *options, engine="atomics", only=ON_OLDEST, brief=True)
 
 
 @nox.session(default=False)
 @nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
 def stress(session, version):
     """Run the stress workloads on both engines. `nox -s stress -- --help` lists the arguments."""
-    environment = with_shardpool(session, version)
+    environment = with_shardpool(session, version, extras=["django", "django-mysql"])
     environment.run("-m", "stress", *session.posargs)
     if not session.posargs:
         environment.run("-m", "stress.budget")
+        for database in "postgresql", "mysql":
+            environment.run("-m", "stress.workloads.django", "--database", database)
 
 
 @nox.session(name="stress-short")
-@nox.parametrize("version", FREE_THREADED, ids=FREE_THREADED)
-def stress_short(session, version):
-    """Run each stress workload briefly."""
-    environment = with_shardpool(session, version)
-    environment.run("-m", "stress", "--short")
+def stress_short(session):
+    """Run each stress workload briefly, once for each engine."""
+    for version, engine in ("3.13t", "atomics"), ("3.14t", "native"):
+        environment = with_shardpool(session, version)
+        environment.run("-m", "stress", "--short", "--engine", engine)
     environment.run("-m", "stress.budget", "--events", "50")
+    environment.install(extras=["django"]).run("-m", "stress.workloads.django", "--short")
 
 
 @nox.session
 def demo(session):
     """Serve a Flask app under gunicorn on 3.13t: over SQLite, or `-- postgresql://...`."""
-    environment = with_shardpool(session, "3.13t", "demo", extras=session.posargs and "psycopg")
+    environment = with_shardpool(session, "3.13t", "demo", extras=session.posargs and ["psycopg"])
     # Not through `session.run`, which would log the URL and its password.
     variables = {name: value for name, value in os.environ.items() if name != "PYTHON_GIL"}
     command = [environment.python, "docs/examples/demo.py", *session.posargs]
@@ -279,8 +283,7 @@ def apps(session):
     # LangGraph needs extensions that have no free-threaded wheels.
     environment = Environment(session, REGULAR, "apps").install("-e", ".", groups=["pytest"])
     environment.install("--upgrade", "-r", "tests/apps/requirements.txt")
-    arguments = session.posargs or ["tests/apps", *TWO_WORKERS]
-    environment.run("-m", "pytest", "-q", "--timeout=300", *arguments, engine="native")
+    environment.pytest("apps", "--timeout=300")
 
 
 @nox.session(default=False)

@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.integration.servers import Postgres
+from tests.support.servers import Postgres
 
 from . import report
 from .rows import ROWS

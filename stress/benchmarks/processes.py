@@ -16,7 +16,7 @@ from psycopg_pool import ConnectionPool
 
 from shardpool import Budget, Pool
 from shardpool.managers.psycopg import Psycopg
-from tests.integration.servers import PgBouncer
+from tests.support.servers import PgBouncer
 
 PROCESSES, LIMIT = 4, 8
 SETTINGS = {"autocommit": True, "prepare_threshold": None}

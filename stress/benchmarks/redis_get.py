@@ -5,7 +5,7 @@ from itertools import repeat
 import redis
 
 from shardpool.integrations.redis import ConnectionPool
-from tests.integration.servers import Redis
+from tests.support.servers import Redis
 
 from .measure import Side, holding, on_two
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-from tests.integration.servers import HOST, PgBouncer
-from tests.integration.web_servers import web_server
+from tests.support.servers import HOST, PgBouncer
+from tests.support.web_servers import web_server
 
 from .measure import Side, one_by_one
 

@@ -9,8 +9,8 @@ import sqlalchemy
 
 from shardpool import Pool
 from shardpool.managers.psycopg import Psycopg
-from tests.integration.proxy import Proxy
-from tests.integration.servers import Postgres
+from tests.support.proxy import Proxy
+from tests.support.servers import Postgres
 
 from .load import CAP, CONNECT_TIMEOUT, TIMEOUT
 

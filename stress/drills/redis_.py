@@ -9,8 +9,8 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from shardpool.integrations.redis import ConnectionPool
-from tests.integration.proxy import Proxy
-from tests.integration.servers import HOST, Redis
+from tests.support.proxy import Proxy
+from tests.support.servers import HOST, Redis
 
 from .events import SILENCE
 from .load import CAP, CONNECT_TIMEOUT, TIMEOUT

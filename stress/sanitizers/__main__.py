@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "src" / "shardpool"
 NATIVE = Path("_engine", "native")
-TESTS = ["tests/engine", "tests/contract"]
+TESTS = ["tests/engine", "tests/core/contract"]
 
 GCC = ["gcc", "-std=c11", "-O1", "-g", "-fno-omit-frame-pointer", "-Wall", "-Wextra"]
 PARTS = ["ring", "cache", "wait_queue"]  # those that are free of Python
@@ -64,7 +64,7 @@ def check_extension(scratch, tests):
     extension = build_extension(scratch)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     # Capturing by descriptor would swallow the report of a process that a sanitizer ends.
-    options = ["-q", "-n2", "--max-worker-restart=0", "--capture=sys"]
+    options = ["-q", "-n2", "--brief", "--max-worker-restart=0", "--capture=sys"]
     try:
         run(
             "test the sanitized extension",

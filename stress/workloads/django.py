@@ -18,7 +18,7 @@ from django.conf import settings
 from django.core.signals import request_finished, request_started
 from django.db import Error, InterfaceError, OperationalError, connections, models, transaction
 
-from tests.integration.servers import HOST, MariaDB, Postgres, wait_until
+from tests.support.servers import HOST, MariaDB, Postgres, wait_until
 
 THREADS, CONNECTIONS = 32, 2
 ENGINE = "shardpool.integrations.django"

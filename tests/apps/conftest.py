@@ -3,9 +3,6 @@
 import pytest
 
 from tests.apps.project import Project
-from tests.integration.conftest import db, postgres, redis_server
-
-__all__ = ["db", "postgres", "redis_server"]
 
 
 @pytest.fixture(params=["usual", "shardpool"])

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from tests.integration.servers import HOST, free_port, listening, run, wait_until
+from tests.support.servers import HOST, free_port, listening, run, wait_until
 
 
 class Project:

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.apps
+
 SEND = """
 import json
 from celery_tasks import add_group

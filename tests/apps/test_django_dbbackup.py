@@ -1,3 +1,8 @@
+import pytest
+
+pytestmark = pytest.mark.apps
+
+
 def test_the_backup_is_from_pg_dump_and_restores_tables_with_and_without_a_model(project, db):
     project.use_settings("backup_settings")
     project.django("migrate")

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.integration.helpers import on_threads
+from tests.support.threads import on_threads
+
+pytestmark = pytest.mark.apps
 
 TENANTS = ["ash", "birch"]
 

@@ -1,8 +1,11 @@
 import pytest
 
-from tests.integration.helpers import on_threads
+from tests.support.threads import on_threads
 
-pytestmark = pytest.mark.parametrize("pool", ["usual", "shardpool", "lazy_begin"])
+pytestmark = [
+    pytest.mark.apps,
+    pytest.mark.parametrize("pool", ["usual", "shardpool", "lazy_begin"]),
+]
 
 TABLES = "select tablename from pg_tables where schemaname = 'public' order by 1"
 

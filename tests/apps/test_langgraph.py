@@ -11,7 +11,9 @@ from langgraph.graph import START, StateGraph
 from langgraph.store.postgres import AsyncPostgresStore, PostgresStore
 from psycopg.rows import dict_row
 
-from tests.integration.helpers import on_threads
+from tests.support.threads import on_threads
+
+pytestmark = pytest.mark.apps
 
 USERS = range(8)
 TURNS = ["a", "b", "c"]

@@ -1,6 +1,9 @@
 import asyncio
 
 import procrastinate
+import pytest
+
+pytestmark = pytest.mark.apps
 
 
 def test_a_worker_runs_each_job_once(pools, db):

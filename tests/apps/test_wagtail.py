@@ -1,4 +1,8 @@
-from tests.integration.helpers import on_threads
+import pytest
+
+from tests.support.threads import on_threads
+
+pytestmark = pytest.mark.apps
 
 
 def test_a_new_site_migrates_and_serves_the_page_that_was_published(project):

@@ -11,10 +11,10 @@ from shardpool import AsyncPool, Budget, Pool, PoolTimeout, adapters
 from shardpool._budget.ledger import Ledger
 from shardpool.managers import streams
 from shardpool.managers.sockets import TCP
-from tests.faults.checks import cappable, results
-from tests.faults.scripts import play, visit
+from tests.core.faults.checks import cappable, results
 from tests.support.backend import Backend, make_manager
 from tests.support.rig import Rig
+from tests.support.scripts import play, visit
 from tests.support.threads import PATIENCE, eventually, run_script
 
 

@@ -30,9 +30,9 @@ from shardpool import (
 )
 from shardpool.integrations.opentelemetry import instrument
 from shardpool.integrations.prometheus import PoolCollector
-from tests.ops.support import crowd, manager, queue_once, threads, use
 from tests.support.pages import ROOT
 from tests.support.threads import collected, eventually, run_script
+from tests.support.workloads import crowd, manager, queue_once, threads, use
 
 
 class Prometheus:
@@ -311,7 +311,7 @@ def test_a_group_leaves_out_a_worker_that_is_stopped_or_dead(tmp_path):
         import os, signal
         from shardpool import Pool
         from shardpool.integrations.prometheus import PoolCollector
-        from tests.ops.support import manager
+        from tests.support.workloads import manager
 
         def scrape():
             [family] = [each for each in collector.collect() if each.name == "shardpool_acquires"]

@@ -13,7 +13,7 @@ import uvloop
 from shardpool import AsyncPool, Pool, PoolError, PoolTimeout, Reservoir
 from shardpool.adapters import Guard
 from shardpool.managers import sockets, streams
-from tests.support.servers import (
+from tests.support.tag_server import (
     TagServer,
     low_descriptors_taken,
     silent_port,

@@ -12,7 +12,8 @@ import pytest
 
 from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir, TooManyWaiters, run
 from shardpool._engine import advance_clock
-from tests.ops.support import (
+from tests.support.backend import MOVES, Backend
+from tests.support.workloads import (
     crowd,
     findings,
     manager,
@@ -22,7 +23,6 @@ from tests.ops.support import (
     use,
     verdict,
 )
-from tests.support.backend import MOVES, Backend
 
 
 def time_out(pool, timeout=0.01):

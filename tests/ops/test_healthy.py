@@ -7,7 +7,8 @@ import pytest
 
 from shardpool import AsyncPool, Pool, Reservoir
 from shardpool._engine import advance_clock
-from tests.ops.support import (
+from tests.support.backend import Backend
+from tests.support.workloads import (
     crowd,
     manager,
     on,
@@ -16,7 +17,6 @@ from tests.ops.support import (
     use,
     verdict,
 )
-from tests.support.backend import Backend
 
 
 def test_a_pool_that_was_never_used():

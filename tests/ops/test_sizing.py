@@ -8,7 +8,7 @@ import pytest
 
 from shardpool import Pool, TooManyWaiters, sizing
 from shardpool._ops.cli import main
-from tests.ops.support import manager, on, threads
+from tests.support.workloads import manager, on, threads
 
 
 def test_forwards():

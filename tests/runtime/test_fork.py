@@ -17,10 +17,10 @@ import shardpool
 from shardpool import Manager, Pool, PoolError, Reservoir, ThreadPool
 from shardpool._engine import advance_clock
 from shardpool._runtime.fork import wait_until_asleep
-from tests.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
-from tests.faults.scripts import done
+from tests.core.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.support.forks import FORKS
-from tests.support.servers import TagServer
+from tests.support.scripts import done
+from tests.support.tag_server import TagServer
 from tests.support.threads import PATIENCE, eventually, run_script
 
 PLACES = 3
@@ -238,7 +238,7 @@ outlives_its_import = importlib._bootstrap._get_module_lock("long_gone")
 # Before shardpool is imported, so that this hook runs before its own.
 os.register_at_fork(after_in_child=lambda: (signal.alarm({patience}), jam(*shared)))
 
-from tests.faults.processes import RUNNERS, ask, tcp_pool
+from tests.core.faults.processes import RUNNERS, ask, tcp_pool
 from tests.runtime.test_fork import assert_succeeds
 
 run, pool = RUNNERS[{way!r}], tcp_pool({way!r}, {port}, max_uses=1)

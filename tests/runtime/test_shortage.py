@@ -18,7 +18,7 @@ from shardpool import AsyncPool, Pool, PoolTimeout, Reservoir
 from shardpool._pools.threads.runner import MOST_CLOSES
 from shardpool._runtime import helpers
 from shardpool._runtime.loops import companions
-from tests.faults.processes import in_new_process
+from tests.core.faults.processes import in_new_process
 from tests.support.actors import ThreadActor
 from tests.support.backend import MOVES, Backend, make_manager
 from tests.support.threads import PATIENCE, eventually, on_new_thread

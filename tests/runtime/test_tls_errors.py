@@ -11,7 +11,7 @@ import pytest
 
 from shardpool import Pool
 from shardpool.managers.sockets import TCP
-from tests.support.servers import TagServer, tls_contexts
+from tests.support.tag_server import TagServer, tls_contexts
 from tests.support.threads import PATIENCE, on_new_thread
 
 SERVER_TLS, CLIENT_TLS = tls_contexts()

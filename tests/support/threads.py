@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import itertools
+import select
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.pages import ROOT
 
@@ -48,6 +50,24 @@ def on_new_thread(fn):
     thread.start()
     thread.join()
     return results[0]
+
+
+def on_threads(count, work, meanwhile=lambda: None):
+    """Run `work(0)` to `work(count - 1)` at once, each on a thread, and return their results."""
+    start = threading.Barrier(count)
+
+    def run(index):
+        start.wait()
+        return work(index)
+
+    with ThreadPoolExecutor(count) as executor:
+        futures = [executor.submit(run, index) for index in range(count)]
+        meanwhile()
+    return [future.result() for future in futures]
+
+
+def wait_for_input(sock):
+    assert select.select([sock], [], [], 10)[0], "nothing arrived"
 
 
 def at_each_step(intrude):

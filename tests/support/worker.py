@@ -19,7 +19,7 @@ from pathlib import Path
 import shardpool
 from shardpool import AsyncPool, Budget, Pool, PoolTimeout
 from shardpool.managers import sockets, streams
-from tests.faults.scripts import block, done, pause, run_here
+from tests.support.scripts import block, done, pause, run_here
 
 HOST = "127.0.0.1"
 
