@@ -179,7 +179,7 @@ def test_callers_who_have_been_served_take_no_more_places(rig, other, budget_of,
     a, b = rig.start(budget=budget), other.start(budget=budget)
     for actor in a, b, a:
         actor.use()
-    assert other.pool._runner.claim().need == 0
+    assert other.pool._runner.demand().need == 0
 
 
 def test_the_work_grows_as_the_tenants_do(monkeypatch):

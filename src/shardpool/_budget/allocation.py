@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 
-from .._core.share import Claim
+from .._core.share import Demand
 
 SHORTEST_TURN, LONGEST_TURN = 0.02, 0.35
 """Seconds for which one may keep its only place while others have none."""
@@ -21,50 +21,56 @@ def is_plenty(free: int, wanted: int) -> bool:
     return free > wanted or free == wanted == 0
 
 
-def allocate(limit: int, claims: Sequence[Claim], turns_began: float) -> list[int]:
-    """Each claim's target, reached from what it has by as few moves as will make it fair.
+def allocate(limit: int, demands: Sequence[Demand], turns_began: float) -> list[int]:
+    """Each demand's target, reached from what it has by as few moves as will make it fair.
 
     Floors are set aside, and only what is above them counts. The poorest is served first: from free
     places, then from those that nobody needs, then from whoever has two more, and last, if it has
     none, from whoever got its own before `turns_began`.
     """
-    floors = [claim.floor for claim in claims]
+    floors = [demand.floor for demand in demands]
     limit -= sum(floors)
-    claims = [
+    demands = [
         c._replace(kept=c.kept - c.floor, need=max(c.need - c.floor, 0)) if c.floor else c
-        for c in claims
+        for c in demands
     ]
-    targets = _move(limit, claims, turns_began, from_stuck=False)
+    targets = _move(limit, demands, turns_began, from_stuck=False)
     # Nobody counts on one that is stuck, but it owes what it would have given. And as nobody knows
     # which of them will be the first to have a connection back, each owes one to whoever is left.
-    if stuck := [i for i, claim in enumerate(claims) if claim.stuck and claim.kept > 0]:
-        left = [target for target, c in zip(targets, claims, strict=True) if target < c.need]
+    if stuck := [i for i, demand in enumerate(demands) if demand.stuck and demand.kept > 0]:
+        left = [target for target, c in zip(targets, demands, strict=True) if target < c.need]
         poorest = -1 if sum(targets) > limit else min(left, default=None)
-        otherwise = _move(limit, claims, turns_began, from_stuck=True)
+        otherwise = _move(limit, demands, turns_began, from_stuck=True)
         for i in stuck:
-            owes = poorest is not None and _gives(claims[i], targets[i], poorest, turns_began)
+            owes = poorest is not None and _gives(demands[i], targets[i], poorest, turns_began)
             targets[i] = min(targets[i] - owes, otherwise[i])
     return [target + floor for target, floor in zip(targets, floors, strict=True)]
 
 
-def _gives(donor: Claim, has: int, taker_has: int, turns_began: float) -> bool:
+def _gives(donor: Demand, has: int, taker_has: int, turns_began: float) -> bool:
     has_had_turn = donor.resting or donor.since <= turns_began
     return has > donor.need or has >= taker_has + 2 or (has_had_turn and not taker_has)
 
 
 def _move(
-    limit: int, claims: Sequence[Claim], turns_began: float, *, from_stuck: bool
+    limit: int, demands: Sequence[Demand], turns_began: float, *, from_stuck: bool
 ) -> list[int]:
-    targets = [claim.kept for claim in claims]
+    targets = [demand.kept for demand in demands]
 
     def as_donor(i: int) -> tuple[bool, int, bool, float, int]:
-        return targets[i] <= claims[i].need, -targets[i], not claims[i].resting, claims[i].since, i
+        return (
+            targets[i] <= demands[i].need,
+            -targets[i],
+            not demands[i].resting,
+            demands[i].since,
+            i,
+        )
 
     def take_from_a_donor(taker_has: int) -> bool:
         while donors:
             i = heappop(donors)[-1]
-            if targets[i] <= claims[i].kept:  # else it has taken
-                if not _gives(claims[i], targets[i], taker_has, turns_began):
+            if targets[i] <= demands[i].kept:  # else it has taken
+                if not _gives(demands[i], targets[i], taker_has, turns_began):
                     return False
                 targets[i] -= 1
                 if targets[i]:
@@ -72,9 +78,9 @@ def _move(
                 return True
         return False
 
-    takers = [(c.kept, c.since, i) for i, c in enumerate(claims) if c.need > c.kept]
+    takers = [(c.kept, c.since, i) for i, c in enumerate(demands) if c.need > c.kept]
     donors = [
-        as_donor(i) for i, c in enumerate(claims) if c.kept > 0 and (from_stuck or not c.stuck)
+        as_donor(i) for i, c in enumerate(demands) if c.kept > 0 and (from_stuck or not c.stuck)
     ]
     heapify(takers)
     heapify(donors)
@@ -83,13 +89,13 @@ def _move(
         free += 1
     while takers and free >= 0:
         has, since, i = heappop(takers)
-        if targets[i] < claims[i].kept:  # it has given
+        if targets[i] < demands[i].kept:  # it has given
             continue
         if free:
             free -= 1
         elif not take_from_a_donor(has):
             break
         targets[i] += 1
-        if targets[i] < claims[i].need:
+        if targets[i] < demands[i].need:
             heappush(takers, (targets[i], since, i))
     return targets

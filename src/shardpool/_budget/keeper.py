@@ -214,12 +214,12 @@ class Keeper:
         shares = self._locked(ledger.involved, woken or unmet or bool(member and member.plans))
         if shares is None:
             return None
-        claims = [share.holder.claim() for share in shares]
-        total, closing = self._locked(ledger.total, shares, claims)
+        demands = [share.holder.demand() for share in shares]
+        total, closing = self._locked(ledger.total, shares, demands)
         order = Order(0, 0) if self._location else None
         if member is not None:
             order = member.negotiate(total, closing, woken=woken)
-        to_tell, watching = self._locked(ledger.decide, shares, claims, order)
+        to_tell, watching = self._locked(ledger.decide, shares, demands, order)
         for share in to_tell:
             share.holder.meet(share.target)
         if member is None:
@@ -232,7 +232,7 @@ class Keeper:
             member.rest()
         if not watching:
             return None
-        return SHORTEST_TURN if total.kept and any(claim.starves for claim in claims) else pause
+        return SHORTEST_TURN if total.kept and any(demand.starves for demand in demands) else pause
 
     def _warn(self) -> None:
         if self.trouble is None or self._troubled_at is None:

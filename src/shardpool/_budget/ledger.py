@@ -13,7 +13,7 @@ from time import monotonic
 from typing import NamedTuple, Protocol
 
 from .._core.lock import PoolLock
-from .._core.share import Claim, Place
+from .._core.share import Demand, Place
 from .._runtime.shield import shielded
 from .allocation import allocate, is_plenty, turn
 from .file import Order
@@ -22,18 +22,18 @@ REFUSAL_STANDS = 0.05
 """Seconds for which a pool that was refused a place does not try again by itself."""
 
 
-class Holder(Protocol):
+class BudgetedPool(Protocol):
     """A pool, as its budget sees it. The calls come from the budget's thread."""
 
-    def claim(self) -> Claim: ...
+    def demand(self) -> Demand: ...
 
     def meet(self, target: float) -> None: ...
 
     def describe(self, *, holders: bool) -> object: ...
 
 
-class Keeper(Protocol):
-    """The budget's thread, as the ledger sees it."""
+class BudgetThread(Protocol):
+    """The `Keeper`, as the ledger sees it."""
 
     trouble: str | None
 
@@ -50,7 +50,7 @@ class Share:
     All methods but `join` are called under the pool's lock.
     """
 
-    def __init__(self, ledger: "Ledger", limit: int, holder: Holder) -> None:
+    def __init__(self, ledger: "Ledger", limit: int, holder: BudgetedPool) -> None:
         self.ledger, self.limit, self.holder = ledger, limit, holder
         self.held = self.dials = self.floor = 0
         self.target = inf
@@ -105,11 +105,11 @@ class Totals(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, new_keeper: Callable[["Ledger"], Keeper], *, has_file: bool) -> None:
+    def __init__(self, new_keeper: Callable[["Ledger"], BudgetThread], *, has_file: bool) -> None:
         self._new_keeper, self._has_file = new_keeper, has_file
         self._mutex = threading.Lock()  # guards all that follows
         self.lock = PoolLock(self._mutex, shielded)  # the way to it from outside a pool's lock
-        self.keeper: Keeper | None = None
+        self.keeper: BudgetThread | None = None
         self.dials = 0
         self._shares: set[Share] = set()
         self._limits: Counter[int] = Counter()
@@ -147,7 +147,7 @@ class Ledger:
         keeper = self.lock.run(self._join, share)
         return keeper is not None and keeper.start()
 
-    def _join(self, share: Share) -> Keeper:
+    def _join(self, share: Share) -> BudgetThread:
         if self.keeper is None:
             self.keeper = self._new_keeper(self)
         if share not in self._shares:
@@ -249,7 +249,7 @@ class Ledger:
 
     # For the thread, each under the lock
 
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[BudgetedPool]:
         return [share.holder for share in self._shares]
 
     def totals(self) -> Totals:
@@ -277,53 +277,53 @@ class Ledger:
                     share.refused_until = monotonic() + REFUSAL_STANDS * short
 
     def involved(self, asked: bool) -> list[Share] | None:
-        """Those to ask for their claims, if any. Of a long line, only the front can be next."""
+        """Those to ask for their demands, if any. Of a long line, only the front can be next."""
         if not (asked or self._watching or self._asking):
             return None
         front = islice(self._asking, 2 * self.limit)
         return list({*self._holding, *(self._floored if self._floors_fit else ()), *front})
 
-    def total(self, shares: list[Share], claims: list[Claim]) -> tuple[Claim, int]:
-        """Complete the pools' claims. Gives the process's, and how many places are closing."""
-        for i, (share, claim) in enumerate(zip(shares, claims, strict=True)):
-            if claim.need <= claim.kept:
+    def total(self, shares: list[Share], demands: list[Demand]) -> tuple[Demand, int]:
+        """Complete the pools' demands. Gives the process's, and how many places are closing."""
+        for i, (share, demand) in enumerate(zip(shares, demands, strict=True)):
+            if demand.need <= demand.kept:
                 self._asking.pop(share, None)
             elif share in self._shares:
                 self._asking[share] = None
             floor = share.floor * self._floors_fit
-            kept, need = max(claim.kept, floor), max(claim.need, floor)
-            claims[i] = claim._replace(kept=kept, need=need, since=share.since, floor=floor)
-        above = [claim for claim in claims if claim.kept > claim.floor]
+            kept, need = max(demand.kept, floor), max(demand.need, floor)
+            demands[i] = demand._replace(kept=kept, need=need, since=share.since, floor=floor)
+        above = [demand for demand in demands if demand.kept > demand.floor]
         behind = len(self._asking) - sum(share in self._asking for share in shares)
-        total = Claim(
-            kept=sum(claim.kept for claim in claims),
-            need=sum(claim.need for claim in claims) + behind,
-            waiting=sum(claim.waiting for claim in claims) + behind,
-            stuck=bool(above) and all(claim.stuck for claim in above),
+        total = Demand(
+            kept=sum(demand.kept for demand in demands),
+            need=sum(demand.need for demand in demands) + behind,
+            waiting=sum(demand.waiting for demand in demands) + behind,
+            stuck=bool(above) and all(demand.stuck for demand in above),
             resting=bool(above)
-            and all(claim.resting for claim in above)
-            and not any(claim.waiting for claim in claims),
+            and all(demand.resting for demand in above)
+            and not any(demand.waiting for demand in demands),
             floor=self._floor * self._floors_fit,
         )
-        closing = (max(s.held - c.kept, 0) for s, c in zip(shares, claims, strict=True))
+        closing = (max(s.held - c.kept, 0) for s, c in zip(shares, demands, strict=True))
         return total, sum(closing)
 
     def decide(
-        self, shares: list[Share], claims: list[Claim], order: Order | None
+        self, shares: list[Share], demands: list[Demand], order: Order | None
     ) -> tuple[list[Share], bool]:
         """Set the targets. Gives those to tell, and whether to look again."""
-        wanted = sum(max(claim.need - claim.kept, 0) for claim in claims)
+        wanted = sum(max(demand.need - demand.kept, 0) for demand in demands)
         if order is None and not is_plenty(self.limit - self._charged, wanted):
             order = Order(self.limit, self.limit)
         self._watching = bool(self._asking or (order and self._charged))
         self._ceiling = order.ceiling if order and self._watching else None
         allowed = order.target if order else self.limit
         length = turn(
-            allowed, sum(c.starves for c in claims) + max(len(self._asking) - len(claims), 0)
+            allowed, sum(c.starves for c in demands) + max(len(self._asking) - len(demands), 0)
         )
-        targets, to_tell = allocate(allowed, claims, monotonic() - length), []
-        for share, claim, target in zip(shares, claims, targets, strict=True):
-            rationed = self._ceiling is not None and (claim.kept or target)
+        targets, to_tell = allocate(allowed, demands, monotonic() - length), []
+        for share, demand, target in zip(shares, demands, targets, strict=True):
+            rationed = self._ceiling is not None and (demand.kept or target)
             before, share.target = share.target, target if rationed else inf
             if share.target > share.held:
                 share.refused_until = 0.0

@@ -8,7 +8,7 @@ from itertools import chain
 from time import monotonic
 
 from .._core.backend import entropy
-from .._core.share import Claim
+from .._core.share import Demand
 from .._errors import PoolError
 from .._runtime import addresses
 from .._runtime.peers import Listener
@@ -108,16 +108,16 @@ class Member:
         for place in surplus:
             self.file.unlock(FIRST_PLACE + place, self)
 
-    def negotiate(self, claim: Claim, closing: int, *, woken: bool) -> Order | None:
+    def negotiate(self, demand: Demand, closing: int, *, woken: bool) -> Order | None:
         """Publish what this process needs, and get its order. None while there is plenty."""
         old, kept = self._record, max(self.held - closing, 0)
-        began_to_starve = claim._replace(kept=kept).starves and old.need <= old.kept
+        began_to_starve = demand._replace(kept=kept).starves and old.need <= old.kept
         self._record = old._replace(
             kept=kept,
-            need=claim.need,
-            waiting=claim.waiting,
-            stuck=claim.stuck or 0 < kept <= claim.floor,
-            resting=claim.resting,
+            need=demand.need,
+            waiting=demand.waiting,
+            stuck=demand.stuck or 0 < kept <= demand.floor,
+            resting=demand.resting,
             since=monotonic() if began_to_starve else old.since,
             heartbeat=monotonic(),
         )
@@ -128,7 +128,7 @@ class Member:
                 return self._make_plan()
             if plan.watchers:
                 return self._follow(plan, order)
-            return self._make_plan() if claim.need > kept else None
+            return self._make_plan() if demand.need > kept else None
         except OSError as error:
             self.trouble = str(self._location.refusal(error))
             return Order(kept, self.held)

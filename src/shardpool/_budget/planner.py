@@ -6,7 +6,7 @@ writes only its own record and reads only its own order, so the work grows as th
 
 from time import monotonic
 
-from .._core.share import Claim
+from .._core.share import Demand
 from .._runtime import addresses
 from .._runtime.peers import is_running
 from .allocation import SHORTEST_TURN, allocate, is_plenty, turn
@@ -83,24 +83,24 @@ class Planner:
 
     def plan(self, *, may_take: bool) -> tuple[dict[int, Order], list[int]]:
         """The orders by slot, and the slots to wake. One with no order is to stay as it is."""
-        claims = {slot: self._claim(slot, record) for slot, record in self.records.items()}
-        self.turn = turn(self.limit, sum(claim.starves for claim in claims.values()))
-        targets = allocate(self.limit, [*claims.values()], self.time - self.turn)
+        demands = {slot: self._demand(slot, record) for slot, record in self.records.items()}
+        self.turn = turn(self.limit, sum(demand.starves for demand in demands.values()))
+        targets = allocate(self.limit, [*demands.values()], self.time - self.turn)
         asleep = [slot for slot, r in self.records.items() if r.held and slot not in self._watching]
         self._began = self._began or self.time
         # Those about to be woken may have places that they do not need.
         too_soon = bool(asleep) and self.time - self._began < SHORTEST_TURN
         orders, free = {}, max(self.free, 0) * may_take
         moves = [
-            (claim.kept - claim.floor, claim.since, slot, target)
-            for (slot, claim), target in zip(claims.items(), targets, strict=True)
-            if target != claim.kept
+            (demand.kept - demand.floor, demand.since, slot, target)
+            for (slot, demand), target in zip(demands.items(), targets, strict=True)
+            if target != demand.kept
         ]
         for *_, slot, target in sorted(moves):  # the poorest first
-            claim = claims[slot]
+            demand = demands[slot]
             held = self.records[slot].held
             free -= (more := min(max(target - held, 0), free))
-            least = min(claim.kept, claim.need) if too_soon else 0
+            least = min(demand.kept, demand.need) if too_soon else 0
             orders[slot] = Order(max(target, least), held + more)
         news = [slot for slot, order in orders.items() if order != self._orders.get(slot)]
         self._orders = orders
@@ -112,8 +112,8 @@ class Planner:
         waiting = [slot for slot in self._watching if (r := self.records[slot]).need > r.kept]
         return waiting if was_planning else []
 
-    def _claim(self, slot: int, r: Record) -> Claim:
+    def _demand(self, slot: int, r: Record) -> Demand:
         if slot not in self._watching:  # nothing can be expected of it
-            return Claim(r.held, r.held, floor=r.held)
+            return Demand(r.held, r.held, floor=r.held)
         floor = r.floor * self.floors_fit
-        return Claim(r.kept, r.need, r.waiting, r.stuck, r.resting, r.since, floor)
+        return Demand(r.kept, r.need, r.waiting, r.stuck, r.resting, r.since, floor)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from .._engine import Waker
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     """What a pool, or a process, has of a budget and would like."""
 
     kept: int = 0  # places, but for those that a close is about to free
@@ -55,6 +55,6 @@ class BudgetShare(Protocol):
     def set_floor(self, floor: int) -> None: ...
 
     def ask(self) -> None:
-        """Have places sought for this pool, for as long as its claims show that it needs them."""
+        """Have places sought for this pool, for as long as its demands show that it needs them."""
 
     def leave(self) -> None: ...

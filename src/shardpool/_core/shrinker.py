@@ -13,7 +13,7 @@ from .idle import IdleSet
 from .limiter import Limiter, Obstacle
 from .registry import Registry
 from .replenish import Replenisher
-from .share import Claim
+from .share import Demand
 
 IDLE_WHEN_FULL = 1.0
 """The `idle_timeout` while the backend is full."""
@@ -83,7 +83,7 @@ class Shrinker:
                 self._turned_away_until = now() + UNNEEDED_AFTER
             share.ask()
 
-    def claim(self) -> Claim:
+    def demand(self) -> Demand:
         moment, connections = now(), self._registry.connections()
         self._closing_since = {
             each.number: self._closing_since.get(each.number, moment)
@@ -102,7 +102,7 @@ class Shrinker:
         peak = self._peak if moment < self._peak_until else 0
         if not wanted and moment >= self._turned_away_until:
             peak = min(peak, kept)  # callers who have all been served are no reason to take more
-        return Claim(
+        return Demand(
             kept=kept,
             need=max(used, peak),
             waiting=self._queue.queued,

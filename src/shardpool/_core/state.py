@@ -25,7 +25,7 @@ from .refusal import Refusals, Verdict
 from .registry import Jobs, Registry
 from .replenish import Replenisher
 from .shard import AnyLease, Shard
-from .share import BudgetShare, Claim
+from .share import BudgetShare, Demand
 from .shrinker import Shrinker
 from .waiter import Completion, Dial, Purpose, Transfer, Waiter
 
@@ -413,8 +413,8 @@ class PoolState:
     # Limits
 
     @transition
-    def claim(self) -> Claim:
-        return self._shrinker.claim()
+    def demand(self) -> Demand:
+        return self._shrinker.demand()
 
     @transition
     def meet(self, target: float) -> None:

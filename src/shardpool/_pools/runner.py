@@ -21,7 +21,7 @@ from .._core.flows import jobs
 from .._core.flows.cancels import cancel_queries
 from .._core.flows.flow import Flow, Hooks, Runner, announce, log, log_reports
 from .._core.shard import AnyLease, Shard
-from .._core.share import Claim
+from .._core.share import Demand
 from .._core.state import PoolState
 from .._core.waiter import Completion, Dial, Transfer, Waiter
 from .._engine import Ring, now
@@ -141,8 +141,8 @@ class BaseRunner(Runner):
             self._share.join()
             self.state.meet(self._share.target)  # a close that came meanwhile must leave again
 
-    def claim(self) -> Claim:
-        return self.state.claim() or Claim()
+    def demand(self) -> Demand:
+        return self.state.demand() or Demand()
 
     def meet(self, target: float) -> None:
         self.state.meet(target)
