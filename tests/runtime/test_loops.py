@@ -18,7 +18,7 @@ from shardpool._runtime.loops.companions import (
 )
 from shardpool._runtime.loops.run import run
 from shardpool._runtime.loops.thread import LoopThread
-from tests.support.threads import PATIENCE, on_new_thread, run_script
+from tests.support.threads import PATIENCE, eventually, on_new_thread, run_script
 
 
 def ask(loop, fn):
@@ -61,6 +61,7 @@ def test_a_loop_starts_in_an_empty_context():
     contextvars.ContextVar("variable").set("the starter's")
     loop_thread = LoopThread("empty", lambda _: seen.append(dict(contextvars.copy_context())))
     loop_thread.start()
+    eventually(lambda: seen)  # one that is stopped first makes no call
     loop_thread.stop()
     assert seen == [{}]
 
