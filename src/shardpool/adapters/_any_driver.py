@@ -108,6 +108,8 @@ def _descriptor(conn: Any) -> int | None:
     """Return the socket of a connection that has `fileno()`, or is of a driver that we know."""
     if hasattr(conn, "get_server_pid") and conn._transport is not None:  # asyncpg
         conn = conn._transport.get_extra_info("socket")
+        if conn is None:  # A transport with TLS forgets the socket that it has closed.
+            return _CLOSED
     for name in None, "_usock", "_sock":
         holder = conn if name is None else getattr(conn, name, None)
         if callable(fileno := getattr(holder, "fileno", None)):

@@ -9,7 +9,7 @@ from functools import wraps
 import pymysql
 import pytest
 from sqlalchemy import create_engine, event, exc, make_url, orm, text
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util.concurrency import greenlet_spawn
 
 from shardpool import PoolError, ThreadPool
@@ -309,6 +309,32 @@ def test_a_change_of_the_session_lasts_until_the_close(db, make, driver):
         assert run(conn, "show work_mem") == "9MB"
         assert engine.pool.shardpool.metrics().pins == 1
     assert ask(engine, "show work_mem") == "4MB"
+
+
+@pytest.mark.parametrize("driver", ["psycopg_async", "asyncpg"])
+def test_the_drivers_own_work_after_a_read_is_in_the_transaction(db, make, driver):
+    async def main(engine):
+        async with engine.connect() as conn:
+            await conn.execute(text("select 1"))
+            with pytest.raises(exc.InvalidRequestError, match="get_raw_connection"):
+                conn.info.clear()
+            raw = (await conn.get_raw_connection()).driver_connection
+            async with raw.transaction():
+                await raw.execute("insert into items values (1)")
+            assert await conn.scalar(text("select count(*) from items")) == 1
+        await engine.dispose()
+
+    asyncio.run(main(AsyncEngine(make(db, driver, lazy_begin=True))))
+    assert db.items() == []
+
+
+@drivers
+@in_greenlet
+def test_a_connection_that_is_lost_between_reads_is_replaced(db, make, driver):
+    killer = make(db, driver)
+    with make(db, driver, lazy_begin=True, ping_after=None).connect() as conn:
+        ask(killer, f"select pg_terminate_backend({(first := run(conn, PID))}, 10000)")
+        assert run(conn, PID) != first
 
 
 @drivers

@@ -10,6 +10,8 @@ import threading
 import weakref
 from collections.abc import Coroutine
 from contextlib import closing, nullcontext, suppress
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import exc
@@ -19,6 +21,7 @@ from sqlalchemy.util.concurrency import await_only, greenlet_spawn
 from shardpool import AsyncLease, AsyncManager, AsyncPool, FastPath, Meta, adapters
 from shardpool.adapters import LoopLoans, PerProcess, close_soon, drop
 
+from .proxy import FairyProxy
 from .records import PoolRecord, Records, close_record
 
 T = TypeVar("T")
@@ -40,6 +43,8 @@ class LoopRecords(Records):
 
     def _set_up(self, options: dict[str, Any]) -> None:
         self._movable = getattr(self._owner._dialect, "driver", None) == "psycopg"
+        if self._owner._lazy_begin:
+            _hold_raw_connections()
         self._first_dial = _AnyLoopLock()
         self._loans = LoopLoans(self._reclaim)
         self._manager = (_MovingManager if self._movable else _RecordManager)(self)
@@ -68,7 +73,7 @@ class LoopRecords(Records):
         for record, _ in self._loans.take(loop, lambda loan: self._movable and loan.finished):
             lease, record.lease, record.lender = record.lease, None, None
             record.reusable = False  # Its borrower still has it.
-            drop(lease, shut_down=record.socket())
+            drop(lease, shut_down=self.socket_of(record))
 
     def _acquire_now(self) -> AsyncLease[ConnectionPoolEntry]:
         return _wait(adapters.acquire(self.pool, 0))
@@ -168,7 +173,7 @@ class _RecordManager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry])
 
     async def recycle(self, record: Any, meta: Meta) -> None:
         if (records := self._records()) is not None:
-            await greenlet_spawn(records.check, record, meta)
+            await greenlet_spawn(records.recycle, record, meta)
 
     async def disconnect(self, record: Any) -> None:
         async with asyncio.timeout(_CLOSE_TIMEOUT):
@@ -184,7 +189,7 @@ class _RecordManager(adapters.RetriesOutages, AsyncManager[ConnectionPoolEntry])
         return records.outdated(record, error) if records else None
 
     def socket_of(self, record: Any) -> int | None:
-        return PoolRecord.socket(record)
+        return Records.socket_of(record)
 
     async def cancel(self, record: Any) -> None:
         if (driver := record.driver) is not None and (step := driver.cancel(record.dial)):
@@ -208,7 +213,20 @@ class _MovingManager(_RecordManager):
     def fast_path(self, record: Any) -> FastPath | None:
         """Other drivers close their socket when the server does, and its number is then reused."""
         records = self._records()
-        return records.fast_path_of(record) if records else None
+        return records.fast_path(record) if records else None
+
+
+@cache
+def _hold_raw_connections() -> None:
+    """The caller of `get_raw_connection` goes on outside a greenlet, where no checkout can wait."""
+    kind: Any = resolve_name("sqlalchemy.ext.asyncio:AsyncConnection")  # It imports greenlet.
+
+    async def get_raw_connection(self: Any, get: Any = kind.get_raw_connection) -> Any:
+        if isinstance(proxy := await get(self), FairyProxy) and proxy._pool._lazy_begin:
+            await greenlet_spawn(proxy._expose)
+        return proxy
+
+    kind.get_raw_connection = get_raw_connection
 
 
 def _spare_ending_threads() -> None:

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from sqlalchemy import exc
@@ -40,6 +40,7 @@ class FairyProxy(PoolProxiedConnection):
     _checkouts = 0
     _closed = False
     _lazy = False  # whether it may still give its connection back early
+    _owes_begin = False  # whether a read has skipped the BEGIN of the present transaction
     _cursors: set[Any] | None = None  # weak references to SQLAlchemy's, which its results may keep
 
     def __init__(self, pool: Any) -> None:
@@ -74,7 +75,13 @@ class FairyProxy(PoolProxiedConnection):
                 raise ConnectionReturned
             while self._pool._successor is not None:
                 self._pool = self._pool._successor
-            fairy = self._take()
+            try:
+                fairy = self._take()
+            except exc.MissingGreenlet:
+                raise exc.InvalidRequestError(
+                    "with lazy_begin, no connection is held between reads: "
+                    "await get_raw_connection() before this"
+                ) from None
         if not self._mark[0]:
             raise exc.InvalidRequestError(
                 "this connection was checked out before the fork, and belongs to the parent "
@@ -122,6 +129,7 @@ class FairyProxy(PoolProxiedConnection):
         """Give the connection back until the next statement, if nothing keeps it."""
         if not self._lazy or (driver := self._driver) is None:
             return
+        self._owes_begin = after_read
         has_done_more = after_read and driver.session.effects & ~(COMMITS | ROLLS_BACK)
         if driver.session.changed:
             self._pin("a change of the session")
@@ -140,6 +148,10 @@ class FairyProxy(PoolProxiedConnection):
         """The borrower is about to get something of the driver's, which it could keep."""
         if (record := self._pin("use of the driver's connection")._connection_record) is not None:
             record.exposed = True
+        if self._owes_begin and (driver := self._driver) and not driver.in_transaction():
+            with closing(driver.lent.cursor()) as cursor:  # Or the driver's own work might commit.
+                cursor.execute("select 1")
+        self._owes_begin = False
         return self._driver
 
     def _close_special(self, transaction_reset: bool = False) -> None:
@@ -183,6 +195,7 @@ class FairyProxy(PoolProxiedConnection):
         """A server-side cursor of SQLAlchemy's, or any of the application's."""
         if streams:
             self._pin("a server-side cursor")
+            self._owes_begin = False  # It begins one itself.
         if (driver := self._expose()) is None:
             cursor = self._fairy.cursor(*args, **kwargs)
         else:
@@ -193,6 +206,7 @@ class FairyProxy(PoolProxiedConnection):
         return cursor
 
     def commit(self) -> None:
+        self._owes_begin = False
         if self._fairy is None and not self._closed:
             return
         fairy = self._use(sends=False)
@@ -214,6 +228,7 @@ class FairyProxy(PoolProxiedConnection):
         self._rest()
 
     def rollback(self) -> None:
+        self._owes_begin = False
         if self._closed or (self._fairy is not None and self._mark[0]):
             fairy = self._use(sends=False)
             (self._driver.lent if self._driver else fairy.dbapi_connection).rollback()

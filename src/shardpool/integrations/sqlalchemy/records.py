@@ -107,9 +107,6 @@ class PoolRecord(_ConnectionRecord):
             return self.driver.raw
         return conn if hasattr(type(conn), "fileno") else None
 
-    def socket(self) -> int | None:
-        return adapters.socket_of(self.socket_holder)
-
 
 class Records(ABC):
     """Lends records from `pool`, and opens and closes them for it.
@@ -215,13 +212,17 @@ class Records(ABC):
     def outdated(self, record: Any, error: Exception) -> adapters.Outdated:
         return self._outdated(record.driver and record.driver.raw, error)
 
-    def fast_path_of(self, record: PoolRecord) -> FastPath | None:
-        owner, descriptor = self._owner, record.socket()
+    @staticmethod
+    def socket_of(record: Any) -> int | None:
+        return adapters.socket_of(record.socket_holder)
+
+    def fast_path(self, record: Any) -> FastPath | None:
+        owner, descriptor = self._owner, self.socket_of(record)
         if record.driver is None or descriptor is None or owner._pre_ping or owner._recycle == 0:
             return None
         return FastPath(descriptor, self._ping_after)
 
-    def check(self, record: PoolRecord, meta: Meta) -> None:
+    def recycle(self, record: Any, meta: Meta) -> None:
         """Close the record's connection and raise, unless it is fit to hand out.
 
         The borrower runs it, with the events of `pool_pre_ping`.

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from shardpool import FastPath, Lease, Manager, Meta, Pool, Reservoir, adapters
+from shardpool import Lease, Manager, Pool, Reservoir, adapters
 from shardpool.adapters import PerProcess
 
 from .records import PoolRecord, Records, close_record
@@ -88,22 +88,13 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
             self.returned().pop(record, None)
             close_record(record, abandoned=self._abandoned)
 
-    # The manager's hooks
+    # The manager's hooks, beside those of `Records`
 
     def connect(self) -> PoolRecord:
         record = self.open()
         if self._most_idle is not None:
             self.returned()[record] = None  # Its caller may have gone.
         return record
-
-    def socket_of(self, record: Any) -> int | None:
-        return PoolRecord.socket(record)
-
-    def recycle(self, record: Any, meta: Meta) -> None:
-        self.check(record, meta)
-
-    def fast_path(self, record: Any) -> FastPath | None:
-        return self.fast_path_of(record)
 
     def cancel(self, record: Any) -> None:
         if (driver := record.driver) is not None:
