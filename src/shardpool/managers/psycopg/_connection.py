@@ -18,8 +18,15 @@ from shardpool.adapters.sql import UNKNOWN, Session
 from shardpool.managers.psycopg._tracking import Tracker
 
 _Driver: Any = BaseConnection
-_DRIVER_PACKAGES = frozenset({"psycopg", "psycopg.types", "psycopg.pq", "psycopg.crdb"})
+_DRIVER_MODULES = frozenset(name for name in sys.modules.copy() if name.startswith("psycopg."))
 _ENDED = "this connection went back to its pool when its lease ended: acquire another"
+
+if sys.version_info >= (3, 12):
+    _module_at = sys._getframemodulename
+else:
+
+    def _module_at(depth: int) -> object:
+        return sys._getframe(depth + 1).f_globals.get("__name__")
 
 
 class LeaseEnded(PoolError, InterfaceError, AttributeError):
@@ -28,6 +35,13 @@ class LeaseEnded(PoolError, InterfaceError, AttributeError):
     def __init__(self, text: str = _ENDED) -> None:
         super().__init__(text)
         self.name = ""  # Or a traceback would suggest another attribute.
+
+
+class _Gone:
+    """Stands behind each field of a connection, and is reached once that has passed to another."""
+
+    def __get__(self, conn: object, owner: object) -> Any:
+        raise LeaseEnded
 
 
 class Pooled:
@@ -43,15 +57,10 @@ class Pooled:
 
     lock: Any = nullcontext()  # A stale cursor takes it, before it learns that the lease is over.
 
-    def __getattr__(self, name: str) -> Any:
-        if "_tracker" in self.__dict__:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        raise LeaseEnded
-
     @property
     def pgconn(self) -> Any:
         """Whoever asks for it, but for the driver, may send what we cannot see."""
-        if sys._getframe(1).f_globals.get("__package__") not in _DRIVER_PACKAGES:
+        if _module_at(1) not in _DRIVER_MODULES:
             self._tracker.session.effects |= UNKNOWN
         return self.__dict__["pgconn"]
 
@@ -84,24 +93,26 @@ class Pooled:
         ended = "_tracker" not in self.__dict__
         return f"<{type(self).__name__}, returned>" if ended else self._usual.__repr__(self)
 
-    def __del__(self) -> None:
-        """One of these is dropped at each return, while the session lives on."""
+    # One of these is dropped at each return, while the session lives on. This does nothing, fast.
+    __del__ = tuple
 
 
 @cache
-def _pooled_class(usual: Any) -> type:
+def _pooled_class(usual: Any, fields: frozenset[str]) -> type:
     """With `Pooled` as a second base, a dialled connection could not be given this class."""
     members = {"__slots__": (), "_usual": usual, "__module__": usual.__module__}
     own = {name: value for name, value in vars(Pooled).items() if name not in members}
-    return type(usual.__name__, (usual,), own | members)
+    gone = {name: _Gone() for name in fields if not hasattr(usual, name)}
+    return type(usual.__name__, (usual,), gone | own | members)
 
 
 def track(conn: Any, tracker: Tracker) -> None:
     """Make a new connection a pooled one. `conn` may be a tracer's proxy."""
     real = conn.connection
     pgconn, real._tracker, tracker.current = real.pgconn, tracker, ref(real)
+    tracker.pgconn = pgconn
     real._pool = tracker  # With one, psycopg's `with conn:` does not close it.
-    real.__class__ = _pooled_class(real.__class__)
+    real.__class__ = _pooled_class(real.__class__, frozenset(vars(real)))
     # libpq's callbacks know only the object that was dialled.
     current: Callable[[], object] = lambda: tracker.current()  # noqa: E731
     pgconn.notice_handler = partial(_Driver._notice_handler, current)

@@ -16,6 +16,7 @@ from shardpool.managers.psycopg._connection import disown, pgconn_of
 _AnyConnection = Connection[Any] | AsyncConnection[Any]
 
 _BETWEEN_COMMANDS = TransactionStatus.IDLE, TransactionStatus.INTRANS, TransactionStatus.INERROR
+_SOUND = int(TransactionStatus.IDLE), int(TransactionStatus.INTRANS)
 _MOST_READS = 64  # For one checkout, which a flood of notifications must not hold up.
 _CANCEL_TIMEOUT = 2.0
 _PAUSES = [0.01] * 20  # for a thread to leave the connection, once its query is cancelled
@@ -108,12 +109,14 @@ def require_at_rest(conn: _AnyConnection) -> None:
 
 def needs_commit(conn: Any) -> bool:
     """Raises if the block has lost writes, or is still at work."""
-    tracker, pgconn = conn._tracker, pgconn_of(conn)
-    status = pgconn.transaction_status
-    if not (conn.lock.locked() or status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)):
+    tracker, in_use = conn._tracker, conn.lock.locked()
+    status = (pgconn := tracker.pgconn).transaction_status
+    if not in_use and status in _SOUND and tracker.session.lost is None and not conn._pipeline:
+        return bool(status)
+    if not in_use:
         tracker.note_unseen_loss(pgconn)
     tracker.session.require_nothing_lost()
-    if conn.closed or not (status or conn.lock.locked()):
+    if conn.closed or not (status or in_use):
         return False
     require_at_rest(conn)
     # A failed transaction can only roll back. `reset` does that, and first reads why it failed.

@@ -119,7 +119,7 @@ def is_untouched(conn: Any) -> bool:
 
 def _is_idle(conn: Any) -> bool:
     baseline: Baseline = conn._tracker
-    pgconn, configured = baseline.current().__dict__["pgconn"], baseline.configured
+    pgconn, configured = baseline.pgconn, baseline.configured
     return (
         not (pgconn.transaction_status or pgconn.error_message or conn.lock.locked())
         and configured.read(conn) == configured.values

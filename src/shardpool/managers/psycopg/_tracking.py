@@ -59,6 +59,7 @@ class Tracker:
 
     current: Callable[[], Any]
     """Gives the object that stands for the connection now."""
+    pgconn: Any
 
     def __init__(self, catalog: PostgreSQL, *, lazy_begin: bool) -> None:
         self.session = Session(catalog, NotCommitted)
