@@ -79,6 +79,16 @@ def test_the_spellings_of_a_path_are_one_budget(tmp_path, monkeypatch):
     assert Budget(1, path="db").path == str(tmp_path / "link" / "db")
 
 
+@pytest.mark.parametrize("release", ["v1", "releases/v1"])
+def test_a_relative_path_goes_through_a_deploys_link(tmp_path, monkeypatch, release):
+    (tmp_path / release / "src").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / release / "src")
+    monkeypatch.delenv("PWD", raising=False)
+    assert Budget(1, path="db").path == str(tmp_path / release / "src" / "db")
+    (tmp_path / "current").symlink_to(release)
+    assert Budget(1, path="db").path == str(tmp_path / "current" / "src" / "db")
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -195,12 +205,17 @@ def test_a_harmed_file_is_mended(fleet_of, harm):
 
 
 @pytest.mark.long
-def test_nobody_dials_while_a_stopped_old_process_is_on_a_deleted_file(fleet_of):
-    fleet = fleet_of(2)
+def test_a_stopped_old_process_on_a_deleted_file_keeps_its_place_and_no_more(fleet_of):
+    fleet = fleet_of(3)
     old = fleet.start(old=True)
     old.hold(1)
     old.send_signal(signal.SIGSTOP)
     os.unlink(fleet.path)
+    first = fleet.start()
+    assert isinstance(first.hold(2), float)
+    assert "budget" in first.hold(1, 0.2)
+    first.kill()
+    fleet.start(old=True).hold(1, 0.1)  # which makes a second file
     new = fleet.start()
     assert "a process still uses the old one" in new.hold(1, 0.3)
     old.send_signal(signal.SIGCONT)

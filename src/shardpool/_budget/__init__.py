@@ -12,6 +12,7 @@ from .._copying import NeverCopied
 from .._errors import PoolError
 from .._runtime.fork import PerProcess
 from .file import MOST_PLACES, BudgetFile
+from .joining import in_use
 from .keeper import Keeper
 from .ledger import Ledger
 from .location import Location
@@ -34,7 +35,8 @@ class _Account:
         """Root's children may give up the right to open the file, so they must inherit it."""
         if (location := self.location) is not None and self.kept is None:
             with suppress(OSError, PoolError):
-                self.kept = location.open() if location.others_could_create() else location.create()
+                get = location.open if location.others_could_create() else location.create
+                self.kept = in_use(location)[0] or get()
 
 
 _accounts: dict[str, ref[_Account]] = {}  # replaced whole under `_opening`, for a child to read

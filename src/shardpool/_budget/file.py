@@ -124,10 +124,15 @@ class BudgetFile:
     def if_open(status: os.stat_result) -> "BudgetFile | None":
         with _lock():
             for file in _files:
-                if file.identity == identity(status) and file._is_open():
-                    file._users += 1
-                    return file
+                if file.identity == identity(status) and file.is_open():
+                    return file.share()
         return None
+
+    def share(self) -> Self:
+        """For one more user, who must `close` it too."""
+        with _lock():
+            self._users += 1
+        return self
 
     def close(self) -> None:
         global _files
@@ -135,7 +140,7 @@ class BudgetFile:
             self._users -= 1
             if not self._users:
                 _files = tuple(each for each in _files if each is not self)
-                for descriptor in self._descriptors if self._is_open() else ():
+                for descriptor in self._descriptors if self.is_open() else ():
                     os.close(descriptor)
 
     def __enter__(self) -> Self:
@@ -148,7 +153,7 @@ class BudgetFile:
     def descriptor(self) -> int:
         return self._descriptors[-1]
 
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         """A program that closes all its descriptors, as a daemon does, may reuse the number."""
         with suppress(OSError, IndexError):
             return identity(os.fstat(self.descriptor)) == self.identity
@@ -225,6 +230,9 @@ class BudgetFile:
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, count, 0)
         answer = fcntl.fcntl(self.descriptor, fcntl.F_GETLK, question)
         return byte in self._owners() or _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK
+
+    def is_in_use(self) -> bool:
+        return bool(self._owners()) or self.is_locked(0, MOST_PROCESSES)
 
 
 def _record(block: bytes) -> Record | None:

@@ -13,8 +13,9 @@ from itertools import islice
 from .._core.backend import entropy
 from .._errors import PoolError
 from .._runtime import addresses, peers
-from .file import BudgetFile, identity
+from .file import BudgetFile
 from .location import Location
+from .search import search
 
 FOR_THE_FILE, FOR_THE_COUNTS, FOR_THE_HOLDERS = b"f", b"c", b"h"
 """The questions that a process answers."""
@@ -38,24 +39,19 @@ def listeners(key: str | None = None, file: BudgetFile | None = None) -> list[st
 
 def in_use(location: Location) -> tuple[BudgetFile | None, str | None]:
     """The file that this path's processes have, if any do; and who gave it, if one had to."""
-    if not (names := listeners(location.key)):
-        return None, None
+    names = listeners(location.key)
     with suppress(OSError, PoolError):
-        if not _on_another_file(names, file := location.open()):
+        file = location.open()
+        if file.is_in_use() and not _on_another_file(names, file):
             return file, None
         file.close()
-    return _fetch(names, location.users())
+    return _fetch(names, location.users()) or (search(location, {*map(_file_of, names)}), None)
 
 
 def join(location: Location, kept: BudgetFile | None) -> tuple[BudgetFile, peers.Listener] | None:
-    """None if others have another file, and have not handed it over. `kept` is a last resort."""
+    """None if others have another file, and have not handed it over. `kept` is a parent's."""
     file, giver = in_use(location)
-    if file is None:
-        try:
-            file = location.create()
-        except PermissionError:
-            if kept is None or (file := BudgetFile.if_open(os.fstat(kept.descriptor))) is None:
-                raise
+    file = file or _kept_or_new(location, kept)
     with ExitStack() as undo, ExitStack() as lines:
         undo.callback(file.close)
         undo.callback((listener := listen(location, file)).close)
@@ -67,27 +63,30 @@ def join(location: Location, kept: BudgetFile | None) -> tuple[BudgetFile, peers
     return file, listener
 
 
+def _kept_or_new(location: Location, kept: BudgetFile | None) -> BudgetFile:
+    if kept is None or not kept.is_open():
+        return location.create()
+    if not kept.is_in_use():
+        with suppress(PermissionError):
+            return location.create()
+    return kept.share()
+
+
+def _file_of(name: str) -> str:
+    return name.split("-")[1]
+
+
 def _on_another_file(names: list[str], file: BudgetFile) -> list[str]:
-    return [name for name in names if name.split("-")[1] != file.identity]
+    return [name for name in names if _file_of(name) != file.identity]
 
 
-def _fetch(names: list[str], users: set[int]) -> tuple[BudgetFile | None, str | None]:
+def _fetch(names: list[str], users: set[int]) -> tuple[BudgetFile, str] | None:
     with ExitStack() as lines:
         shuffled = entropy.sample(names, len(names))
-        asked = list(islice(peers.call(shuffled, users, lines), _ASKED_AT_ONCE))
+        asked = islice(peers.call(shuffled, users, lines), _ASKED_AT_ONCE)
         for peer in peers.answering(asked, FOR_THE_FILE, PATIENCE):
             with suppress(OSError):
                 for descriptor in socket.recv_fds(peer.line, 1, 1)[1]:
                     os.set_inheritable(descriptor, False)
                     return BudgetFile.of(descriptor), peer.name
-    return next(filter(None, map(_open_through_proc, asked)), None), None
-
-
-def _open_through_proc(peer: peers.Peer) -> BudgetFile | None:
-    """A process that is stopped cannot answer, but the kernel may let us open what it has open."""
-    with suppress(OSError), os.scandir(f"/proc/{peer.pid}/fd") as entries:
-        for entry in entries:
-            with suppress(OSError):
-                if identity(entry.stat()) == peer.name.split("-")[1]:
-                    return BudgetFile.of(os.open(entry.path, os.O_RDWR))
     return None

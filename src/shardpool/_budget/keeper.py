@@ -95,8 +95,9 @@ class Keeper:
         self._ids[:] = [threading.get_native_id()]
         try:
             outcome.put(self._join(self._locked(lambda: self._ledger.limit)))
-        except _Stopped:
+        except _Stopped:  # perhaps before there was a loop to stop
             outcome.put(None)
+            self._stop()
         self._look_within(0)
 
     def _join(self, limit: int) -> PoolError | None:

@@ -7,6 +7,7 @@ import os
 import stat
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from .._errors import PoolError
 from .._runtime import addresses
@@ -51,10 +52,28 @@ class Location:
         return {0, os.geteuid() or _nearest_folder(self._resolve()).st_uid}
 
     def others_could_create(self) -> bool:
-        folder = _nearest_folder(self._resolve())
-        return bool(
-            folder.st_mode & stat.S_IWOTH or (folder.st_mode & stat.S_IWGRP and folder.st_gid)
-        )
+        return _is_open_to_others(_nearest_folder(self._resolve()))
+
+    def route_to(self, home: str) -> tuple[str | None, str] | None:
+        """Whether the path leads to that file, or did while a link led to a neighbouring folder.
+
+        Gives any such link, and that folder; or else the file's own.
+        """
+        resolved = self._resolve().removesuffix(os.sep + _IN_A_FOLDER)
+        if (former := home.removesuffix(os.sep + _IN_A_FOLDER)) == resolved:
+            return None, os.path.dirname(home)
+        for link in filter(Path.is_symlink, Path(self.path).parents):
+            target = Path(os.path.realpath(link))
+            if len(target.parts) > 2 and Path(resolved).is_relative_to(target):
+                beside = target.parent.joinpath(*Path(former).parts[len(target.parts) - 1 :][:1])
+                if Path(former) == beside / Path(resolved).relative_to(target):
+                    return str(link), str(beside)
+        return None
+
+    def has_invited(self, home: str, folder: str) -> bool:
+        """Whether only a user whom this one believes could have let anyone make that file."""
+        outer, inner = _nearest_folder(folder + os.sep), _nearest_folder(home)
+        return outer.st_uid in self.users() and not any(map(_is_open_to_others, (outer, inner)))
 
     def check(self) -> None:
         """Refuse at once what nobody could use. It creates and changes nothing."""
@@ -92,8 +111,10 @@ class Location:
         file = self.open(path)
         try:
             os.fchmod(file.descriptor, 0o600)
-            if file.header() is None:
-                file.write_header(Header(False, wake_key(file.user, path)))
+            header, key = file.header(), wake_key(file.user, path)
+            # It may be a copy, put in the place of one that is still in use.
+            if header is None or (header.key == key and not file.is_in_use()):
+                file.write_header(Header(False, key))
         except BaseException:
             file.close()
             raise
@@ -131,11 +152,21 @@ class Location:
 
 
 def _absolute(path: str) -> str:
-    """A shell's `PWD` keeps the links by which it came to the working folder."""
-    with suppress(OSError, KeyError):
-        if not path.startswith(os.pardir) and os.path.samefile(os.environ["PWD"], os.curdir):
-            path = os.path.join(os.environ["PWD"], path)
-    return os.path.abspath(path)
+    if not os.path.isabs(path) and not os.path.normpath(path).startswith(os.pardir + os.sep):
+        path = os.path.join(_working_folder(), path)
+    return os.sep + os.path.abspath(path).lstrip(os.sep)
+
+
+def _working_folder() -> str:
+    """With the links that led to it: those in a shell's `PWD`, or else a deploy's `current`."""
+    here = Path.cwd()
+    routes = [Path(os.environ.get("PWD", here))] + [
+        above / "current" / here.relative_to(release)
+        for release in (here, *here.parents)
+        for above in release.parents[:2]
+    ]
+    found = (each for each in routes if each != here and os.path.realpath(each) == str(here))
+    return str(next(found, here))
 
 
 def _is_folder(path: str) -> bool:
@@ -146,6 +177,10 @@ def _nearest_folder(path: str) -> os.stat_result:
     while True:
         with suppress(OSError):
             return os.stat(path := os.path.dirname(path))
+
+
+def _is_open_to_others(folder: os.stat_result) -> bool:
+    return bool(folder.st_mode & stat.S_IWOTH or (folder.st_mode & stat.S_IWGRP and folder.st_gid))
 
 
 def wake_key(user: int, path: str) -> bytes:

@@ -224,7 +224,8 @@ class Member:
         """Locks are lost with a file, and whenever any code in this process opens and closes it."""
         self.trouble = None
         relock &= monotonic() - self._relocked_at > SILENT_AFTER
-        if self._move_if_replaced() or relock or self._unlocked:
+        moved = any(map(self._move_if_replaced, {self._home, self._location.path}))
+        if moved or relock or self._unlocked:
             self._relocked_at = monotonic()
             self.file.try_lock(self._slot, self)
             lost = {p for p in self._places if not self.file.try_lock(FIRST_PLACE + p, self)}
@@ -233,14 +234,14 @@ class Member:
             while self._unlocked and self._lock_a_place(self._record.limit):
                 self._unlocked -= 1
 
-    def _move_if_replaced(self) -> bool:
+    def _move_if_replaced(self, path: str) -> bool:
         """A process that cannot ask for a deleted file, as the first release cannot, makes anew."""
         with suppress(OSError, PoolError), ExitStack() as undo:
-            if identity(os.lstat(self._home)) == self.file.identity:
+            if identity(os.lstat(path)) == self.file.identity:
                 return False
-            file = undo.enter_context(self._location.open(self._home))
+            file = undo.enter_context(self._location.open(path))
             header = file.header()
-            if header and header.key == self._key and file.is_locked(0, MOST_PROCESSES):
+            if header and header.key == self._key and file.is_in_use():
                 listener = listen(self._location, file)
                 undo.pop_all()
                 self.listener.close()
@@ -264,10 +265,10 @@ class Member:
 
     def _take_slot(self) -> None:
         """If another user has bound the address of every free slot, any other address will do."""
-        records = self.file.records()
-        for slot, record in records.items():
+        for slot, record in self.file.records().items():
             ours = record.pid == os.getpid() and not self.file.is_locked(slot)
-            if ours and is_alive(self.file, self._key, slot, record):
+            alive = ours and is_alive(self.file, self._key, slot, record)
+            if alive and self.file.records().get(slot) == record:  # else it was just leaving
                 raise self._location.refusal("another interpreter in this process is using it")
         for address in 0, entropy.randrange(MOST_PROCESSES, 2**32):
             for slot in range(MOST_PROCESSES):

@@ -59,14 +59,22 @@ class Listener:
                 line.shutdown(socket.SHUT_WR)  # a child forked meanwhile has it open too
 
         def accept() -> None:
-            with suppress(OSError):
+            try:
                 line, _ = self._socket.accept()
-                if _pid_of(line, users) is None:
-                    line.close()
-                else:
-                    loop.create_task(reply(line))  # noqa: RUF006 (our loops keep their tasks)
+            except OSError:  # with no descriptor to be had, the caller would keep the loop spinning
+                loop.remove_reader(self._socket)
+                loop.call_later(PATIENCE / 10, listen)
+                return
+            if _pid_of(line, users) is None:
+                line.close()
+            else:
+                loop.create_task(reply(line))  # noqa: RUF006 (our loops keep their tasks)
 
-        loop.add_reader(self._socket, accept)
+        def listen() -> None:
+            if self._socket.fileno() >= 0:
+                loop.add_reader(self._socket, accept)
+
+        listen()
 
     def close(self) -> None:
         """On its loop, if it has one."""
