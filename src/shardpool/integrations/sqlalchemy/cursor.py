@@ -4,14 +4,11 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import exc
 
 from shardpool.adapters.sql import RECALLS, UNKNOWN, WRITES
-
-if TYPE_CHECKING:
-    from .proxy import FairyProxy
 
 PLAIN_VALUES = bool, int, float, str, bytes, type(None)
 """Through an attribute of one of these types, nobody can reach the server."""
@@ -33,13 +30,13 @@ class StatementCursor:
     Under `lazy_begin`, a plain read runs with no transaction, and its connection goes back at once.
     """
 
-    _proxy: "FairyProxy"
+    _proxy: Any  # its `FairyProxy`
     _cursor: Any = None  # the driver's, or the `_FetchedRows` that it gave
     _checkout = -1  # the proxy's count of checkouts, while the driver's is open
     _options: dict[str, Any] = {}  # noqa: RUF012 (what has been set on it; replaced whole)
     _failed = False
 
-    def __init__(self, proxy: "FairyProxy") -> None:
+    def __init__(self, proxy: Any) -> None:
         self.__dict__["_proxy"] = proxy
 
     def execute(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
