@@ -23,7 +23,7 @@ EVENTS = ("kill", "stop", "fork") * 2 + ("removal",)
 
 
 def shake(fleet, link, events, pick, *, with_old):
-    """The first release follows a switched link to a second budget, so it meets none."""
+    """The first release would follow a switched link to a second budget, so none starts after."""
     stopped, tally = [], Counter()
 
     def set_to_work(worker):
@@ -104,21 +104,22 @@ def crowd(fleet, holder, size):
 def main():
     parser = argparse.ArgumentParser(prog="python -m stress.budget", description=__doc__)
     parser.add_argument("--events", type=int, default=500, help="default: %(default)s")
-    parser.add_argument("--crowd", type=int, default=100, help="default: %(default)s")
+    parser.add_argument("--crowd", type=int, help="default: a fifth of the events")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
-    pick = random.Random(options.seed)
+    pick, size = random.Random(options.seed), options.crowd or options.events // 5
     print(f"budget of {LIMIT}, seed {options.seed}", flush=True)
     with tempfile.TemporaryDirectory() as folder, Fleet(f"{folder}/current/run/db", LIMIT) as fleet:
         switch(link := Path(folder, "current"), "release-0")
         for with_old in True, False:
             tally = shake(fleet, link, options.events // 2, pick, with_old=with_old)
             print(", ".join(f"{event}: {count}" for event, count in sorted(tally.items())))
+            switch(link, f"release-after-{'old' if with_old else 'new'}")
             holder = take_all(fleet)
             if with_old:
                 holder.release()
-        took, server = crowd(fleet, holder, options.crowd), fleet.server
-        print(f"{options.crowd} waiting processes were all served in {took:.1f} s")
+        took, server = crowd(fleet, holder, size), fleet.server
+        print(f"{size} waiting processes were all served in {took:.1f} s")
     print(f"{server.dials:,} dials, and a peak of {server.peak} sessions")
     if server.peak > LIMIT:
         sys.exit("FAILED: the server's count passed the limit")

@@ -171,6 +171,7 @@ class Fleet:
         environment = os.environ.copy()
         if old:  # its extension is not built
             environment |= {"PYTHONPATH": first_release(), "SHARDPOOL_ENGINE": "atomics"}
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each would compile it all
         self._children.append(subprocess.Popen(command, cwd=ROOT, env=environment))
         worker = self.accept()
         assert worker.source().startswith(first_release()) if old else True
