@@ -4,4 +4,4 @@ from mysite.settings.dev import *
 
 from pool_settings import *
 
-INSTALLED_APPS += POOL_APPS
+INSTALLED_APPS += ["django.contrib.postgres", *POOL_APPS]
