@@ -367,7 +367,7 @@ class Committing(TransactionTestCase):
         assert Order.objects.count() == 1
 
     def test_closing_inside_atomic_saves_nothing(self):
-        with transaction.atomic():
+        with self.assertRaisesMessage(DatabaseError, "not committed"), transaction.atomic():
             Order.objects.create(number=1)
             connection.close()
             with self.assertRaises(DatabaseError):

@@ -61,4 +61,7 @@ def test_one_scrape_gives_the_figures_of_all_the_workers(db, login, tmp_path, pr
     with serving("gunicorn", db, tmp_path / "log", options, "limited:application") as port:
         while len(served) < 4 and served.total() < 2000:
             served.update(on_threads(12, lambda _: request(port, "GET", "/")[1]))
-        assert (len(served), acquires()) == (4, served)
+        scraped = acquires()
+    assert (len(served), scraped.keys()) == (4, served.keys())
+    # A request may borrow once more, to see that the server is up.
+    assert all(count <= scraped[pid] <= 2 * count for pid, count in served.items())

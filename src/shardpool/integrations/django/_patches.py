@@ -42,7 +42,7 @@ def _leave_atomic(block: Any, leave: Any, kind: Any, error: Any, trace: Any) -> 
 def _raise_not_committed(cause: BaseException) -> None:
     while isinstance(cause, TransactionManagementError) and cause.__cause__:
         cause = cause.__cause__
-    said = str(cause).partition("\n")[0]
+    said = str(cause).partition("\n")[0].rstrip(".")
     raise TransactionManagementError(
         f"not committed: the 'atomic' block's writes were rolled back at {type(cause).__name__}: "
         f"{said}. To go on after an error, catch it outside an inner 'atomic' block"
