@@ -22,6 +22,13 @@ FEWEST, MOST = 3, 10  # workers
 EVENTS = ("kill", "stop", "fork") * 2 + ("removal",)
 
 
+def check(fleet, when):
+    if fleet.server.peak > LIMIT:
+        living, now = [worker.pid for worker in fleet.workers], fleet.server.held()
+        sessions = f"by pid, {fleet.server.at_peak} then and {now} now, with {living} alive"
+        sys.exit(f"FAILED: the server's count passed the limit {when}: {sessions}")
+
+
 def shake(fleet, link, events, pick, *, with_old):
     """The first release would follow a switched link to a second budget, so none starts after."""
     stopped, tally = [], Counter()
@@ -59,6 +66,7 @@ def shake(fleet, link, events, pick, *, with_old):
         else:
             continue
         tally[event] += 1
+        check(fleet, f"after a {event}")
         time.sleep(pick.uniform(0, 0.1))
     for worker in stopped:
         worker.send_signal(signal.SIGCONT)
@@ -72,6 +80,7 @@ def take_all(fleet):
         worker.rest()
     if isinstance(took := (holder := fleet.start()).hold(LIMIT), str):
         sys.exit(f"FAILED: places have been lost: {took}")
+    check(fleet, "as one process took all")
     print(f"one process then took all {LIMIT} in {took:.2f} s", flush=True)
     for worker in workers:
         worker.kill()
@@ -120,6 +129,5 @@ def main():
                 holder.release()
         took, server = crowd(fleet, holder, size), fleet.server
         print(f"{size} waiting processes were all served in {took:.1f} s")
+        check(fleet, "in the crowd")
     print(f"{server.dials:,} dials, and a peak of {server.peak} sessions")
-    if server.peak > LIMIT:
-        sys.exit("FAILED: the server's count passed the limit")

@@ -17,6 +17,7 @@ import pytest
 from shardpool import Budget, Pool, PoolError, PoolTimeout
 from shardpool._budget.file import Header, Record
 from shardpool._budget.location import Location
+from shardpool._budget.member import Member
 from shardpool._ops.cli import main
 from tests.support.backend import Backend, make_manager
 from tests.support.threads import eventually, run_script
@@ -284,6 +285,39 @@ def test_only_the_budgets_thread_touches_the_file(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, call)
     use(budget)
     assert threads == {"shardpool-budget"}
+
+
+def test_a_timeout_blames_no_dial_that_has_yet_to_get_its_place(tmp_path, monkeypatch):
+    go, hold = threading.Event(), Member.hold
+
+    def slow(self, count, **figures):
+        assert not count or go.wait(10)
+        hold(self, count, **figures)
+
+    monkeypatch.setattr(Member, "hold", slow)
+    with Pool(make_manager(Backend()), budget=Budget(1, path=tmp_path / "db")) as pool:
+        with pytest.raises(PoolTimeout, match="budget's answer"):
+            pool.acquire(0.02)
+        go.set()
+
+
+@pytest.mark.long
+def test_a_process_that_opened_the_file_before_the_others_left_it_finds_them(fleet_of, monkeypatch):
+    fleet, take_slot = fleet_of(2), Member._take_slot
+    (old := fleet.start(old=True)).hold(1)
+
+    def late(self):
+        os.unlink(fleet.path)
+        old.hold(1)  # in a new file
+        os.unlink(fleet.path)
+        take_slot(self)
+
+    monkeypatch.setattr(Member, "_take_slot", late)
+    with Pool(make_manager(Backend()), budget=Budget(2, path=fleet.path)) as pool:
+        with pytest.raises(PoolTimeout, match="budget"):
+            pool.acquire(1)
+        old.release()
+        pool.acquire(10).release()
 
 
 def test_an_exit_is_quiet(tmp_path):

@@ -54,6 +54,7 @@ class Server:
     def __init__(self):
         self.sessions = {}  # socket to pid
         self.peak = self.dials = 0
+        self.at_peak = Counter()  # sessions by pid
         self._listener = socket.create_server((HOST, 0), backlog=512)
         self.port = self._listener.getsockname()[1]
         self._selector = selectors.DefaultSelector()
@@ -90,7 +91,8 @@ class Server:
                         self._end(key.fileobj)
                 self.sessions[sock] = int(pid)
                 self.dials += 1
-                self.peak = max(self.peak, len(self.sessions))
+                if len(self.sessions) > self.peak:
+                    self.peak, self.at_peak = len(self.sessions), self.held()
                 sock.sendall(b"+")
                 return
         self._end(sock)

@@ -72,6 +72,7 @@ class Worker:
 
     def become(self, user):
         "".encode("idna")  # the first release imports it late, from where the user may not read
+        os.setgid(user)
         os.setuid(user)
 
     def keep(self, min_total):

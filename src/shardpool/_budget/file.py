@@ -9,6 +9,7 @@ Closing any descriptor of a file drops all of this process's locks on it. So a p
 
 import errno
 import os
+import stat
 import struct
 import sys
 import threading
@@ -90,6 +91,11 @@ class Order(NamedTuple):
 
 def identity(status: os.stat_result) -> str:
     return f"{status.st_dev:x}x{status.st_ino:x}"
+
+
+def looks_like_a_budget(status: os.stat_result) -> bool:
+    sizes = *range(0, _PLAN_AT + 1, _BLOCK), _PLAN_AT + _PLAN_SIZE + 4
+    return status.st_mode == stat.S_IFREG | 0o600 and status.st_size in sizes
 
 
 _files: tuple["BudgetFile", ...] = ()  # replaced whole under the lock, for a child to read
@@ -230,6 +236,9 @@ class BudgetFile:
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, count, 0)
         answer = fcntl.fcntl(self.descriptor, fcntl.F_GETLK, question)
         return byte in self._owners() or _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self.descriptor).st_nlink
 
     def is_in_use(self) -> bool:
         return bool(self._owners()) or self.is_locked(0, MOST_PROCESSES)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._errors import PoolError
 from .._runtime import addresses
-from .file import BudgetFile, Header
+from .file import BudgetFile, Header, looks_like_a_budget
 
 _IN_A_FOLDER = "shardpool.budget"
 
@@ -101,12 +101,11 @@ class Location:
             raise
         return file
 
-    def create(self) -> BudgetFile:
+    def create(self, path: str | None = None) -> BudgetFile:
         """Open it, having made it if need be."""
-        path = self._resolve()
-        with suppress(FileNotFoundError):
-            if os.lstat(path).st_uid == 0 != os.geteuid() == _nearest_folder(path).st_uid:
-                self._remove_roots(path)
+        path = path or self._resolve()
+        with suppress(FileNotFoundError, PermissionError):
+            _remove_roots(path)
         _make(path)
         file = self.open(path)
         try:
@@ -144,11 +143,13 @@ class Location:
             advice = "To share it with root, put it in a folder that the service's user owns"
             raise PermissionError(0, f"it belongs to another user. {advice}")
 
-    @staticmethod
-    def _remove_roots(path: str) -> None:
-        """The first release left one in a service's folder whenever root made a `Budget`."""
-        if os.lstat(path).st_size % 64 == 0 and not wake_names(wake_key(0, path), {0}):
-            os.unlink(path)
+
+def _remove_roots(path: str) -> None:
+    """One that root left, not knowing whose the folder was, and is not using. We cannot read it."""
+    status = os.lstat(path)
+    is_roots = status.st_uid == 0 != os.geteuid() and looks_like_a_budget(status)
+    if is_roots and not wake_names(wake_key(0, path), {0}):
+        os.unlink(path)
 
 
 def _absolute(path: str) -> str:

@@ -24,7 +24,7 @@ from .file import (
     Record,
     identity,
 )
-from .joining import listen
+from .joining import listen, listeners
 from .location import Location, wake_key, wake_name, wake_names
 from .planner import Planner, is_alive
 
@@ -66,6 +66,8 @@ class Member:
             self._key = header.key if (header := file.header()) else wake_key(file.user, self._home)
             self.users = location.users() | {file.user}
             self._take_slot()
+            # Until it had an address, the others could move to a new file without waiting for it.
+            self._may_be_left_behind = file.is_deleted() and len(listeners(file=file)) < 2
             undo.pop_all()
         self._publish()
 
@@ -89,8 +91,9 @@ class Member:
                 ceiling = min(count, self._ceiling())
                 while self.held < ceiling and self._lock_a_place(self._agreed):
                     self._grew_at = monotonic()
-                if self.held < ceiling:
-                    self._wake_all()  # the records have missed someone
+                if self.held < ceiling:  # the records have missed someone
+                    for number in self._numbers():
+                        addresses.wake(wake_name(self._key, number))
             except OSError as error:
                 self.trouble = str(self._location.refusal(error))
         self._unlocked -= min(self._unlocked, max(self.held - count, 0))
@@ -142,7 +145,7 @@ class Member:
 
     def _plan(self) -> tuple[Plan | None, Order | None]:
         """The plan in force. Its order is left out if this process has taken places since."""
-        plan, order = self.file.plan(self._slot)
+        plan, order = (None, None) if self._may_be_left_behind else self.file.plan(self._slot)
         # A crowd is patient, or a planner that is merely slow would have them all planning.
         if plan is None or abs(monotonic() - plan.time) > SILENT_AFTER + plan.watchers * 0.003:
             return None, None
@@ -203,61 +206,63 @@ class Member:
         (planner := self._planner).read(self.file, self._key, self._slot, self._record)
         self._agreed, self.floors_fit = planner.limit, planner.floors_fit
         self.others_dials = planner.dials - self._record.dials
-        return (header.settled or self._settle()) and not self._unlocked
+        settled = header.settled and not self._may_be_left_behind
+        return (settled or self._settle()) and not self._unlocked
 
     def _wake(self, slots: Iterable[int]) -> None:
         for slot in slots:
             if slot != self._slot:
                 addresses.wake(wake_name(self._key, self._planner.records[slot].address or slot))
 
-    def _wake_all(self) -> list[int]:
-        """Gives the numbers of their addresses."""
-        names = wake_names(self._key, self.users)
-        names.discard(wake_name(self._key, self._record.address or self._slot))
-        for name in names:
-            addresses.wake(name)
-        return [int(number) for name in names if (number := name.partition("-")[2]).isdigit()]
+    def _numbers(self) -> set[int]:
+        """Those of the others' addresses, whatever file they have and whatever the records say."""
+        numbers = (name.partition("-")[2] for name in wake_names(self._key, self.users))
+        return {int(n) for n in numbers if n.isdigit()} - {self._record.address or self._slot}
 
     # Mending
 
     def _mend(self, *, relock: bool) -> None:
         """Locks are lost with a file, and whenever any code in this process opens and closes it."""
         self.trouble = None
-        relock &= monotonic() - self._relocked_at > SILENT_AFTER
-        moved = any(map(self._move_if_replaced, {self._home, self._location.path}))
-        if moved or relock or self._unlocked:
-            self._relocked_at = monotonic()
-            self.file.try_lock(self._slot, self)
-            lost = {p for p in self._places if not self.file.try_lock(FIRST_PLACE + p, self)}
-            self._places -= lost
-            self._unlocked += len(lost)
-            while self._unlocked and self._lock_a_place(self._record.limit):
-                self._unlocked -= 1
+        for path in {self._home, self._location.path}:
+            with suppress(OSError, PoolError):
+                if identity(os.lstat(path)) != self.file.identity:
+                    with self._location.open(path) as file:
+                        if file.is_in_use():  # as by the first release, which cannot ask for ours
+                            self._move_to(file)
+        if self._unlocked or (relock and monotonic() - self._relocked_at > SILENT_AFTER):
+            self._relock()
 
-    def _move_if_replaced(self, path: str) -> bool:
-        """A process that cannot ask for a deleted file, as the first release cannot, makes anew."""
-        with suppress(OSError, PoolError), ExitStack() as undo:
-            if identity(os.lstat(path)) == self.file.identity:
-                return False
-            file = undo.enter_context(self._location.open(path))
-            header = file.header()
-            if header and header.key == self._key and file.is_in_use():
-                listener = listen(self._location, file)
-                undo.pop_all()
-                self.listener.close()
-                old, self.file, self.listener = self.file, file, listener
-                self._publish()
-                self._let_go(old)
-                return True
-        return False
+    def _relock(self) -> None:
+        self._relocked_at = monotonic()
+        self.file.try_lock(self._slot, self)
+        lost = {p for p in self._places if not self.file.try_lock(FIRST_PLACE + p, self)}
+        self._places -= lost
+        self._unlocked += len(lost)
+        while self._unlocked and self._lock_a_place(self._record.limit):
+            self._unlocked -= 1
+
+    def _move_to(self, file: BudgetFile) -> None:
+        if (header := file.header()) and header.key == self._key:
+            listener = listen(self._location, file)
+            self.listener.close()
+            old, self.file, self.listener = self.file, file.share(), listener
+            self._publish()
+            self._let_go(old)
+            self._relock()
 
     def _settle(self) -> bool:
         """A new file may replace a deleted one, whose users must first bring their places over."""
-        if all(
-            number >= MOST_PROCESSES or self.file.is_locked(number) for number in self._wake_all()
-        ):
+        away = [n for n in self._numbers() if n < MOST_PROCESSES and not self.file.is_locked(n)]
+        if not away:
             self.file.write_header(Header(True, self._key))
+            self._may_be_left_behind = False
             return True
+        if self.file.is_deleted():  # they can come only to one that has a name
+            with suppress(OSError, PoolError), self._location.create(self._home) as file:
+                self._move_to(file)
+        for number in away:
+            addresses.wake(wake_name(self._key, number))
         self.trouble = f"{self._home!r} was replaced, and a process still uses the old one"
         return False
 

@@ -13,7 +13,7 @@ from .allocation import SHORTEST_TURN, allocate, is_plenty, turn
 from .file import BudgetFile, Order, Record
 from .location import wake_name
 
-DYING, DEAD = 0.1, 0.025
+DYING, DEAD = 0.75, 0.025
 """Seconds for which places stay unused after their locks have gone with a process: while it may
 still have sockets open, and once it has none, for the server to notice."""
 

@@ -263,8 +263,7 @@ class Backend:
 
     def older_than(self, dial: Dial, least: float) -> bool:
         """Allowing for a backend that is always slow to connect."""
-        awaits_budget = dial.place is not None and dial.place.granted is None
-        return not awaits_budget and now() - dial.started >= max(least, 3 * self._usual)
+        return not dial.awaits_budget and now() - dial.started >= max(least, 3 * self._usual)
 
     def _is_hung(self, dial: Dial) -> bool:
         return self.older_than(dial, HUNG if self._succeeded_start > -inf else 2 * HUNG)

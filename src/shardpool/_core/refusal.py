@@ -15,7 +15,7 @@ from .connection import Connection
 from .limiter import Limiter, Obstacle
 from .registry import Registry
 from .shard import Shard
-from .waiter import Transfer, Waiter
+from .waiter import Dial, Transfer, Waiter
 
 RETURNS_EXPECTED_FOR = 5.0
 """Seconds after which, while dials fail, a lease no longer counts as coming back."""
@@ -146,7 +146,10 @@ class Refusals:
             return "checking a connection"
         if waiter.state == WaiterState.QUEUED:
             return f"waiting for a connection: {self._limit(waiter.shard)}"
-        return "waiting for another loop" if isinstance(waiter.source, Transfer) else "dialling"
+        if isinstance(source := waiter.source, Transfer):
+            return "waiting for another loop"
+        awaits_budget = isinstance(source, Dial) and source.awaits_budget
+        return "waiting for its budget's answer" if awaits_budget else "dialling"
 
     def not_ready(self) -> str:
         registry, share = self._registry, self._limiter.share

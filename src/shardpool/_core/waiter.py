@@ -47,6 +47,10 @@ class Dial:
     error: BaseException | None = None  # for `warm`, which reads this and the next with no lock
     ended: bool = False
 
+    @property
+    def awaits_budget(self) -> bool:
+        return self.place is not None and self.place.granted is None
+
 
 @dataclass(eq=False, slots=True)
 class Transfer:
