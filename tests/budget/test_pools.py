@@ -46,6 +46,16 @@ def test_a_pool_takes_over_anothers_idle_connections(rig, other, budget_of):
 
 
 @cappable
+def test_a_refusal_that_lapses_at_once_still_has_places_sought(rig, other, budget_of, monkeypatch):
+    monkeypatch.setattr("shardpool._budget.ledger.REFUSAL_STANDS", 0)
+    budget = budget_of(1)
+    a, b = rig.start(budget=budget), other.start(budget=budget)
+    for actor in a, b, a:
+        actor.use()
+    rig.expect(yielded=1, live=1)
+
+
+@cappable
 def test_a_caller_gets_the_place_of_the_next_connection_to_come_back(rig, other, budget_of):
     budget = budget_of(3)
     a, b = rig.start(budget=budget), other.start(budget=budget)

@@ -70,7 +70,7 @@ class Refusals:
         backend, shard = self._backend, waiter.shard
         stuck_start = backend.stuck_start if backend.failure and backend.failure.retryable else -inf
         return (
-            waiter.since <= max(backend.failed_start, stuck_start)
+            waiter.since < max(backend.failed_start, stuck_start)
             and waiter.state != WaiterState.CHECKING
             and shard.size - shard.reserved < shard.max_size
         )

@@ -72,12 +72,12 @@ class Shrinker:
 
     def ask_budget(self, *, for_a_leaver: bool = False) -> None:
         """A caller who is about to leave unserved will not be there when the budget looks."""
-        share = self._limiter.share
-        if (
-            share is not None
-            and self._limiter.cap is Obstacle.BUDGET
-            and (wanted := self._wanted())
-        ):
+        if (share := self._limiter.share) is None:
+            return
+        # If nothing is in a waiter's way, the budget refused it a moment ago, and that has lapsed.
+        first, refused = self._queue.first_queued(), self._limiter.cap is Obstacle.BUDGET
+        lapsed = first and self._limiter.obstacle(first.shard) in (None, Obstacle.BUDGET)
+        if (refused or lapsed) and (wanted := self._wanted()):
             if for_a_leaver:
                 self._note_need(self._kept() + wanted)
                 self._turned_away_until = now() + UNNEEDED_AFTER
