@@ -96,10 +96,12 @@ class Refusals:
         for each in registry.connections():
             if not (registry.mobility.movable or each.home == shard.id):
                 continue
-            if each.is_idle and registry.flags.usable(each, moment):
-                return True
-            returns = each.state == ConnectionState.LEASED and self._holder_can_return(each)
-            if returns and (however_late or self._is_expected(each, failure)):
+            state = each.state  # read once, as hits and returns change it without the lock
+            if state == ConnectionState.LEASED:
+                expected = however_late or self._is_expected(each, failure)
+                if expected and self._holder_can_return(each):
+                    return True
+            elif state != ConnectionState.CLOSING and registry.flags.usable(each, moment):
                 return True
         return False
 

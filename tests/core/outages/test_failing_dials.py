@@ -42,21 +42,21 @@ def test_a_caller_whose_dial_fails_gets_another_shards_idle_connection(rig, erro
     conns = a.use()
     rig.backend.outage = error
     assert b.use() == conns
-    rig.expect(connect_failures=1, stolen=1)
+    rig.expect(stolen=1)
+    eventually(lambda: rig.pool.metrics().connect_failures)  # probes may add to them
 
 
 @movable
 @pytest.mark.parametrize("error", [Fault, Down])
-def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error, monkeypatch):
-    monkeypatch.setattr("shardpool._core.waiter.PATIENCE", LONG)
+def test_a_caller_whose_dial_fails_gets_a_connection_that_comes_back(rig, error):
     a, b = rig.start(2, retry_for=0, max_size=1)
     conn = (lease := a.acquire()).conn
     rig.backend.outage = error
     waiting = b.start_acquire()
-    rig.expect(connect_failures=1, pending=1)
+    eventually(lambda: rig.pool.metrics().connect_failures)
+    rig.expect(pending=1)
     a.release(lease)
     assert waiting.result(PATIENCE).conn is conn
-    rig.expect(connect_failures=1)
     b.release(waiting.result())
 
 
