@@ -230,8 +230,9 @@ def oldest(session):
     floors = sorted({each.replace(">=", "==") for extra in EXTRAS.values() for each in extra})
     environment = Environment(session, REGULAR, "oldest")
     environment.install("-e", ".", *floors, groups=["oldest"])
-    # The oldest OpenTelemetry cannot be installed beside the package that lists those names.
-    options = ["-k", "not latest_conventions"]
+    # The oldest OpenTelemetry cannot be installed beside the package that lists those names, and
+    # the oldest redis-py has no figures of its own to compare with.
+    options = ["-k", "not latest_conventions and not figures_are_those_of_redis_py"]
     environment.pytest("servers", *options, engine="atomics", only=ON_OLDEST, brief=True)
 
 

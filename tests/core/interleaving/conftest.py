@@ -33,7 +33,7 @@ def explore(monkeypatch, record_property, one_core):
     standins.install(monkeypatch)
 
     def explore(scenario, *, preemptions):
-        bound = preemptions + int(os.environ.get("INTERLEAVING_DEEPER") or 0)
+        bound = preemptions + explorer.DEEPER
         count = explorer.explore(scenario, bound, races)
         assert count > 1, "the scenario has nothing to interleave"
         record_property("schedules", (bound, count))

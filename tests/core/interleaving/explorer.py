@@ -1,6 +1,7 @@
 """Runs a scenario under every schedule that has at most so many preemptions."""
 
 import gc
+import os
 from random import Random
 
 from .scheduler import Scheduler
@@ -8,6 +9,7 @@ from .standins import Stand
 
 COLLECT_EVERY = 200
 SCOUTS = 30
+DEEPER = int(os.environ.get("INTERLEAVING_DEEPER") or 0)  # preemptions to add to every bound
 
 
 def explore(scenario, bound, races):

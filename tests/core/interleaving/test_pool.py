@@ -11,6 +11,7 @@ import pytest
 from shardpool import PoolTimeout
 from tests.support.backend import MOVES
 
+from .explorer import DEEPER
 from .roles import holder, newcomer, owner, waiter
 from .scheduler import Stage
 from .world import World
@@ -19,6 +20,11 @@ pytestmark = [
     pytest.mark.interleaving,
     pytest.mark.timeout(0),
 ]  # each run has a watchdog, and a deep search takes long
+
+# For the large searches whose race is for a place, and not for an idle connection.
+reservoir_only_if_deeper = pytest.mark.parametrize(
+    "race", [None, 1] if DEEPER else [None], indirect=True
+)
 
 
 @pytest.fixture(params=[None, 1], ids=["plain", "reservoir"])
@@ -92,6 +98,7 @@ def test_a_return_by_another_thread_reaches_the_owner_at_max_size(race):
         newcomer(world, lambda: world.release(leases.pop()))
 
 
+@reservoir_only_if_deeper
 def test_a_discard_passes_its_place_on(race):
     @race(1, max_total=1)
     def _(world):
@@ -106,6 +113,7 @@ def test_a_return_and_a_dial_both_find_a_home(race):
         newcomer(world, world.use)
 
 
+@reservoir_only_if_deeper
 def test_a_caller_whose_dial_fails_gets_a_return_that_races_with_it(race):
     @race(1, max_total=2)
     def _(world):
@@ -130,6 +138,7 @@ def test_a_caller_whose_dial_is_slow_and_the_owner_never_share(race, monkeypatch
         newcomer(world, world.use)
 
 
+@reservoir_only_if_deeper
 def test_a_resize_and_a_return_leave_the_new_limit(race):
     @race(1, max_total=2)
     def _(world):
@@ -138,6 +147,7 @@ def test_a_resize_and_a_return_leave_the_new_limit(race):
         newcomer(world, lambda: world.pool.resize(max_total=1))
 
 
+@reservoir_only_if_deeper
 def test_a_failed_dial_passes_its_place_on(race):
     @race(1, max_total=1)
     def _(world):
@@ -199,6 +209,7 @@ def test_a_checkout_that_meets_a_close_leaves_nothing_open(race):
         newcomer(world, world.close, "closer")
 
 
+@reservoir_only_if_deeper
 def test_a_dial_that_meets_a_close_leaves_nothing_open(race):
     @race(1)
     def _(world):
@@ -206,6 +217,7 @@ def test_a_dial_that_meets_a_close_leaves_nothing_open(race):
         newcomer(world, world.close, "closer")
 
 
+@reservoir_only_if_deeper
 def test_a_close_wakes_a_waiter_whatever_is_returned(race):
     @race(1, max_total=1)
     def _(world):

@@ -334,8 +334,6 @@ asyncio.run(main())
 
 
 def test_the_opentelemetry_figures_are_those_of_redis_pys_pool(redis_server):
-    pytest.importorskip("redis.observability", reason="the oldest redis-py has no such figures")
-
     def run(whose):
         return python("-c", FIGURES, redis_server.url(), whose, env={}).stdout.splitlines()
 
