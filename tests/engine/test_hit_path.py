@@ -162,24 +162,32 @@ def test_a_new_thread_hits_in_the_shard_that_an_ended_thread_left():
         with pool.acquire():
             pass
 
+    def on_a_thread_that_ends(call):
+        result = on_new_thread(call)
+        eventually(lambda: sum(bool(shard.owner) for shard in pool._runner.shards()) == 1)
+        return result
+
+    backend = Backend()
+    with Pool(make_manager(backend)) as pool:
+        pool.acquire().take()  # this thread now has a shard, and so adopts none
+        for _ in range(2):  # the first to end starts the timer that looks after such shards
+            on_a_thread_that_ends(use)
+        for _ in range(3):
+            eventually(lambda: pool._runner.vacant)
+            called = on_a_thread_that_ends(lambda: modules_called(use))
+            assert "shardpool._core.flows.checkout" not in called
+        eventually(lambda: pool._runner.vacant)
+        use()
+        assert (pool.metrics().acquires, len(backend.conns)) == (7, 2)
+
+
+def test_a_shard_that_nobody_adopts_is_reaped():
     backend = Backend()
     with Pool(make_manager(backend), reap_interval=0.01) as pool:
-        on_new_thread(use)
         for _ in range(3):
-            eventually(lambda: not any(shard.owner for shard in pool._runner.shards()))
-            assert "shardpool._core.flows.checkout" not in on_new_thread(
-                lambda: modules_called(use)
-            )
-
-        def stay_until_it_is_reaped():
-            use()
-            advance_clock(601)
-            eventually(lambda: not backend.open)
-
-        eventually(lambda: not any(shard.owner for shard in pool._runner.shards()))
-        on_new_thread(stay_until_it_is_reaped)
-        eventually(lambda: not pool._runner.shards())
-        assert (pool.metrics().acquires, pool.metrics().stolen, len(backend.conns)) == (5, 4, 1)
+            on_new_thread(lambda: pool.acquire().release())
+        advance_clock(601)
+        eventually(lambda: not backend.open and not pool._runner.shards())
 
 
 def test_a_busy_shared_pool_keeps_nothing_once_it_is_closed():

@@ -448,19 +448,6 @@ class PoolState:
         self.registry.add_shard(shard)
 
     @transition
-    def adopt_shard(self, owner: int) -> Shard | None:
-        """Give a new thread the shard that ended last, if all it owns is one idle connection."""
-        shard = next(reversed(self._idle.orphaned), None)
-        if shard is None or shard.owner or shard is self._replenisher.common or self.flags.busy:
-            return None
-        if not shard.size == len(shard.idle) == 1:
-            return None
-        shard.ended, shard.owner = False, owner
-        shard.push(*self._idle.pop_all(shard))
-        self._counts["stolen"] += 1
-        return shard
-
-    @transition
     def add_common_shard(self, shard: Shard) -> None:
         shard.ended, shard.owner, shard.max_size = True, 0, sys.maxsize
         self._replenisher.common = self._replenisher.common or shard

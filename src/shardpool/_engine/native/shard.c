@@ -174,17 +174,6 @@ shard_drain(Shard *self, PyObject *Py_UNUSED(ignored))
 }
 
 static PyObject *
-shard_push(Shard *self, PyObject *connection)
-{
-    if (!expect(connection, &ConnectionType))
-        return NULL;
-    if (cache_push(&self->cache, Py_NewRef(connection)))
-        Py_RETURN_NONE;
-    Py_DECREF(connection);
-    return pool_error("the shard's cache is full");
-}
-
-static PyObject *
 shard_idle_count(Shard *self, void *Py_UNUSED(closure))
 {
     return shard_ready(self) ? PyLong_FromLongLong(idle_count(self)) : NULL;
@@ -210,7 +199,6 @@ PyTypeObject ShardType = {
         {"try_grow", METHOD(try_grow), METH_NOARGS, NULL},
         {"shrink", METHOD(shard_shrink), METH_NOARGS, NULL},
         {"drain", METHOD(shard_drain), METH_NOARGS, NULL},
-        {"push", METHOD(shard_push), METH_O, NULL},
         {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
         {"lend", METHOD(shard_lend), METH_NOARGS, NULL},
         {0},

@@ -141,10 +141,6 @@ class ShardBase(Generic[R]):
         """Move the cache onto `idle`. The caller holds the pool's lock."""
         self._cache.drain_into(self.idle)
 
-    def push(self, connection: R) -> None:
-        """As the owner, put a connection in a cache that has just been drained."""
-        self._cache.push(connection)
-
     def at_home(self) -> bool:
         """Whether the caller is the owner, and may run hooks."""
         if not self.mark[0]:

@@ -9,6 +9,7 @@ from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from ..._core import lock
+from ..._core.connection import Mobility
 from ..._core.flows.flow import Flow
 from ..._core.shard import AnyLease, Shard
 from ..._core.waiter import Completion
@@ -77,10 +78,15 @@ class ThreadShard(PoolShard):
         """Retire the shard: on its thread as that ends, or on any thread if the pool is dropped."""
         forget_shards()
         self.stop_ticker()
-        self.ticker = None
-        self.runner.state.end_shard(self, False)
-        self.runner.run_owner_jobs(self)
-        self.owner = 0  # thread ids are reused; and from here on, a new thread may adopt it
+        self.ticker, runner = None, self.runner
+        adoptable = runner.mobility is Mobility.ANY_THREAD and runner.state.needs_timer
+        if adoptable and self.size == self.idle_count == 1 and not runner.state.closed:
+            self.owner = 0
+            runner.vacant.append(self)
+            return
+        runner.state.end_shard(self, False)
+        runner.run_owner_jobs(self)
+        self.owner = 0  # thread ids are reused
         self.drain_owner_jobs(run=False)
 
 
@@ -99,6 +105,9 @@ class ThreadRunner(BaseRunner):
         if self.bound:  # dials run on their owner's thread, whose Ctrl-C must not be swallowed
             self.aborts = (GeneratorExit, KeyboardInterrupt, SystemExit)
         self.local = _ShardLocal()
+        # Shards of threads that have just ended, each with an idle connection. A new thread adopts
+        # one, so that its first checkout is a hit. Anyone appends, and whoever pops one owns it.
+        self.vacant: deque[ThreadShard] = deque()
         self._has_common_shard = False  # set by any thread; of two that race, one's is kept
         self._closes = BoundedCalls(MOST_CLOSES)
         self._reservation = None if self.bound else Reservation()  # dropped by `shut`
@@ -108,36 +117,40 @@ class ThreadRunner(BaseRunner):
 
     def new_shard(self, lease_type: type[AnyLease]) -> ThreadShard:
         """Give the calling thread its shard. If a signal cuts in, that is retired again."""
-        adopted = self._adopt()
+        require_real_threads()
+        adopted = self._pop_vacant()
         shard = adopted or ThreadShard(self, lease_type)
         lifetime = OnCollect(shard.leave)
         if adopted is None:
             self.add_shard(shard)
         else:
+            shard.owner = get_ident()
             shard.note_owner()
         if not self.state.needs_timer:  # the engine may serve every miss, and so start none
             shard.start_ticker()
         vars(self.local).update(shard=shard, lifetime=lifetime)  # one call: a finalizer may race us
         return shard
 
-    def _adopt(self) -> ThreadShard | None:
-        """The shard of a thread that has ended, with which this thread's first checkout is a hit.
-
-        Not in the main thread, nor inside a pool's lock, where the answer could be lost.
-        """
-        require_real_threads()
-        thread, main = get_ident(), threading.main_thread().ident
-        if self.mobility.hooked or thread == main or thread in lock.locking():
+    def _pop_vacant(self) -> ThreadShard | None:
+        try:
+            return self.vacant.pop()
+        except IndexError:
             return None
-        return cast("ThreadShard | None", self.state.adopt_shard(thread))
+
+    def _end_vacant(self) -> None:
+        """Then any caller takes their connections before it dials."""
+        while self.vacant and (shard := self._pop_vacant()) is not None:
+            self.state.end_shard(shard, False)
 
     def maintain(self) -> None:
+        self._end_vacant()
         super().maintain()
         for shard in self.shards():
             if shard.ticker is None and not shard.ended:
                 shard.tick()
 
     def prepare(self) -> None:
+        self._end_vacant()
         if self.config.min_total and not self._has_common_shard:
             self.state.add_common_shard(ThreadShard(self, cast("type[AnyLease]", LeaseBase)))
             self._has_common_shard = True
