@@ -37,7 +37,13 @@ def hide_lease_constructors(app, kind, name, value, options, signature, result):
     return ("", None) if name.endswith(("Lease", ".Operation")) else None
 
 
+def link_the_changelog(app, path, parent, content):
+    """The README links to the file at the top of the repository, which here is a page."""
+    content[0] = content[0].replace("](CHANGELOG.md)", "](docs/changelog.md)")
+
+
 def setup(app):
+    app.connect("include-read", link_the_changelog)
     app.connect("autodoc-process-signature", hide_lease_constructors)
     app.connect("autodoc-process-docstring", require_docstring)
     app.connect("autodoc-process-docstring", allow_plurals)

@@ -207,7 +207,7 @@ def test_the_same_with_asyncpg(db):
 
 
 def test_a_connection_that_has_lost_a_prepared_statement_goes_alone(db):
-    with closing(AsyncpgClient(db.url())) as client:
+    with closing(AsyncpgClient(db.url(), clean_session=False)) as client:
         client.at_once(2, "select 1")
         client.at_once(1, "deallocate all")
         assert failures(client, "select 1") == 1

@@ -66,8 +66,8 @@ class DBAPIClient(Client):
 class AsyncPsycopgClient(Client):
     manager = AsyncPsycopg
 
-    def __init__(self, url, *, timeout=10, ping_after=1):
-        manager = self.manager(url, ping_after=ping_after)
+    def __init__(self, url, *, timeout=10, ping_after=1, **options):
+        manager = self.manager(url, ping_after=ping_after, **options)
         self.pool = AsyncPool(manager, max_size=20, acquire_timeout=timeout)
 
     def at_once(self, count, statement=PID):

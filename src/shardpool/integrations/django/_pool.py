@@ -94,7 +94,7 @@ class DatabasePool(ABC):
 
     def borrow(self, checked: set[Session]) -> Lease[Any]:
         """Get a connection that passes `check`, unless it is among those already `checked`."""
-        left, started = self.timeout, time.monotonic()
+        left, started, cause = self.timeout, time.monotonic(), None
         while True:
             lease = None
             try:
@@ -109,14 +109,15 @@ class DatabasePool(ABC):
                     lease.discard()
                 if not isinstance(error, Exception) or isinstance(error, PoolClosed):
                     raise
-                if lease is None and isinstance(error, PoolError):
-                    raise self.refusal(error) from error
-                if lease is None and not self._waits_after(error):
-                    raise
+                if lease is not None or not isinstance(error, PoolError):
+                    if lease is None and not self._waits_after(error):
+                        raise
+                    cause = "none passed `check`" if lease else str(error)
+                elif not (cause and isinstance(error, PoolTimeout) and error.__cause__):
+                    raise self.refusal(error) from error  # else time ran out during another dial
                 if (timeout := self.timeout) is not None and (
                     left := started + timeout - time.monotonic() - _PAUSE
                 ) <= 0:
-                    cause = "none passed `check`" if lease else str(error)
                     late = PoolTimeout(f"pool {self.pool.config.name!r} has no connection: {cause}")
                     raise self.refusal(late) from error
             time.sleep(_PAUSE)
