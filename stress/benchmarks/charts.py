@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -63,27 +64,21 @@ def _web(row, name):
 
 
 CHARTS = {
-    "flask": _web("flask", "Flask"),
-    "django": _web("django", "Django"),
-    "django-waiting": _web("django-waiting", "A view that waits 50 ms"),
-    "fastapi": _web("fastapi", "FastAPI"),
-    "checkout": [
-        Panel("hit", "The pool alone", TIME),
-        Panel("psycopg", "A psycopg connection", TIME),
-        Panel("async", "Async pools", TIME),
+    "django-waiting": _web("django-waiting", "Django, a view that waits")[:1],
+    "lazy-begin": [
+        Panel("session-waiting", "Sessions that wait, {threads} threads", _rate("sessions")),
+        Panel("session", "A Session with one read", _rate("sessions")),
+        Panel("one-read", "A block with one read", _rate("blocks")),
     ],
-    "scaling": [
-        Panel("scaling", "1 thread", _rate("checkouts"), threads=1),
-        Panel("scaling", "{threads} threads", _rate("checkouts")),
-    ],
-    "select": [Panel("select", "select 1 on {threads} threads", _rate("queries"))],
+    "requests": [*_web("flask", "Flask"), *_web("django", "Django")],
     "crowd": [
         Panel("crowd", "{threads} threads, 8 to a connection", _rate("queries")),
         Panel("crowd", "{threads} threads, 8 to a connection", WAIT),
     ],
+    "checkout": [Panel("hit", "A checkout and its return", TIME)],
     "threadpool": [
-        Panel("functions", "Small functions", _rate("tasks")),
-        Panel("coroutines", "Small coroutines", _rate("tasks")),
+        Panel("submit", "Tiny functions", _rate("jobs")),
+        Panel("skew", "A map with the work at the front", _rate("items")),
     ],
 }
 
@@ -102,7 +97,7 @@ def _draw_panel(axes, panel, run, order):
             continue
         figure = sides[name][measure.key]
         low, median, high = sorted(map(measure.length, figure.values()))
-        ours = name.split(",")[0] in ("shardpool", "ThreadPool")
+        ours = re.split("[,(]", name)[0] in ("shardpool", "ShardPool", "ThreadPool")
         axes.barh(place, median, height=0.7, color=OURS if ours else PEERS)
         axes.plot([low, high], [place, place], color=INK, linewidth=0.8)
         axes.annotate(

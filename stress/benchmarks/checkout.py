@@ -155,7 +155,7 @@ def scaling(sheet):
         times = zip(*(side.figures("ns") for side in (us_alone, us, each_alone, each)), strict=True)
         gains = [(a / b) / (c / d) for a, b, c, d in times]
         what = f"that gain with one pool, over the gain with {threads}"
-        sheet.check(what, gains, "x", at_least=on_two(threads, 0.9))
+        sheet.check(what, gains, "x", at_least=on_two(threads, 0.95))
 
 
 def reservoir(sheet):

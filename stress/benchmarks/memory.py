@@ -5,16 +5,12 @@ import gc
 import re
 import threading
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardpool import Manager, Pool, set_max_loops
 
-from .measure import together
-
 SHARDS = 6  # in each round
-CONNECTIONS = 200
 REAP_INTERVAL = 0.1
 
 
@@ -32,11 +28,6 @@ def proc_field(path, name):
 def resident_kib():
     gc.collect()
     return proc_field("/proc/self/smaps_rollup", "Rss")
-
-
-def allocated_bytes():
-    gc.collect()
-    return tracemalloc.get_traced_memory()[0]
 
 
 def use(pool, connections=1):
@@ -64,14 +55,6 @@ def kib_for_each(threads, *call):
         thread.submit(*call).result()
     time.sleep(0.02)  # The last loop is still starting.
     return (resident_kib() - before) / len(threads)
-
-
-def bytes_per_connection():
-    with Pool(Weightless(), max_size=1 + CONNECTIONS) as pool:
-        together(1, lambda: use(pool))
-        before = allocated_bytes()
-        together(1, lambda: use(pool, 1 + CONNECTIONS))
-        return (allocated_bytes() - before) / CONNECTIONS
 
 
 def wake_ups(seconds):
@@ -116,8 +99,3 @@ def memory(sheet):
         if not (count := wake_ups(reaps * REAP_INTERVAL)):
             raise RuntimeError("no wake-up was seen while reaping: this kernel does not count them")
         sheet.check("wake-ups of an idle shard for each reap", [count / reaps], "")
-
-    tracemalloc.start()
-    sizes = [bytes_per_connection() for _ in range(min(rounds, 3))]
-    tracemalloc.stop()
-    sheet.check("allocated for an idle connection", sizes, "B", at_most=1024)

@@ -189,12 +189,15 @@ def crowd(sheet):
         with Sides(sheet.plan.url, threads, size, select_one) as make:
             us = timing_waits(make.ours(max_total=size))
             bounded = make.ours("shardpool, max_waiters", max_total=size, max_waiters=threads)
+            heard = timing_waits(make.ours("shardpool, on_event", max_total=size, on_event=id))
             peers = {side.name: timing_waits(side) for side in make.peers()}
-            sheet.race([us, bounded := timing_waits(bounded), *peers.values()], seconds=0.35)
+            bounded = timing_waits(bounded)
+            sheet.race([us, bounded, heard, *peers.values()], seconds=0.35)
         queue, crowd = peers["SimpleQueue"], f"{threads} threads on {size}"
         what, target = f"rate of {crowd}, over a SimpleQueue's", on_two(cores, 0.95)
         sheet.ratio(what, queue, us, at_least=target)
         sheet.ratio("the same with max_waiters", queue, bounded, at_least=target)
+        sheet.ratio("rate with on_event, over that without", us, heard, at_least=target)
         what = "p99.9 wait, over psycopg_pool's"
         sheet.ratio(what, us, peers["psycopg_pool"], "p99.9", at_most=on_two(cores, 1))
         fastest = best(peers.values())

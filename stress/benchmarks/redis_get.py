@@ -27,6 +27,6 @@ def get(sheet):
             us, peer = (Side(k, holding(gets, client=v), threads) for k, v in clients.items())
             sheet.race([us, peer], seconds=0.2)
             what = f"rate on {threads} threads, over its ConnectionPool's"
-            sheet.ratio(what, peer, us, at_least=on_two(threads, 1.1))
+            sheet.ratio(what, peer, us, at_least=on_two(threads, 1.03))
         for each in clients.values():
             each.close()

@@ -82,7 +82,8 @@ def flask(sheet):
 
 
 def django(sheet):
-    race(sheet, GUNICORN, "on_django:app", {"Django's pool": 1, "PgBouncer": 1.05}, VIEW="reads")
+    targets = {"Django's pool": 1, "PgBouncer": 1.05, "shardpool, session mode": None}
+    race(sheet, GUNICORN, "on_django:app", targets, VIEW="reads")
 
 
 def django_waiting(sheet):

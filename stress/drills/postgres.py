@@ -8,6 +8,7 @@ import psycopg_pool
 import sqlalchemy
 
 from shardpool import Pool
+from shardpool.integrations.psycopg_pool import ConnectionPool as StandIn
 from shardpool.managers.psycopg import Psycopg
 from tests.support.proxy import Proxy
 from tests.support.servers import Postgres
@@ -66,9 +67,9 @@ def ours(stage, **options):
 
 
 @contextmanager
-def psycopgs(stage):
-    check = psycopg_pool.ConnectionPool.check_connection
-    with psycopg_pool.ConnectionPool(stage.url, min_size=CAP, timeout=TIMEOUT, check=check) as pool:
+def psycopgs(stage, pool_class=psycopg_pool.ConnectionPool):
+    check = pool_class.check_connection
+    with pool_class(stage.url, min_size=CAP, timeout=TIMEOUT, check=check) as pool:
         yield _client(stage, pool.connection)
 
 
@@ -93,5 +94,10 @@ def sqlalchemys(stage):
         engine.dispose()
 
 
-POOLS = {"shardpool": ours, "psycopg_pool": psycopgs, "QueuePool": sqlalchemys}
+POOLS = {
+    "shardpool": ours,
+    "the stand-in": partial(psycopgs, pool_class=StandIn),
+    "psycopg_pool": psycopgs,
+    "QueuePool": sqlalchemys,
+}
 PATIENT = partial(ours, retry_for=None)

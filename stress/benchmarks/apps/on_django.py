@@ -21,11 +21,13 @@ if POOL == "PgBouncer":  # Each thread keeps its connection to the proxy.
     database |= {"CONN_MAX_AGE": None, "DISABLE_SERVER_SIDE_CURSORS": True}
 else:
     login["pool"] = {"min_size": SIZE, "max_size": SIZE}
+    if POOL == "shardpool, session mode":
+        login["pool"]["pool_mode"] = "session"
 settings.configure(
     ROOT_URLCONF=__name__,
     ALLOWED_HOSTS=["*"],
     DATABASES={"default": database},
-    INSTALLED_APPS=["shardpool.integrations.django"] if POOL == "shardpool" else [],
+    INSTALLED_APPS=["shardpool.integrations.django"] if POOL.startswith("shardpool") else [],
 )
 app = get_wsgi_application()
 

@@ -1,13 +1,14 @@
 """Django's PostgreSQL backend, with shardpool where it would use psycopg_pool."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.postgresql import base as postgresql
-from psycopg import IsolationLevel, sql
+from psycopg import Connection, IsolationLevel, sql
 
 from shardpool.integrations.django._postgresql import PostgreSQLBorrower, PostgreSQLPool
 from shardpool.integrations.django._wrapper import Pooling
+from shardpool.integrations.psycopg_pool import ConnectionPool
 
 __all__ = ["DatabaseWrapper"]
 
@@ -41,3 +42,8 @@ class PostgreSQLPooling(Pooling):
 
 class DatabaseWrapper(PostgreSQLPooling, postgresql.DatabaseWrapper):  # type: ignore[misc]
     """One thread's handle on one database, as Django makes them."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def pool(self) -> ConnectionPool[Connection[Any]] | None: ...
