@@ -62,7 +62,7 @@ def test_at_the_cap_a_wait_and_a_hand_off_need_no_transition_however_often_metri
     rig.expect(waiting=1, waits=2)
     lease.conn.holder = None
     called = b.do(watched, lease.release) | waiting.result(PATIENCE)
-    assert "shardpool._core.dispatch" not in called
+    assert "shardpool._core.state" not in called
     assert bool(called) == (shardpool.engine == "atomics" or "on_event" in options)
     a.release(next(filter(None, results)))
 

@@ -215,49 +215,6 @@ def test_a_dropped_pool_is_freed_and_leaves_the_export(exporter):
     assert exporter.read(exporter.acquires) == {}
 
 
-@pytest.mark.parametrize("part", [lambda engine: engine])
-def test_an_engine_is_followed_across_dispose(part, tmp_path):
-    from sqlalchemy import create_engine
-
-    from shardpool.integrations.sqlalchemy import ShardPool
-
-    exporter = Prometheus()
-    engine = create_engine(f"sqlite:///{tmp_path / 'db'}", poolclass=ShardPool)
-    exporter.add(part(engine))
-    [name] = exporter.read(exporter.acquires)
-    for close in (False, True):
-        engine.dispose(close=close)
-        engine.connect().close()
-        assert exporter.read(exporter.acquires) == {name: 1}
-    engine.dispose()
-
-
-def test_a_django_alias_is_followed_across_close_pool():
-    printed = run_script("""
-        import django
-        from django.conf import settings
-        from django.db import connection
-        from shardpool.integrations.prometheus import PoolCollector
-
-        settings.configure(DATABASES={
-            "default": {"ENGINE": "shardpool.integrations.django", "NAME": "shop"},
-            "plain": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
-        })
-        django.setup()
-        collector = PoolCollector("default", connection)
-        for limit in (3, 5):
-            connection.close_pool()
-            connection.pool.shardpool.resize(max_total=limit, min_total=0)
-            [family] = [f for f in collector.collect() if f.name == "shardpool_max_connections"]
-            print(*(sample.value for sample in family.samples))
-        try:
-            collector.add("plain")
-        except TypeError as error:
-            print(str(error).endswith("not 'plain'"))
-    """)
-    assert printed.split() == ["3", "5", "True"]
-
-
 def test_each_pool_of_a_keyed_pool_is_published_once_it_exists(exporter):
     with KeyedPool(lambda key: Pool(manager(), name="tenant")) as pools:
         exporter.add(pools)

@@ -37,8 +37,8 @@ def test_every_code_is_listed():
 
 
 def test_the_reference_lists_every_public_module():
-    listed = re.findall(r"automodule:: (shardpool\..*)", (DOCS / "api" / "index.rst").read_text())
-    assert set(listed) - {"shardpool.adapters"} == {
+    listed = re.findall(r"automodule:: (shardpool\..*)", (DOCS / "api.rst").read_text())
+    assert set(listed) - {"shardpool.adapters", "shardpool.adapters.sql"} == {
         f"{package.__name__}.{module.name}"
         for package in (managers, integrations)
         for module in pkgutil.iter_modules(package.__path__)

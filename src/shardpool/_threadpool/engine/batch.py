@@ -5,8 +5,9 @@ Any thread may run or drop items. One thread at a time reads them in, and takes 
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import Context
-from itertools import islice
+from itertools import islice, repeat, starmap
 from types import CoroutineType
 from typing import Any, Self
 
@@ -43,8 +44,7 @@ class BatchBase:
         self.capacity = capacity
         self.size = self.taken = 0  # written by the reader
         self._watched = -1  # likewise
-        self.released = 0  # the items that may start; under the scheduler's lock
-        self.listed = 0  # whether a worker will come for further items unasked; likewise
+        self.listed = 0  # whether a worker will come for more unasked; under the scheduler's lock
         self._read: deque[tuple[int, Any]] = deque()
         self._ready: deque[tuple[int, Any]] = deque()  # to pop an item is to claim it
         self._places = None if ordered else deque(range(capacity))
@@ -62,12 +62,16 @@ class BatchBase:
 
     def release(self) -> int:
         """Let the items that have been read start, and return how many are new."""
-        count = 0
-        while self._read:
-            self._ready.append(self._read.popleft())
-            self.released += 1
-            count += 1
+        count = len(self._read)
+        # In one call, as a signal handler may shut the pool down, and so come here too.
+        with suppress(IndexError):
+            self._ready.extend(starmap(self._read.popleft, repeat((), count)))
         return count
+
+    @property
+    def released(self) -> int:
+        """How many may start, or have."""
+        return self.size - len(self._read)
 
     @property
     def ready(self) -> int:
