@@ -21,6 +21,11 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
         time->tv_sec += asleep + reset;
     return result;
 }
+/* Some builds of Python time their locks by the wall clock, which the kernel has not moved. */
+int sem_timedwait(void *semaphore, const struct timespec *until) {
+    int (*real)(void *, const struct timespec *) = dlsym(RTLD_NEXT, "sem_timedwait");
+    return real(semaphore, &(struct timespec){until->tv_sec - asleep - reset, until->tv_nsec});
+}
 """
 
 SCRIPT = """
