@@ -12,6 +12,7 @@ from types import BuiltinMethodType, MethodType
 from typing import Any, Self
 
 from .._errors import PoolError
+from .._runtime.fork import PerProcess
 
 _PROTOCOLS = {
     *("__enter__", "__exit__", "__iter__", "__next__", "__aiter__", "__anext__"),
@@ -54,7 +55,7 @@ class Guard:
 
     def proxy(self, target: Any, parent: Any = None, origin: str = "") -> Any:
         """Stand in for `target` during this lease. The method `origin` of `parent` returned it."""
-        proxy = _new(_classes.get(type(target)) or _make_class(type(target)))
+        proxy = _new(_classes().get(type(target)) or _make_class(type(target)))
         calls = self._calls if parent is None else parent._proxied[1]
         _set_state(proxy, (self, calls, target, parent, origin))
         return proxy
@@ -229,8 +230,8 @@ def _make_class(kind: type) -> type[Proxy]:
                 inspect.ismethoddescriptor(member) and callable(member)
             ):
                 methods[name] = _forward(name)
-    return _classes.setdefault(kind, type(kind.__name__, (Proxy,), methods))
+    return _classes().setdefault(kind, type(kind.__name__, (Proxy,), methods))
 
 
-_classes: dict[type, type[Proxy]] = {}  # Any thread adds to it, under the dict's own lock.
+_classes = PerProcess(dict[type, type[Proxy]])  # Any thread adds to it, under the dict's own lock.
 _new, _set_state = object.__new__, vars(Proxy)["_proxied"].__set__
