@@ -97,6 +97,7 @@ def _tracked_class(base: type) -> type:
 
         _protocol = property(attrgetter("tracker"))
         _proxy = None
+        _holder = SimpleNamespace(_release_on_close=lambda: None)  # An older `close` calls it.
 
         @property
         def _top_xact(self) -> object:
