@@ -59,14 +59,16 @@ class Catalog(ABC):
     def effects_of(self, sql: str | bytes) -> int:
         """The effects of a text, which may hold several statements. Takes linear time."""
         known = self._known
-        if (effects := known.answers.get(sql)) is None:
+        try:  # On 3.13t, `get` would lock a table that all threads share.
+            return known.answers[sql]
+        except KeyError:
             text = sql if isinstance(sql, str) else sql.decode(errors="replace")
-            effects = 0
-            for tokens in self._readings(text):
-                for statement in _statements(tokens):
-                    own = self._of_statement(statement, known.names)
-                    effects |= _with_mentions(own, self._mentions(statement), known.names)
-            self._remember(known, sql, effects := effects & _WHEN_USED)
+        effects = 0
+        for tokens in self._readings(text):
+            for statement in _statements(tokens):
+                own = self._of_statement(statement, known.names)
+                effects |= _with_mentions(own, self._mentions(statement), known.names)
+        self._remember(known, sql, effects := effects & _WHEN_USED)
         return effects
 
     @property

@@ -18,7 +18,8 @@ from shardpool.adapters.sql import UNKNOWN, Session
 from shardpool.managers.psycopg._tracking import Tracker
 
 _Driver: Any = BaseConnection
-_DRIVER_MODULES = frozenset(name for name in sys.modules.copy() if name.startswith("psycopg."))
+# Not a set, which on 3.13t is locked for each test of membership.
+_DRIVER_MODULES = dict.fromkeys(name for name in sys.modules.copy() if name.startswith("psycopg."))
 _ENDED = "this connection went back to its pool when its lease ended: acquire another"
 
 if sys.version_info >= (3, 12):

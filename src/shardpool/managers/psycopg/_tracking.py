@@ -85,7 +85,9 @@ class Tracker:
         if fields.get("_tracker") is not self:
             _ = conn._tracker  # raises, as the lease has just ended
         pgconn = fields["pgconn"]
-        if (effects := _EFFECTS.get(name)) is None:
+        if name in _EFFECTS:  # On 3.13t, `get` would lock a table that all threads share.
+            effects = _EFFECTS[name]
+        else:
             effects = self._effects_of(conn, operation)
             if self._unanswered:  # In a pipeline, its sender has taken it for done.
                 in_transaction = not fields["_autocommit"] or fields["_num_transactions"] > 0
@@ -125,8 +127,8 @@ class Tracker:
 
     def _effects_of(self, conn: Any, operation: Any) -> int:
         name = operation.__qualname__
-        if (argument := _STATEMENTS.get(name)) is not None:
-            query = operation.gi_frame.f_locals[argument]
+        if name in _STATEMENTS:
+            query = operation.gi_frame.f_locals[_STATEMENTS[name]]
             effects = self.catalog.effects_of(query if type(query) is str else _text(conn, query))
             return effects | LOCKS if name == _DECLARE else effects
         if name == _EXIT:
