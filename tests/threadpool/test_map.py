@@ -10,7 +10,10 @@ from concurrent.futures.thread import BrokenThreadPool
 import pytest
 
 from shardpool import ThreadPool
+from shardpool._threadpool.batch import Map
+from shardpool._threadpool.engine import Tally
 from shardpool._threadpool.future import JobFuture
+from shardpool._threadpool.mapping import _FIRST_BATCH
 from tests.support.threads import PATIENCE, Blocker, Thing, collected, eventually, run_script
 
 sources = pytest.mark.parametrize("source", [list, iter])
@@ -214,3 +217,19 @@ def test_an_item_never_passes_a_job_that_was_submitted_before_it_was_read():
         results = pool.map(lambda future: future.result(0), futures)
         gate.set()
         assert list(results) == list(range(5))
+
+
+def test_the_last_item_runs_if_another_worker_empties_the_batch_before_it(monkeypatch):
+    def begin_turn(job):
+        if len(job._batches) > 1:
+            while job._batches[0].ready:
+                job._batches[0].run(Tally(), _FIRST_BATCH)
+        usual(job)
+
+    usual, all_read, items = Map.begin_turn, threading.Event(), range(_FIRST_BATCH + 1)
+    monkeypatch.setattr(Map, "begin_turn", begin_turn)
+    with ThreadPool(1) as pool:
+        pool.submit(all_read.wait)
+        results = pool.map(abs, iter(items), timeout=PATIENCE)
+        all_read.set()
+        assert list(results) == list(items)

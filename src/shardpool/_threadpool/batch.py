@@ -168,7 +168,8 @@ class Map(Scope):
         """The caller has advanced it, and will have it run."""
         self._runners += 1
         self._began = self._began or now()
-        if self._count_unstarted() == 1:  # so nobody else is woken for it
+        # Nobody else need be woken for a last item, if it is in the batch that the caller will run.
+        if len(self._batches) == 1 and self._count_unstarted() == 1:
             self._unlist(self._batches[-1])
 
     # On a thread of the pool.
