@@ -130,11 +130,15 @@ class Request:
         return [(item.n, self.items.count()) for item in self.items.iterator(chunk_size=1)]
 
     def block(self):
+        wrapper = connections[self.alias]
         with suppress(Undo), transaction.atomic(self.alias):
+            connection = wrapper.connection
             transaction.on_commit(lambda: self.seen.append("committed"), self.alias)
             self.steps(3)
             if self.random.random() < 0.3:
                 raise Undo
+        if wrapper.needs_rollback or wrapper.connection is not connection:
+            raise InterfaceError("the rollback failed, which Django keeps to itself")
 
     def send(self, statements):
         if len(statements) > 1:
