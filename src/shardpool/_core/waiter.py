@@ -49,7 +49,7 @@ class Dial:
 
     @property
     def awaits_budget(self) -> bool:
-        return self.place is not None and self.place.granted is None
+        return self.place is not None and not self.place.granted
 
 
 @dataclass(eq=False, slots=True)

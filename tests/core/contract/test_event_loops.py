@@ -343,3 +343,20 @@ def test_the_close_of_a_parked_connection_outlasts_a_collection():
     gc.collect()
     futures[0]().get_loop().call_soon_threadsafe(futures[0]().set_result, None)
     assert asyncio.run(pool.close(PATIENCE))
+
+
+def test_a_close_that_has_not_begun_survives_the_cancelling_of_every_task():
+    """As when a thread pool's loop winds down. Its place must not be freed with no `disconnect`."""
+
+    async def main():
+        async with AsyncPool(make_manager(backend, awaiting=True)) as pool:
+            await (await pool.acquire()).release()
+            pool._runner.state.drain(None, None)
+            await asyncio.sleep(0)  # the job is now a task
+            [closing] = asyncio.all_tasks() - {asyncio.current_task()}
+            closing.cancel()
+            await asyncio.wait([closing])
+
+    backend = Backend()
+    asyncio.run(main())
+    assert (len(backend.conns), backend.open) == (1, [])

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from inspect import CORO_CREATED, getcoroutinestate
 from math import inf
 from typing import Any
 from weakref import ref
@@ -32,14 +33,17 @@ STALLED = 0.02
 
 
 class _FinishingTask(asyncio.Task[None]):
-    """Gets a moment to finish when `asyncio.run` ends, which stops its loop and cancels all."""
+    """Gets a moment to finish when its loop ends, which cancels all: even one yet to begin."""
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.done() or self.get_loop().is_running():
+        if self.done() or (self.get_loop().is_running() and self._has_begun()):
             return super().cancel(msg)
         timer = self.get_loop().call_later(CLOSE_WAIT, super().cancel, msg)
         self.add_done_callback(lambda _: timer.cancel())
         return True
+
+    def _has_begun(self) -> bool:
+        return getcoroutinestate(self.get_coro()) != CORO_CREATED  # type: ignore[arg-type]
 
 
 def _spawn_on_shared(claim: Claim, name: str, job: Flow[None]) -> None:
