@@ -176,3 +176,19 @@ def test_a_coroutines_lease_on_a_sync_pool_is_cancelled_too():
         conn = asyncio.run(work(pool))
         eventually(lambda: "disconnect" in conn)
         assert set(conn) == {"cancel", "disconnect"}
+
+
+def test_a_cancel_that_fails_is_logged_once_and_tried_again(caplog):
+    class Unreachable(Blocking):
+        def cancel(self, conn):
+            conn.append("cancel")
+            raise ConnectionError
+
+    with Pool(Unreachable()) as pool:
+        lease = in_context(job := Cancellation(), pool.acquire)
+        conn = lease.conn
+        job.cancel()
+        eventually(lambda: conn.count("cancel") >= 3)
+        lease.release()
+        eventually(lambda: conn[-1] == "disconnect")
+    assert caplog.text.count("cancel raised ConnectionError") == 1

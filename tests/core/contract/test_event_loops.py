@@ -360,3 +360,13 @@ def test_a_close_that_has_not_begun_survives_the_cancelling_of_every_task():
     backend = Backend()
     asyncio.run(main())
     assert (len(backend.conns), backend.open) == (1, [])
+
+
+@pytest.mark.kinds("bound-loops")
+def test_a_timeout_says_that_it_waited_for_another_loop(rig):
+    a, b = rig.start(2, max_total=1)
+    a.use()
+    closing = rig.backend.hang("disconnect")
+    waiting = b.start_acquire(0)
+    assert "waiting for another loop" in str(waiting.exception(PATIENCE))
+    closing.open()

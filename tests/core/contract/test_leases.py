@@ -293,3 +293,17 @@ def test_a_connection_that_cannot_be_renewed_is_closed_and_the_block_raises():
             return first, pool.metrics().poisoned
 
     assert asyncio.run(main()) == ([], 1)
+
+
+@pytest.mark.kinds("threads", "loops")
+@pytest.mark.parametrize("how", ["discard", "raise"])
+def test_a_renew_that_raises_closes_the_connection_however_the_lease_ends(rig, how):
+    def renew(conn):
+        raise Fault
+
+    a = rig.start()
+    rig.pool._runner.hooks.renew, rig.backend.vouches = renew, True
+    conn = (lease := a.acquire()).conn
+    ending = a.start_exit(lease, LookupError()) if how == "raise" else a.start_end(lease, how)
+    assert type(ending.exception(PATIENCE)) is Fault
+    eventually(lambda: conn.closed)
