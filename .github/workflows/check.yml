@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # the budget's tests run the code of 0.2.0
       - uses: mamba-org/setup-micromamba@v2 # for the interpreters, PostgreSQL and Redis
       - run: .ci/run
 

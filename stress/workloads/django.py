@@ -87,7 +87,8 @@ class Request:
     def run(self):
         request_started.send(None)
         try:
-            self.steps(10)
+            with connections[self.alias].wrap_database_errors:  # Django wraps no `cursor.close()`.
+                self.steps(10)
         except (OperationalError, InterfaceError) as error:
             self.lost = error
         finally:
