@@ -87,6 +87,9 @@ def at_each_step(intrude):
                 reached.append(target)
                 intrude()
 
+        # A chance collection would add the steps of our callback, whose exceptions Python drops.
+        collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(profile)
         try:
             yield
@@ -94,6 +97,8 @@ def at_each_step(intrude):
             pass
         finally:
             sys.setprofile(None)
+            if collecting:
+                gc.enable()
 
     reached = []
     for target in itertools.count():
