@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import warnings
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pymysql
 import pytest
@@ -21,17 +21,6 @@ from tests.support.servers import wait_until
 from tests.support.threads import on_threads
 
 pytestmark = pytest.mark.servers
-
-
-@pytest.fixture
-def db(mysql_db):
-    return mysql_db
-
-
-@pytest.fixture
-def stack(db):
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

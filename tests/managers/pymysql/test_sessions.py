@@ -1,7 +1,7 @@
 """No borrower of a MySQL or MariaDB connection inherits, loses or shares anything."""
 
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import pymysql
 import pytest
@@ -15,17 +15,6 @@ from tests.support.servers import MariaDB, wait_until
 from tests.support.threads import on_threads
 
 pytestmark = pytest.mark.servers
-
-
-@pytest.fixture
-def db(mysql_db):
-    return mysql_db
-
-
-@pytest.fixture
-def stack(db):
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture
