@@ -494,3 +494,53 @@ def test_a_function_that_has_ended_lends_its_place_no_longer(single):
     inside(single, lambda: asyncio.run(abandon()))
     gate.set()
     assert started[1].result(PATIENCE) is inside(single, threading.current_thread)
+
+
+async def by_key(pool, key, fn):
+    return await asyncio.wait_for(asyncio.wrap_future(pool.submit_to(key, fn)), PATIENCE / 2)
+
+
+async def by_key_in_a_coroutine(pool, key, fn):
+    return await asyncio.wrap_future(pool.submit(by_key, pool, key, fn))
+
+
+async def by_key_in_a_group(pool, key, fn):
+    async with pool.group() as group:
+        future = group.submit(by_key, pool, key, fn)
+    return future.result()
+
+
+def test_a_worker_runs_the_keyed_subtask_of_a_coroutine_that_it_waits_for(pool):
+    def parent():
+        child = pool.submit(by_key_in_a_coroutine, pool, 0, threading.current_thread)
+        return child.result() is threading.current_thread()
+
+    assert pool.submit_to(0, parent).result(PATIENCE)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, shardpool.run])
+@pytest.mark.parametrize("collect", [by_key, by_key_in_a_coroutine, by_key_in_a_group])
+def test_a_keyed_subtask_fails_if_its_own_worker_awaits_it(single, run, collect):
+    error = single.submit(lambda: run(collect(single, 0, int))).exception(PATIENCE)
+    [error] = getattr(error, "exceptions", [error])
+    assert "would never end" in str(error)
+
+
+def test_of_two_workers_that_await_each_others_keys_one_fails():
+    def parent(key):
+        both.wait(PATIENCE)
+        return asyncio.run(by_key(pool, key, int))
+
+    both = threading.Barrier(2)
+    with ThreadPool(2) as pool:
+        jobs = [pool.submit_to(key, parent, 1 - key) for key in range(2)]
+        errors = [job.exception(PATIENCE) for job in jobs]
+    assert {type(error) for error in errors} == {RuntimeError, type(None)}
+
+
+def test_a_mere_callback_on_a_keyed_subtask_is_no_wait(single):
+    async def main():
+        (future := single.submit_to("key", int, "7")).add_done_callback(id)
+        return future
+
+    assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7

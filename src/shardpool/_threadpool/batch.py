@@ -43,6 +43,7 @@ class Map(Scope):
     """It is also the scope of its items. The scheduler's lock guards every write."""
 
     worker = None
+    awaiter: Any = None
     family: Family | None
     is_coroutine = False
 

@@ -72,7 +72,7 @@ class Owner(Protocol):
     lock: RLock
 
     def wait(self, wait: Wait, deadline: float | None) -> None: ...
-    def awaits(self, *jobs: Job) -> None: ...
+    def awaits(self, *jobs: Job, surely: bool) -> None: ...
     def dequeue(self, job: Job) -> None: ...
     def dropped(self, job: Job, count: int, failed: bool) -> None: ...
 
@@ -91,6 +91,7 @@ class JobFuture(JobBase, Future[Any]):
     context: Context | None = None  # its own, to run in
     is_coroutine = False
     is_listed = False  # by its family or the backlog, which must hear when it starts
+    awaiter: Any = None  # written by a task that awaits it
     # Tells the job's loop of a cancellation. Set before its task starts, and taken under the lock.
     on_cancel: Callable[["JobFuture"], None] | None = None
 
@@ -138,7 +139,7 @@ class JobFuture(JobBase, Future[Any]):
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         """On a loop this is how a future is awaited, as by `wrap_future` or `run_in_executor`."""
         if (caller.thread or of_task.get()) and _get_running_loop() and not self.done():
-            self._owner.awaits(self)
+            self._owner.awaits(self, surely=getattr(fn, "__module__", None) == "asyncio.futures")
         super().add_done_callback(fn)
 
     @property

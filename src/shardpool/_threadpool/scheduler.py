@@ -215,6 +215,7 @@ class Scheduler:
             self.backlog.discard(job)
         if job.family is not None and not job.unstarted:
             job.family.discard(job)
+            self.waits.keyed.pop(job, None)
             line = self.workers.queue if job.worker is None else job.worker.inbox
             with suppress(IndexError):
                 # Or a recursive job would fill the line with subtasks that spares have run.

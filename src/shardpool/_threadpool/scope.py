@@ -20,6 +20,7 @@ class Job(Protocol):
     family: "Family | None"  # if it is a subtask
     depth: int  # in that family
     worker: Any  # the only one that may run it, if it is keyed
+    awaiter: Any  # the scope of the last job to await it, and a weak reference to that task
     is_coroutine: bool
     watchers: list[Any]
 
@@ -96,13 +97,14 @@ class JobScope(Scope):
 
     def __init__(self, owner: object, job: Job, thread: Any = None) -> None:
         self.owner, self.thread = owner, thread  # a coroutine holds no thread
+        self.coroutine = None if thread else job
         self.family, self.depth = job.family or Family(), job.depth
         self.can_be_cancelled = job.scope is not None
         super().__init__(job.scope)
 
     def end(self) -> None:
         self.detach()
-        self.jobs = {}
+        self.jobs, self.coroutine = {}, None
         super().end()
 
 

@@ -8,21 +8,29 @@ A function that awaits jobs, inside `asyncio.run` or `shardpool.run`, lends its 
 
 A keyed subtask must wait for its worker. If that worker is itself waiting for it, through any chain
 of waits, the worker runs it inside its wait. If it may not, the wait raises instead of hanging.
+An await cannot be made to raise, so then the keyed subtask fails.
 """
 
+import asyncio
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from .._runtime.fork import safe_to_lose
 from .batch import Map
 from .future import JobFuture, Wait, caller
 from .scope import Job, JobScope
-from .threads import PoolThread, Spare, calling_job
+from .threads import PoolThread, Spare, Worker, calling_job
 from .waker import deadline_in, time_left
 from .workers import Workers
 
 LINGER = 5.0  # seconds for which a spare with nothing to do is kept
+_NEVER_ENDS = (
+    "this wait would never end: a keyed job needs a worker that is itself waiting, and cannot run "
+    "there without breaking its order, or interrupting an event loop or an unrelated job"
+)
 
 
 class _Awaited(Wait):
@@ -55,6 +63,7 @@ class Waits:
         self.spares: set[Spare] = set()
         self.ending: list[Spare] = []  # for a shutdown to join; replaced whole
         self._idle: dict[Spare, None] = {}  # the last to fall asleep comes last
+        self.keyed: dict[Any, None] = {}  # jobs that tasks await, until they start
 
     def wait(self, wait: Wait, deadline: float | None) -> None:
         """Return when it is done, or at the deadline. Any thread may call it."""
@@ -63,7 +72,7 @@ class Waits:
             worker.waker.ring()
         if thread is None or thread.owner is not workers.owner or not workers.mark[0]:
             if wait.jobs:  # it may be a function's coroutine, in `shardpool.run`
-                self.awaits(*wait.jobs)
+                self.awaits(*wait.jobs, surely=deadline is None)
             while not wait.done() and wait.sleep(deadline):
                 pass
             return
@@ -83,16 +92,28 @@ class Waits:
                     if thread.scope is not None:  # it may have blocked its own loop
                         self._lend_for(thread.scope)
 
-    def awaits(self, *jobs: Job) -> None:
+    def awaits(self, *jobs: Job, surely: bool = True) -> None:
         """A task is about to await these. If it runs for a function, that lends its place."""
-        scope = calling_job(self.workers.owner)
-        if scope is not None and scope.thread is not None and self.workers.mark[0]:
+        if (scope := calling_job(self.workers.owner)) is None or not self.workers.mark[0]:
+            return
+        if scope.thread is not None:
             with self._lock:
                 if scope.awaited is None:
                     scope.awaited = _Awaited(partial(self._lend_for, scope))
                     scope.at_end.append(partial(self._stop_awaiting, scope))
                 scope.awaited.include(jobs)
                 self._lend_for(scope)
+        if surely and asyncio._get_running_loop() and (task := asyncio.current_task()):
+            for job in jobs:
+                job.awaiter = scope, weakref.ref(task)
+            while stuck := self._find_stuck(jobs):
+                stuck[0].withdraw(RuntimeError(_NEVER_ENDS))
+
+    def _find_stuck(self, awaited: tuple[Any, ...]) -> list[JobFuture]:
+        with self._lock:
+            self.keyed.update((job, None) for job in awaited if _is_keyed_subtask(job))
+            busy = (each for each in self._waits if isinstance(each, Worker) and each.inbox)
+            return next(filter(None, map(self._break_cycle, busy)), [])
 
     def _lend_for(self, scope: JobScope) -> None:
         thread, wait = scope.thread, scope.awaited
@@ -118,8 +139,8 @@ class Waits:
             return invited
         self._waits[thread] = wait
         self._find_spare(thread, wait)
-        if any(each.keyed for each in self._waits.values()):
-            self._break_cycle(thread)
+        if self._break_cycle(thread):
+            raise RuntimeError(_NEVER_ENDS)
         return None
 
     # Spares.
@@ -211,19 +232,18 @@ class Waits:
 
     # Keyed subtasks.
 
-    def _break_cycle(self, thread: PoolThread) -> None:
+    def _break_cycle(self, thread: PoolThread) -> list[JobFuture]:
+        """Have a worker run a keyed job inside its wait. If none may, return the stuck ones."""
+        if not (self.keyed or any(each.keyed for each in self._waits.values())):
+            return []
         cycle = self._cycle_through(thread)
-        keyed = [job for each in cycle for job in self._waits[each].keyed if job.worker in cycle]
-        for job in (keyed := [job for job in keyed if job.unstarted]):
-            if (first := _first_in_line(job)) is not None:
-                self._waits[job.worker].invited = first
-                self._waits[job.worker].ring()
-                return
-        if keyed and all(job.unstarted for job in keyed):
-            raise RuntimeError(
-                "this wait would never end: a keyed job needs a worker that is itself waiting, and "
-                "cannot run there without breaking its order or interrupting an unrelated job"
-            )
+        keyed = [job for each in cycle for job in self._keyed_for(each) if job.worker in cycle]
+        for job in keyed:
+            if (wait := self._waits[job.worker]).endless and (first := _first_in_line(job)):
+                wait.invited = first
+                wait.ring()
+                return []
+        return keyed if all(job.unstarted for job in keyed) else []
 
     def _cycle_through(self, start: PoolThread) -> list[PoolThread]:
         """Threads that each wait for the next, and the last for `start`, if there are any."""
@@ -240,9 +260,33 @@ class Waits:
 
     def _awaited_by(self, thread: PoolThread) -> Iterator[PoolThread]:
         wait = self._waits.get(thread)
-        if wait is not None and wait.endless and wait.invited is None and not wait.done():
-            yield from (job.worker for job in wait.keyed if job.unstarted)
-            yield from (t for t in self._waits if any(j in wait.jobs for j in (t.job, *t.outer)))
+        if wait is not None and wait.invited is None and not wait.done():
+            yield from (job.worker for job in self._keyed_for(thread))
+            for other in self._waits:
+                if any(self._needs(thread, job) for job in (other.job, *other.outer)):
+                    yield other
+
+    def _keyed_for(self, thread: PoolThread) -> list[JobFuture]:
+        keyed = (*self._waits[thread].keyed, *self.keyed)
+        return [job for job in keyed if job.unstarted and self._needs(thread, job)]
+
+    def _needs(self, thread: PoolThread, job: Job | None) -> bool:
+        """Whether it cannot go on without that job, or a coroutine that awaits that, and so on."""
+        wait, seen = self._waits[thread], set()
+        while job is not None and job not in seen:
+            if wait.endless and job in wait.jobs:
+                return True
+            seen.add(job)
+            if job.awaiter is None or (task := job.awaiter[1]()) is None or task.done():
+                return False
+            if (scope := job.awaiter[0]) is thread.scope:
+                return True
+            job = scope.coroutine
+        return False
+
+
+def _is_keyed_subtask(job: Job) -> bool:
+    return job.worker is not None and job.family is not None and job.unstarted
 
 
 def _first_in_line(job: JobFuture) -> JobFuture | None:
