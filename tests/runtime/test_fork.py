@@ -16,7 +16,7 @@ import pytest
 import shardpool
 from shardpool import Manager, Pool, PoolError, Reservoir, ThreadPool
 from shardpool._engine import advance_clock
-from shardpool._runtime.fork import wait_until_asleep
+from shardpool._runtime.lost_threads import wait_until_asleep
 from tests.core.faults.processes import RUNNERS, ask, echo, in_new_process, tcp_pool
 from tests.support.forks import FORKS
 from tests.support.scripts import done
@@ -263,3 +263,47 @@ del outlives_its_import
 def test_a_child_may_inherit_the_shared_tables_locked(way):
     with TagServer() as server:
         assert run_script(JAMMED_CHILD.format(way=way, port=server.port, patience=PATIENCE)) == "1"
+
+
+def collect_before_any_call():
+    """The child's own threads take over the stacks of ours, and then it collects."""
+
+    def overwrite_a_stack():
+        together.wait()
+        repr(nested)
+
+    def use_threads():
+        threads = [threading.Thread(target=overwrite_a_stack) for _ in range(together.parties)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    together, nested = threading.Barrier(6, timeout=PATIENCE), []
+    for _ in range(200):
+        nested = [nested]
+    with Pool(Stamped()) as pool, pool.acquire():
+        in_child("c", use_threads)
+
+
+def test_a_child_may_collect_before_it_calls_any_pool():
+    in_new_process(collect_before_any_call)
+
+
+INTERRUPTED_COLLECTION = """
+import _thread, gc, operator, shardpool
+
+class Plain(shardpool.Manager):
+    connect = object
+
+with shardpool.Pool(Plain()) as pool, pool.acquire():
+    gc.collect()
+    try:
+        list(map(operator.call, [_thread.interrupt_main, gc.collect]))  # with no step between them
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+def test_a_ctrl_c_that_comes_as_a_collection_begins_is_not_lost():
+    assert run_script(INTERRUPTED_COLLECTION) == "interrupted"

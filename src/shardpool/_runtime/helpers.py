@@ -14,7 +14,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from . import threads
-from .fork import OnCollect, PerProcess, note_woken, safe_to_lose
+from .fork import OnCollect, PerProcess
+from .lost_threads import note_woken, safe_to_lose
 
 LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""

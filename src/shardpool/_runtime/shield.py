@@ -6,7 +6,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from . import threads
-from .fork import PerProcess, safe_to_lose, wait_until_asleep
+from .fork import PerProcess
+from .lost_threads import safe_to_lose, wait_until_asleep
 
 
 class _Shield:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .._runtime.fork import safe_to_lose
+from .._runtime.lost_threads import safe_to_lose
 from .batch import Map
 from .future import JobFuture, Wait, caller
 from .scope import Job, JobScope

@@ -18,8 +18,9 @@ from time import monotonic
 from typing import Any
 
 from .._engine import now
-from .._runtime.fork import safe_to_lose, this_process
+from .._runtime.fork import this_process
 from .._runtime.loops.companions import new_loop_thread, private_loop
+from .._runtime.lost_threads import safe_to_lose
 from .batch import MapOwner
 from .coroutines import LoopQueue, TaskLimit
 from .future import Wait

@@ -15,11 +15,12 @@ from ..._core.shard import AnyLease, Shard
 from ..._core.waiter import Completion
 from ..._engine import LeaseBase, ThreadWaker, forget_shards
 from ..._engine.waker import Waker
-from ..._runtime.fork import OnCollect, quiesce
+from ..._runtime.fork import OnCollect
 from ..._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
 from ..._runtime.imports import sharing_imports
 from ..._runtime.loops.companions import claim_for_timers
 from ..._runtime.loops.ticker import Ticker
+from ..._runtime.lost_threads import quiesce
 from ..._runtime.shield import shielded
 from ..._runtime.steps import run_steps
 from ..._runtime.threads import require_real_threads, unless_short

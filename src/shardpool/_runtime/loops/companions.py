@@ -18,8 +18,8 @@ from time import monotonic
 from ..._config import count
 from .. import threads
 from ..fork import OnCollect, PerProcess
-from ..fork.preload import preload
 from ..locked import locked
+from ..preload import preload
 from ..shield import shielded
 from .thread import Loop, LoopThread, post
 

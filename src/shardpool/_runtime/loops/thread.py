@@ -14,7 +14,8 @@ from typing import Any, Protocol
 from weakref import ref
 
 from .. import threads
-from ..fork import safe_to_lose, this_process
+from ..fork import this_process
+from ..lost_threads import safe_to_lose
 
 
 def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> bool:

@@ -4,7 +4,8 @@ import asyncio
 import weakref
 from collections.abc import Callable
 
-from ..fork import OnCollect, note_woken
+from ..fork import OnCollect
+from ..lost_threads import note_woken
 from .companions import Claim
 from .thread import Loop, post
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
-from ..locked import locked
+from .locked import locked
 
 T = TypeVar("T")
 
