@@ -1,10 +1,14 @@
 """The figures that the exporters publish, and what is said of each."""
 
+from dataclasses import fields
 from itertools import accumulate
 from math import inf
-from typing import NamedTuple
+from typing import Any
 
-from shardpool import Metrics, ThreadPoolMetrics
+from shardpool import ThreadPool
+
+Points = list[tuple[float, dict[str, str]]]
+"""The values of one figure, each with the labels that tell it from the others."""
 
 GAUGES = {
     "live": "Connections that threads own, idle or leased.",
@@ -13,6 +17,17 @@ GAUGES = {
     "waiting": "Callers queued at a limit.",
     "pending": "Callers who wait for a connection, queued or awaiting a dial.",
     "oldest_lease_seconds": "How long the oldest lease has been held.",
+    "max_connections": "The pool's max_total, where it has one.",
+    "budget_limit": "The limit of the pool's budget, where it has one.",
+    "backend": "1 for the state that the backend is in, and 0 for the others.",
+    "threadpool_queued": "Jobs that have not started.",
+    "threadpool_running": "Functions and coroutines that have started and not ended.",
+    "threadpool_workers": "Workers that have started and not ended.",
+    "threadpool_idle_workers": "Workers whose thread has no function to run.",
+    "threadpool_spare_threads": "Threads that run subtasks in the place of a job that waits.",
+    "threadpool_max_workers": "The thread pool's max_workers.",
+    "threadpool_longest_running_seconds": "For how long the oldest running job has run.",
+    "threadpool_longest_queued_seconds": "For how long the oldest queued job has waited.",
 }
 COUNTERS = {
     "created": "Dials that succeeded.",
@@ -40,51 +55,34 @@ COUNTERS = {
     "expired_by_uses": "Connections retired at max_uses.",
     "yielded": "Connections closed for others in the budget, or by resize().",
     "invalidated": "Connections retired by invalidate() or close(), or for the backend's sake.",
-}
-WAITS = "Acquires that queued, by the limit that they met."
-BACKEND = "1 for the state that the backend is in, and 0 for the others."
-BUDGET = "The limit of the pool's budget, where it has one."
-CAP = "The pool's max_total, where it has one."
-
-THREAD_GAUGES = {
-    "queued": "Jobs that have not started.",
-    "running": "Functions and coroutines that have started and not ended.",
-    "workers": "Workers that have started and not ended.",
-    "idle_workers": "Workers whose thread has no function to run.",
-    "spare_threads": "Threads that run subtasks in the place of a job that waits.",
-    "max_workers": "The thread pool's max_workers.",
-    "longest_running_seconds": "For how long the oldest running job has run.",
-    "longest_queued_seconds": "For how long the oldest queued job has waited.",
-}
-THREAD_COUNTERS = {
-    "submitted": "Jobs accepted.",
-    "completed": "Jobs that returned.",
-    "failed": "Jobs that raised, or were lost to a failed initializer.",
-    "cancelled": "Jobs cancelled.",
-    "rejected": "Calls refused, because the queue was full or the pool was shut down or broken.",
+    "waits": "Acquires that queued, by the limit that they met.",
+    "threadpool_submitted": "Jobs accepted.",
+    "threadpool_completed": "Jobs that returned.",
+    "threadpool_failed": "Jobs that raised, or were lost to a failed initializer.",
+    "threadpool_cancelled": "Jobs cancelled.",
+    "threadpool_rejected": "Calls refused: the queue was full, or the pool shut down or broken.",
 }
 
-
-class ThreadReading(NamedTuple):
-    name: str
-    metrics: ThreadPoolMetrics
+_LIMITS = "max_size", "max_total", "max_connecting", "budget", "backend"
+_STATES = "healthy", "failing", "full"
 
 
-class Reading(NamedTuple):
-    name: str
-    max_total: int | None
-    budget: int | None  # its limit
-    metrics: Metrics
-
-    def waits_by_limit(self) -> list[tuple[str, int]]:
-        limits = "max_size", "max_total", "max_connecting", "budget", "backend"
-        return [(limit, getattr(self.metrics, f"waits_at_{limit}")) for limit in limits]
-
-    def backend_states(self) -> list[tuple[str, int]]:
-        states = ("healthy", "failing", "full")
-        return [(state, int(state == self.metrics.backend)) for state in states]
-
-    def wait_buckets(self) -> list[tuple[str, int]]:
-        """For each upper bound, as Prometheus spells it, the waits that were no longer."""
-        bounds = ["+Inf" if bound == inf else str(bound) for bound in Metrics.WAIT_BOUNDS]
-        return list(zip(bounds, accumulate(self.metrics.wait_counts), strict=True))
+def figures_of(pool: Any) -> dict[str, Points]:
+    """Read a pool once. `wait_seconds_*` are a histogram's parts, as Prometheus spells them."""
+    now, prefix = pool.metrics(), "threadpool_" if isinstance(pool, ThreadPool) else ""
+    figures: dict[str, Points] = {
+        prefix + each.name: [(getattr(now, each.name), {})] for each in fields(now)
+    }
+    if prefix:
+        return figures
+    cap, budget = pool.config.max_total, pool.config.budget
+    bounds = [{"le": "+Inf" if bound == inf else str(bound)} for bound in now.WAIT_BOUNDS]
+    return figures | {
+        "max_connections": [] if cap is None else [(cap, {})],
+        "budget_limit": [] if budget is None else [(budget.limit, {})],
+        "backend": [(int(state == now.backend), {"state": state}) for state in _STATES],
+        "waits": [(getattr(now, f"waits_at_{limit}"), {"limit": limit}) for limit in _LIMITS],
+        "wait_seconds_bucket": list(zip(accumulate(now.wait_counts), bounds, strict=True)),
+        "wait_seconds_count": [(sum(now.wait_counts), {})],
+        "wait_seconds_sum": [(now.wait_seconds, {})],
+    }

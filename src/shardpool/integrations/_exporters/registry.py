@@ -10,8 +10,6 @@ from typing import Any
 
 from shardpool import AsyncKeyedPool, AsyncPool, KeyedPool, Pool, ThreadPool
 
-from .figures import Reading, ThreadReading
-
 _AnyPool = Pool[Any] | AsyncPool[Any] | ThreadPool
 _Source = Callable[[], object]
 """Gives what the exporter was given, or None once that has gone. It is asked at each reading, as
@@ -28,9 +26,8 @@ class Registry:
         source: _Source | None = None
         if isinstance(alias := getattr(given, "alias", given), str):
             source = partial(import_module("django.db").connections.__getitem__, alias)
-        elif (
-            _unwrap(given) is not None
-        ):  # `dispose()` drops a SQLAlchemy pool, but not its `latest`
+        elif _unwrap(given) is not None:
+            # `dispose()` drops a SQLAlchemy pool, but not its `latest`.
             source = weakref.ref(getattr(given, "latest", given))
         if source is None or _unwrap(source()) is None:
             raise TypeError(
@@ -39,21 +36,9 @@ class Registry:
             )
         with self._lock:
             self._sources += (source,)
-        self._named()
+        self.named()
 
-    def read(self) -> list[Reading]:
-        readings = []
-        for name, pool in self._named():
-            if not isinstance(pool, ThreadPool):
-                budget = None if pool.config.budget is None else pool.config.budget.limit
-                readings.append(Reading(name, pool.config.max_total, budget, pool.metrics()))
-        return readings
-
-    def read_thread_pools(self) -> list[ThreadReading]:
-        pools = [(name, pool) for name, pool in self._named() if isinstance(pool, ThreadPool)]
-        return [ThreadReading(name, pool.metrics()) for name, pool in pools]
-
-    def _named(self) -> list[tuple[str, _AnyPool]]:
+    def named(self) -> list[tuple[str, _AnyPool]]:
         """Each pool once. It keeps its name, and hands it on to a pool that replaces it."""
         targets = [(source, source()) for source in self._sources]
         places: dict[_AnyPool, tuple[int, Hashable]] = {}

@@ -6,8 +6,9 @@ buckets as counters, under a name of ours.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from opentelemetry.metrics import (
@@ -18,23 +19,33 @@ from opentelemetry.metrics import (
     get_meter_provider,
 )
 
-from .._exporters.figures import (
-    BACKEND,
-    BUDGET,
-    CAP,
-    COUNTERS,
-    GAUGES,
-    THREAD_COUNTERS,
-    THREAD_GAUGES,
-    WAITS,
-    Reading,
-)
+from shardpool import ThreadPool
+
+from .._exporters.figures import COUNTERS, GAUGES, Points, figures_of
 from .._exporters.registry import Registry
 
 __all__ = ["instrument"]
 
-_Points = Iterable[tuple[float, dict[str, str]]]
-_Measure = Callable[[Reading], _Points]
+_DB = "db.client.connection"
+_TEXTS = {
+    **{figure: text for figure, text in (GAUGES | COUNTERS).items() if figure != "idle"},
+    "live": "Open connections, by state.",
+    "wait_seconds_bucket": "Waits of at most `le` seconds.",
+    "wait_seconds_sum": "Time spent queued.",
+}
+_NAMES_AND_UNITS = {
+    "live": (f"{_DB}.count", "{connection}"),
+    "max_connections": (f"{_DB}.limit", "{connection}"),
+    "pending": (f"{_DB}.pending_requests", "{request}"),
+    "timeouts": (f"{_DB}.timeouts", "{timeout}"),
+    "waiting": ("shardpool.waiting", "{request}"),
+    "parked": ("shardpool.parked", "{connection}"),
+    "oldest_lease_seconds": ("shardpool.oldest_lease_seconds", "s"),
+    "budget_limit": ("shardpool.budget.limit", "{connection}"),
+    "waits": ("shardpool.waits", "{wait}"),
+    "wait_seconds_bucket": ("shardpool.wait_time.bucket", "{wait}"),
+    "wait_seconds_sum": ("shardpool.wait_time.sum", "s"),
+}
 
 # A meter keeps only the first instrument of a name, so later pools must join the first's registry.
 _lock = threading.Lock()
@@ -62,85 +73,26 @@ def instrument(*pools: object, meter_provider: MeterProvider | None = None) -> N
 
 
 def _create_instruments(meter: Meter, registry: Registry) -> None:
-    def level(name: str, measure: _Measure, unit: str, text: str) -> None:
-        _level(meter, name)(name, [partial(_observe, registry, measure)], unit, text)
-
-    def total(name: str, measure: _Measure, unit: str, text: str) -> None:
-        meter.create_observable_counter(name, [partial(_observe, registry, measure)], unit, text)
-
-    db = "db.client.connection"
-    level(f"{db}.count", _by_state, "{connection}", "Open connections, by state.")
-    level(f"{db}.limit", _cap, "{connection}", CAP)
-    level(f"{db}.pending_requests", _figure("pending"), "{request}", GAUGES["pending"])
-    total(f"{db}.timeouts", _figure("timeouts"), "{timeout}", COUNTERS["timeouts"])
-
-    level("shardpool.waiting", _figure("waiting"), "{request}", GAUGES["waiting"])
-    level("shardpool.parked", _figure("parked"), "{connection}", GAUGES["parked"])
-    oldest = "oldest_lease_seconds"
-    level(f"shardpool.{oldest}", _figure(oldest), "s", GAUGES[oldest])
-    level("shardpool.budget.limit", _budget, "{connection}", BUDGET)
-    level("shardpool.backend", _backend, "", BACKEND)
-    for figure, text in COUNTERS.items():
-        if figure != "timeouts":
-            total(f"shardpool.{figure}", _figure(figure), "", text)
-    total("shardpool.waits", _waits, "{wait}", WAITS)
-    total("shardpool.wait_time.bucket", _buckets, "{wait}", "Waits of at most `le` seconds.")
-    total("shardpool.wait_time.sum", _figure("wait_seconds"), "s", "Time spent queued.")
-
-    for figure, text in (THREAD_GAUGES | THREAD_COUNTERS).items():
-        counts = figure in THREAD_COUNTERS
-        create = meter.create_observable_counter if counts else _level(meter, figure)
-        callback = partial(_observe_thread_pools, registry, figure)
-        create(f"shardpool.threadpool.{figure}", [callback], "", text)
+    for figure, text in _TEXTS.items():
+        usual = f"shardpool.{figure}".replace("threadpool_", "threadpool."), ""
+        name, unit = _NAMES_AND_UNITS.get(figure, usual)
+        create: Callable[..., object] = meter.create_observable_counter
+        if figure.endswith("_seconds"):  # Counts may be added up across pools, and ages may not.
+            create = meter.create_observable_gauge
+        elif figure in GAUGES:
+            create = meter.create_observable_up_down_counter
+        create(name, [partial(_observe, registry, figure)], unit, text)
 
 
-def _level(meter: Meter, name: str) -> Callable[..., object]:
-    """Counts may be added up across pools, and ages may not."""
-    if name.endswith("_seconds"):
-        return meter.create_observable_gauge
-    return meter.create_observable_up_down_counter
+def _observe(registry: Registry, figure: str, _: CallbackOptions) -> Iterator[Observation]:
+    of_threads = figure.startswith("threadpool_")
+    label = "shardpool.threadpool.name" if of_threads else f"{_DB}.pool.name"
+    for name, pool in registry.named():
+        if isinstance(pool, ThreadPool) == of_threads:
+            points = _by_state(pool.metrics()) if figure == "live" else figures_of(pool)[figure]
+            yield from (Observation(value, {label: name} | own) for value, own in points)
 
 
-def _observe_thread_pools(
-    registry: Registry, figure: str, _: CallbackOptions
-) -> Iterator[Observation]:
-    for name, metrics in registry.read_thread_pools():
-        yield Observation(getattr(metrics, figure), {"shardpool.threadpool.name": name})
-
-
-def _observe(registry: Registry, measure: _Measure, _: CallbackOptions) -> Iterator[Observation]:
-    for reading in registry.read():
-        for value, attributes in measure(reading):
-            yield Observation(value, {"db.client.connection.pool.name": reading.name, **attributes})
-
-
-def _figure(name: str) -> _Measure:
-    return lambda reading: [(getattr(reading.metrics, name), {})]
-
-
-def _by_state(reading: Reading) -> _Points:
-    metrics, state = reading.metrics, "db.client.connection.state"
-    yield metrics.idle + metrics.parked, {state: "idle"}
-    yield max(metrics.live - metrics.idle, 0), {state: "used"}  # gauges may disagree for a moment
-
-
-def _cap(reading: Reading) -> _Points:
-    if reading.max_total is not None:
-        yield reading.max_total, {}
-
-
-def _budget(reading: Reading) -> _Points:
-    if reading.budget is not None:
-        yield reading.budget, {}
-
-
-def _backend(reading: Reading) -> _Points:
-    return [(value, {"state": state}) for state, value in reading.backend_states()]
-
-
-def _waits(reading: Reading) -> _Points:
-    return [(waits, {"limit": limit}) for limit, waits in reading.waits_by_limit()]
-
-
-def _buckets(reading: Reading) -> _Points:
-    return [(waits, {"le": bound}) for bound, waits in reading.wait_buckets()]
+def _by_state(now: Any) -> Points:
+    used = max(now.live - now.idle, 0)  # Gauges may disagree for a moment.
+    return [(now.idle + now.parked, {f"{_DB}.state": "idle"}), (used, {f"{_DB}.state": "used"})]

@@ -3,20 +3,25 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, fields
-from typing import Any
+from contextlib import suppress
+from itertools import product
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from shardpool import Metrics, ThreadPoolMetrics
 from shardpool.adapters import WorkerGroup
 
-from .._exporters.figures import Reading, ThreadReading
+from .._exporters.figures import COUNTERS, GAUGES, Points, figures_of
 from .._exporters.registry import Registry
-from ._families import AnyReading, families
 
 __all__ = ["PoolCollector"]
+
+_Reading = tuple[dict[str, str], dict[str, Points]]  # a pool's labels, and its figures
+_KINDS = (  # each with its families, and the endings of their samples' names
+    ("gauge", GAUGES, [""]),
+    ("counter", COUNTERS, ["_total"]),
+    ("histogram", {"wait_seconds": "Time spent queued."}, ["_bucket", "_count", "_sum"]),
+)
 
 
 class PoolCollector(Collector):
@@ -36,10 +41,11 @@ class PoolCollector(Collector):
     def __init__(self, *pools: object, group: str | None = None) -> None:
         if not isinstance(group, str | None):
             raise TypeError(f"group must be a string, not {type(group).__name__}")
-        self._registry = Registry()
+        self._registry, self._has_group = Registry(), bool(group)
         for pool in pools:
             self.add(pool)
-        self._group = WorkerGroup(group, self._answer) if group else None
+        # The number is that of the answer's format, which two releases in one deploy may not share.
+        self._group = WorkerGroup(f"{group}/2", self._answer) if group else None
 
     def add(self, pool: object) -> None:
         """Publish one more pool. Adding it again does nothing."""
@@ -47,40 +53,29 @@ class PoolCollector(Collector):
 
     def describe(self) -> Iterator[Metric]:
         """The families without samples, by which a registry refuses a second collector."""
-        return families([], [])
+        return _families([])
 
     def collect(self) -> Iterator[Metric]:
         """Read each pool once."""
-        own = self._read()
-        if self._group is None:
-            return families(["pool"], [([each.name], each) for each in own])
-        by_pid = {pid: _decode(answer) for pid, answer in self._group.ask_others().items()}
-        by_pid[os.getpid()] = own
-        series = [([each.name, str(pid)], each) for pid in sorted(by_pid) for each in by_pid[pid]]
-        return families(["pool", "pid"], series)
+        readings = self._read()
+        for answer in self._group.ask_others().values() if self._group else ():
+            with suppress(ValueError):  # It was cut short, as its worker ended.
+                readings += json.loads(answer)
+        return _families(readings)
 
-    def _read(self) -> list[AnyReading]:
-        return [*self._registry.read(), *self._registry.read_thread_pools()]
+    def _read(self) -> list[_Reading]:
+        pid = {"pid": str(os.getpid())} if self._has_group else {}
+        return [({"pool": name} | pid, figures_of(pool)) for name, pool in self._registry.named()]
 
     def _answer(self) -> bytes:
-        return json.dumps([(*each[:-1], asdict(each.metrics)) for each in self._read()]).encode()
+        return json.dumps(self._read()).encode()
 
 
-def _decode(answer: bytes) -> list[AnyReading]:
-    """In a deploy it may come from another version, or be cut short as its worker ends."""
-    try:
-        return [_reading(*entry) for entry in json.loads(answer)]
-    except ValueError:
-        return []
-
-
-def _reading(name: str, *rest: Any) -> AnyReading:
-    *limits, figures = rest
-    kind: Any = Metrics if limits else ThreadPoolMetrics
-    metrics = kind(
-        **{each.name: figures[each.name] for each in fields(kind) if each.name in figures}
-    )
-    if not limits:
-        return ThreadReading(name, metrics)
-    cap, budget = limits
-    return Reading(name, cap, budget, metrics)
+def _families(readings: list[_Reading]) -> Iterator[Metric]:
+    for kind, texts, suffixes in _KINDS:
+        for name, text in texts.items():
+            family = Metric(f"shardpool_{name}", text, kind)
+            for (labels, figures), suffix in product(readings, suffixes):
+                for value, own in figures.get(name + suffix.removesuffix("_total"), ()):
+                    family.add_sample(family.name + suffix, labels | own, value)
+            yield family
