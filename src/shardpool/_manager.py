@@ -230,9 +230,18 @@ def override(manager: Manager[Any] | AsyncManager[Any], name: str) -> Any:
     return None if getattr(method, "__func__", None) in defaults else method
 
 
-def has_fast_path(manager: Manager[Any] | AsyncManager[Any]) -> bool:
-    """Whether it has a `fast_path`, and still the hooks that this was written for."""
-    return override(manager, "fast_path") is not None and all(
-        getattr(getattr(manager, name), "__func__", None) is function
-        for name, function in manager._with_fast_path.items()
-    )
+class Hooks:
+    """A manager's methods. Those that would do nothing are None."""
+
+    def __init__(self, manager: Manager[Any] | AsyncManager[Any]) -> None:
+        self.manager: Any = manager
+        self.recycle = override(manager, "recycle")
+        self.renew = override(manager, "renew")
+        self.commit = override(manager, "commit")
+        self.reset = override(manager, "reset")
+        self.cancel = override(manager, "cancel")
+        as_written = all(  # the hooks are still those that its `fast_path` was written for
+            getattr(getattr(manager, name), "__func__", None) is function
+            for name, function in manager._with_fast_path.items()
+        )
+        self.fast_path = override(manager, "fast_path") if as_written else None

@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 from shardpool import PoolError
-from shardpool._core.flows.flow import Overdue
+from shardpool._pools.runner import Overdue
 
 from .backend import Fault
 

@@ -296,7 +296,7 @@ def test_the_thread_ends_with_the_last_pool(budget_of):
 
 
 def test_a_place_is_kept_until_the_server_has_hung_up(monkeypatch):
-    monkeypatch.setattr("shardpool._core.flows.jobs.HANG_UP_WAIT", 100)
+    monkeypatch.setattr("shardpool._pools.flows.jobs.HANG_UP_WAIT", 100)
 
     class Polite(TCP):
         def disconnect(self, conn):

@@ -45,7 +45,7 @@ def test_a_hit_never_enters_the_core(hooks, options):
     with Pool(make_manager(Backend(), hooks=hooks), **options) as pool:
         called = on_new_thread(lambda: [modules_called(use) for _ in range(3)])
     assert any("_core" in name for name in called[0])
-    assert not any("_core" in name or "_manager" in name for name in called[-1])
+    assert not any(part in name for name in called[-1] for part in ("_core", "flows", "_manager"))
     assert bool(called[-1]) == (shardpool.engine == "atomics")
 
 
@@ -175,7 +175,7 @@ def test_a_new_thread_hits_in_the_shard_that_an_ended_thread_left():
         for _ in range(3):
             eventually(lambda: pool._runner.vacant)
             called = on_a_thread_that_ends(lambda: modules_called(use))
-            assert "shardpool._core.flows.checkout" not in called
+            assert "shardpool._pools.flows.checkout" not in called
         eventually(lambda: pool._runner.vacant)
         use()
         assert (pool.metrics().acquires, len(backend.conns)) == (7, 2)

@@ -9,7 +9,7 @@ import shardpool
 from shardpool import Lease, Pool
 from shardpool._engine import ThreadWaker, WaiterBase
 from shardpool._engine.states import IN_QUEUE, WaiterState
-from shardpool._pools.runner import PoolShard
+from shardpool._pools.shard import PoolShard
 from tests.engine.test_hit_path import modules_called
 from tests.support.backend import CHECKS, Backend, make_manager
 from tests.support.threads import PATIENCE

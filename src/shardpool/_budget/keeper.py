@@ -19,12 +19,11 @@ from typing import Any
 
 from .._core.backend import entropy
 from .._errors import PoolError
-from .._runtime.helpers import on_helper
+from .._runtime.helpers import on_helper, shielded
 from .._runtime.loops.companions import new_loop_thread
 from .._runtime.loops.thread import post
 from .._runtime.lost_threads import note_woken
 from .._runtime.peers import Listener, Reply
-from .._runtime.shield import shielded
 from .._runtime.threads import unless_short
 from .allocation import SHORTEST_TURN
 from .file import BudgetFile, Order

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from .._core.lock import PoolLock
 from .._core.share import Demand, Place
-from .._runtime.shield import shielded
+from .._runtime.helpers import shielded
 from .allocation import allocate, is_plenty, turn
 from .file import Order
 

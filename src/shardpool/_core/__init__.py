@@ -1,1 +1,1 @@
-"""Every decision of a pool, free of I/O; and in `flows`, the calls to its manager."""
+"""Every decision of a pool, free of I/O."""

@@ -14,6 +14,7 @@ from .._engine import now
 from .._metrics import BackendState
 from .connection import Connection
 from .registry import Registry
+from .shard import Shard
 from .waiter import Dial, Purpose
 
 KEEPS_FAILING = 5
@@ -71,6 +72,7 @@ class Backend:
         self.failure: Failure | None = None  # the latest, until a dial succeeds
         self.first_failed_at = self.failed_at = -inf  # of the failures in a row
         self.failed_start = self.stuck_start = -inf  # of the newest dial to fail, and to be stuck
+        self.failed_shard: Shard | None = None  # in a `Pool`, for probes after its thread has ended
         self.lost_at = -inf  # when a check last found a connection dead
         # Nothing logs under the lock. Whoever pops one of these, without it, logs it.
         self.reports: deque[Report] = deque()
@@ -115,6 +117,7 @@ class Backend:
     def dial_failed(self, dial: Dial, failure: Failure) -> Failure:
         """Gives the failure as it is to be understood."""
         moment, last = now(), self.failure
+        self.failed_shard = None if dial.shard.loop else dial.shard
         self._registry.counts.update(connect_failures=1, refused_as_full=failure.full)
         if failure.full:  # of a burst that fills a backend, the refusals may be the first to begin
             self.has_answered, self._refused_at = True, moment

@@ -28,7 +28,9 @@ class Jobs(Protocol):
 
     def start_dial(self, dial: Dial) -> None: ...
 
-    def cancel_dial(self, dial: Dial) -> None: ...
+    def cancel_dial(self, dial: Dial) -> None:
+        """Only a task can be cancelled."""
+        return
 
     def start_detach(
         self, shard: Shard, connection: Connection, transfer: Transfer | None

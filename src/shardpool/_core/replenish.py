@@ -29,7 +29,6 @@ class Replenisher:
         self._registry, self._backend, self._limiter, self._idle = registry, backend, limiter, idle
         self._awaited_until = -inf  # a call of `wait` is under way
         self._paused_until = -inf
-        self._last_shard: Shard | None = None  # of a `Pool`'s failed dial, whose thread may end
 
     def warm(self, shard: Shard, context: Context) -> Dial | bool:
         """Take one step towards `min_idle`. Gives its dial, or else whether there was a step."""
@@ -87,9 +86,6 @@ class Replenisher:
         for connection in expired[: max(kept - config.min_total, 0)]:
             connection.retire("expired_by_idleness")
 
-    def dial_failed(self, dial: Dial) -> None:
-        self._last_shard = None if dial.shard.loop else dial.shard
-
     @property
     def probes(self) -> bool:
         """Whether the backend may come back unseen, which would leave its state untrue."""
@@ -103,7 +99,7 @@ class Replenisher:
         in_flight = len(registry.dials)  # if one hangs, one more may be spent beside it
         spare = not in_flight or (in_flight == 1 and self._limiter.room > 1)
         if self.probes and spare and not (registry.queue.pending or self._backend.needs_rest()):
-            self._dial_anywhere([*registry.shards(), self._last_shard], needed=False)
+            self._dial_anywhere([*registry.shards(), self._backend.failed_shard], needed=False)
 
     def _shortfall(self) -> int:
         registry = self._registry

@@ -285,7 +285,6 @@ class PoolState:
             return False
         backend, waiter, told = self.backend, dial.waiter, dial.purpose is Purpose.WARM
         self.limiter.refund(dial, failure.error)
-        self._replenisher.dial_failed(dial)
         failure = backend.dial_failed(dial, failure)
         speaks_for_all = backend.failure is failure and backend.in_trouble
         self._requeue(dial)

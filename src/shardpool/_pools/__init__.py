@@ -1,1 +1,1 @@
-"""The two pools: thin drivers that do the blocking or the awaiting for the state."""
+"""The two pools: their flows, and the runners that block or await for them."""

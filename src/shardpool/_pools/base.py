@@ -13,21 +13,20 @@ from .._budget import Budget
 from .._config import Config, Duration, Reservoir, checked, optional
 from .._copying import NeverCopied
 from .._core.connection import Mobility
-from .._core.flows.flow import Hooks
 from .._core.lock import put_off
 from .._engine import now
 from .._events import Event
-from .._manager import AsyncManager, Manager, check_kind, override
+from .._manager import AsyncManager, Hooks, Manager, check_kind, override
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, Holding, diagnose
 from .._ops.holders import Holder, holders_of
 from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
 from .limits import require_movable, settle_limits
-from .runner import BaseRunner
+from .runner import Runner
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
-R = TypeVar("R", bound=BaseRunner)
+R = TypeVar("R", bound=Runner)
 
 _IMMORTAL = 2**32 - 1  # as a count of references on 3.13t
 _numbers = counter(1)  # `next` is atomic
@@ -203,7 +202,7 @@ class BasePool(NeverCopied, Generic[M, R]):
             self._latest.state.closed = self._latest.state.flags.busy = True
 
 
-def _close_dropped(runner: BaseRunner) -> None:
+def _close_dropped(runner: Runner) -> None:
     own = runner.current_shard()
     runner.shut(own, None, None)
     if own is not None:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from .._config import Duration
 from .._copying import NeverCopied
-from .._core.flows.lifecycle import resolve_wait
 from .._engine import now
 from .._errors import PoolClosed
 from .._ops.holders import Holder, holders_of
@@ -18,6 +17,7 @@ from .._runtime.fork import PerProcess
 from .._runtime.loops.companions import shared_claim
 from .._runtime.loops.ticker import Ticker
 from .._runtime.threads import unless_short
+from .flows.lifecycle import resolve_wait
 from .loops.pool import AsyncLease, AsyncPool
 from .threads.pool import Lease, Pool
 

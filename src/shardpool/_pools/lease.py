@@ -5,13 +5,13 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from .._core.connection import WeakTask
-from .._core.flows import returns
 from .._core.lock import put_off
 from .._core.shard import AnyLease
 from .._engine import LeaseBase
 from .._errors import PoolError
 from .._runtime import cancellation
-from .runner import PoolShard
+from .flows import returns
+from .shard import PoolShard
 
 C = TypeVar("C")
 S = TypeVar("S", bound=PoolShard, covariant=True)

@@ -4,6 +4,7 @@ Nothing here waits for a lock, so a finalizer may enter at any point. Every chan
 one atomic call. A forked child starts with no helpers.
 """
 
+import _thread
 import logging
 import threading
 from collections import deque
@@ -12,10 +13,11 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from . import threads
 from .fork import OnCollect, PerProcess
-from .lost_threads import note_woken, safe_to_lose
+from .lost_threads import note_woken, safe_to_lose, wait_until_asleep
 
 LINGER = 0 if threads.in_subinterpreter else 2.0
 """Seconds that a helper waits for more work before it ends."""
@@ -26,6 +28,16 @@ RETRY = 0.02
 _Call = Callable[[], object]
 
 log = logging.getLogger("shardpool")
+
+
+def _start_bare(target: Callable[..., object], *args: object) -> bool:
+    """Start a thread without `threading`, whose lock an interrupted main thread may be holding."""
+    try:
+        return not threads.exiting and bool(_thread.start_new_thread(target, args))
+    except RuntimeError as error:
+        if threads.is_shortage(error):
+            return False
+        raise
 
 
 class _Helpers:
@@ -70,7 +82,7 @@ class _Helpers:
             waker, native_id = self._idle.popitem()
         except KeyError:
             ids: list[int] = []
-            if started := threads.start_bare(self._start_named, ids):
+            if started := _start_bare(self._start_named, ids):
                 note_woken(ids)
             return started
         note_woken([native_id])
@@ -184,3 +196,50 @@ class BoundedCalls:
         with suppress(IndexError):
             return self._calls.popleft()
         return None
+
+
+class _Shield:
+    """The helper that makes the main thread's calls, in order, where no signal cuts them short."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Any] = SimpleQueue()
+        self._serving = threading.Lock()  # held for good by the one thread that serves
+        self._native_id = 0  # written by that thread, before its first answer
+
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
+        if threads.in_subinterpreter or not (self._serving.locked() or _start_bare(self._serve)):
+            return function(*args)
+        reply: SimpleQueue[Any] = SimpleQueue()
+        self._calls.put((function, args, reply))
+        result, error = reply.get()
+        wait_until_asleep([self._native_id])
+        if error is not None:
+            raise error
+        return result
+
+    @safe_to_lose()
+    def _serve(self) -> None:
+        if self._serving.acquire(blocking=False):  # an interrupted start may have made two of us
+            self._native_id = threading.get_native_id()
+            while True:
+                self._answer(*self._calls.get())
+
+    @staticmethod
+    def _answer(
+        function: Callable[..., Any], args: tuple[Any, ...], reply: SimpleQueue[Any]
+    ) -> None:
+        try:
+            reply.put((function(*args), None))
+        except BaseException as error:
+            reply.put((None, error))
+
+
+_shield = PerProcess(_Shield)
+
+
+def shielded(function: Callable[..., Any], *args: object) -> Any:
+    """Call `function` and wait. If a signal interrupts the wait, the call still finishes.
+
+    Where no thread can start, the caller makes the call itself.
+    """
+    return _shield().call(function, *args)

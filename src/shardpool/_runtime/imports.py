@@ -18,7 +18,7 @@ from .threads import KNOWN_INTERPRETER
 T = TypeVar("T")
 
 # By name, weak references to the locks of the modules that are being imported.
-_module_locks: dict[str, weakref.ref[Any]] = (
+module_locks: dict[str, weakref.ref[Any]] = (
     vars(_bootstrap)["_module_locks"] if KNOWN_INTERPRETER else {}
 )
 
@@ -48,15 +48,15 @@ def _is_importing() -> bool:
 
 def sharing_imports(wait: Callable[[], T], admits: Callable[[], bool]) -> T:
     """Call `wait`. `admits` says, on another thread, whether that is doing the awaited work."""
-    if not (_module_locks and _is_importing()):
+    if not (module_locks and _is_importing()):
         return wait()
     held = {
         name: (reference, _SharedLock(lock, admits))
-        for name, reference in _module_locks.copy().items()
+        for name, reference in module_locks.copy().items()
         if getattr(lock := reference(), "owner", None) == get_ident()
     }
     try:
-        _module_locks.update({name: weakref.ref(shared) for name, (_, shared) in held.items()})
+        module_locks.update({name: weakref.ref(shared) for name, (_, shared) in held.items()})
         return wait()
     finally:
-        _module_locks.update({name: reference for name, (reference, _) in held.items()})
+        module_locks.update({name: reference for name, (reference, _) in held.items()})

@@ -1,14 +1,9 @@
-"""What all of our threads share: how they start, and what happens when they cannot."""
+"""What all of our threads share: the interpreter that they run in, and when they cannot start."""
 
-import _thread
 import ctypes
 import sys
-import threading
 from collections.abc import Callable
-from types import BuiltinFunctionType
 from typing import TypeVar
-
-from .._errors import PoolError
 
 T = TypeVar("T")
 
@@ -27,11 +22,6 @@ in_subinterpreter = not _is_main_interpreter()
 exiting: list[None] = []  # filled as a subinterpreter ends; from then on we start no thread
 
 
-def start_bare(target: Callable[..., object], *args: object) -> bool:
-    """Start a thread without `threading`, whose lock an interrupted main thread may be holding."""
-    return not exiting and unless_short(lambda: _thread.start_new_thread(target, args)) is not None
-
-
 def is_shortage(error: BaseException) -> bool:
     """Whether the process had no thread or descriptor to spare. A signal's error is neither."""
     if isinstance(error, OSError):
@@ -46,11 +36,3 @@ def unless_short(start: Callable[[], T]) -> T | None:
         if is_shortage(error):
             return None
         raise
-
-
-def require_real_threads() -> None:
-    if type(threading.get_ident) is not BuiltinFunctionType:
-        raise PoolError(
-            "shardpool needs real threads, and gevent or eventlet has monkey-patched them: use a "
-            "threaded worker, such as gunicorn's gthread"
-        )

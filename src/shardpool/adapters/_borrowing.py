@@ -4,10 +4,10 @@ from collections.abc import Coroutine
 from threading import get_ident
 from typing import Any, TypeVar, overload
 
-from .._core.flows import lifecycle, returns
-from .._core.flows.checkout import NO_QUEUE
 from .._core.lock import put_off
 from .._errors import PoolError
+from .._pools.flows import lifecycle, returns
+from .._pools.flows.checkout import NO_QUEUE
 from .._pools.loops.pool import Acquiring, AsyncLease, AsyncPool
 from .._pools.threads.pool import Lease, Pool
 from .._runtime.cancellation import CancelledError, current

@@ -4,7 +4,6 @@ import asyncio
 from concurrent import futures
 from typing import Any, Generic, Self, TypeVar
 
-from .._core.flows.flow import report
 from .._errors import PoolError
 from .._pools.loops.pool import AsyncLease, AsyncPool
 from .._pools.threads.from_loop import begin as on_helper
@@ -78,7 +77,7 @@ class TaskLease(Generic[C]):
             else:
                 await asyncio.wrap_future(self._start(lease, "cancel", runner.hooks.manager.cancel))
         except Exception as failure:
-            report(runner, "cancel", failure)
+            runner.report("cancel", failure)
 
     async def end(self, error: BaseException | None) -> None:
         """End the lease as its `with` block would: by `error`, or else with a commit."""

@@ -15,7 +15,6 @@ from shardpool._runtime.loops.ticker import Ticker
 
 PACKAGES = (
     "shardpool._core",
-    "shardpool._core.flows",
     "shardpool._engine.python",
     "shardpool._pools",
 )

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Generator
 from math import inf
 from typing import Any
 
-from ..._core.flows.flow import Overdue
 from ..._engine import now
 from ..._runtime.loops.thread import post
+from ..runner import Overdue
 
 
 @types.coroutine

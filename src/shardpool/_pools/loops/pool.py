@@ -7,14 +7,13 @@ from types import CoroutineType, EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from ..._config import Duration
-from ..._core.flows import lifecycle, returns
-from ..._core.flows.checkout import CHECK_GRACE, checkout, resolve_timeout
-from ..._core.flows.flow import wait_for
 from ..._core.waiter import Completion
 from ..._engine import AcquiringBase, PoolBase, now
 from ..._manager import AsyncManager
 from ..._runtime.steps import await_steps
 from ..base import BasePool
+from ..flows import lifecycle, returns
+from ..flows.checkout import CHECK_GRACE, checkout, resolve_timeout
 from ..lease import BaseLease
 from .awaiting import failure_of
 from .runner import LoopRunner, LoopShard
@@ -70,7 +69,7 @@ class AsyncLease(BaseLease[C, LoopShard]):
         runner.start(
             "return", shard, returns.return_for_another(runner, self, commit, error, completion)
         )
-        await await_steps(wait_for(runner, None, completion, inf))
+        await await_steps(runner.wait_for(None, completion, inf))
         if completion.error is not None:
             raise completion.error
         return None
@@ -171,13 +170,15 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C], LoopRunner]):
         await self.close()
 
     def _shard(self) -> LoopShard:
-        runner, loop = self._runner, get_running_loop()
-        return runner.shard_of(loop) or runner.new_shard(AsyncLease, loop)
+        loop = get_running_loop()
+        if (shard := self._latest.shard_of(loop)) is not None and shard.mark[0]:
+            return shard
+        return self._runner.shard_of(loop) or self._runner.new_shard(AsyncLease, loop)
 
     async def _checkout(
         self, timeout: object, started: float, lease: AsyncLease[C] | None, trouble: object, _: None
     ) -> AsyncLease[C]:
-        runner, failure = self._runner, None
+        runner, failure = (shard := self._shard()).runner, None
         seconds = resolve_timeout(runner, timeout)
         if lease is not None and trouble is not None:
             deadline = inf if seconds is None else max(started + seconds, now() + CHECK_GRACE)
@@ -187,5 +188,5 @@ class AsyncPool(PoolBase[AsyncLease[C]], BasePool[AsyncManager[C], LoopRunner]):
             if not isinstance(failure, Exception | None):  # there may be no loop to go on with
                 runner.state.discard(lease, None, None)
                 raise failure
-        flow = checkout(runner, self._shard(), seconds, started, lease, failure, None)
+        flow = checkout(runner, shard, seconds, started, lease, failure, None)
         return await await_steps(flow)  # type: ignore[no-any-return]

@@ -15,7 +15,6 @@ from math import inf
 from typing import Any
 from weakref import ref
 
-from ..._core.flows.flow import Flow
 from ..._core.shard import AnyLease, Shard
 from ..._core.waiter import CLOSE_WAIT, Dial
 from ..._engine import forget_shards, now
@@ -25,7 +24,9 @@ from ..._runtime.loops.thread import add_user, post
 from ..._runtime.loops.ticker import Ticker
 from ..._runtime.steps import await_steps
 from ..._runtime.threads import unless_short
-from ..runner import BaseRunner, PoolShard
+from ..flows.jobs import JobRunner
+from ..runner import Flow
+from ..shard import PoolShard
 from .awaiting import LoopWaker, within
 
 STALLED = 0.02
@@ -176,7 +177,7 @@ class LoopShard(PoolShard):
                 return
 
 
-class LoopRunner(BaseRunner):
+class LoopRunner(JobRunner):
     aborts = (GeneratorExit, asyncio.CancelledError)
 
     def __init__(self, *args: Any) -> None:
@@ -243,6 +244,3 @@ class LoopRunner(BaseRunner):
         if isinstance(shard, LoopShard) and not shard.watching and len(self._by_loop) > 1:
             shard.watch_stopped_loops()
         return inf
-
-    def run_owner_jobs(self, shard: Shard) -> None:
-        """There are none: a loop can always be given work."""

@@ -8,14 +8,12 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from ..._core.flows.flow import Flow, Runner
-from ..._core.shard import Shard
-from ..._core.waiter import Completion
 from ..._engine import Waker
 from ..._runtime.helpers import on_helper
 from ..._runtime.steps import run_steps
 from ..._runtime.tls import recover_from_tls
 from ..loops.awaiting import LoopWaker
+from ..runner import Flow
 from .runner import ThreadRunner
 
 T = TypeVar("T")
@@ -38,15 +36,18 @@ def begin(runner: ThreadRunner, kind: str, call: Callable[..., T], *args: object
     return future
 
 
-class FromLoop(Runner):
+class FromLoop:
     """Runs a flow of a `Pool` in a task. Each step is a wait, or the future of a helper's call."""
 
     def __init__(self, runner: ThreadRunner) -> None:
-        self._runner = runner
-        self.state, self.mobility = runner.state, runner.mobility
+        self._runner, self.state = runner, runner.state
         self.hooks = copy.copy(runner.hooks)
         if (recycle := runner.hooks.recycle) is not None:
             self.hooks.recycle = partial(begin, runner, "check", recycle)
+
+    def __getattr__(self, name: str) -> Any:
+        """In all else it is the pool's own runner."""
+        return getattr(self._runner, name)
 
     async def run(self, flow: Flow[T]) -> T:
         """A signal is the loop's concern, as in an `AsyncPool`, so no step waits for the shield."""
@@ -72,22 +73,3 @@ class FromLoop(Runner):
 
     def step(self, flow: Flow[None]) -> Future[None]:
         return begin(self._runner, "check", run_steps, flow)
-
-    def within(self, deadline: float, step: Future[None]) -> Future[None]:
-        """A blocking check keeps to `meta.time_left` by itself."""
-        return step
-
-    def prepare(self) -> None:
-        self._runner.prepare()
-
-    def shut(self, own: Shard | None, prompt: Completion | None, whole: Completion | None) -> None:
-        self._runner.shut(own, prompt, whole)
-
-    def before_wait(self, shard: Shard | None, waker: Waker) -> float:
-        return self._runner.before_wait(shard, waker)
-
-    def longest_holder(self) -> object:
-        return self._runner.longest_holder()
-
-    def run_owner_jobs(self, shard: Shard) -> None:
-        """There are none, as its connections can move."""

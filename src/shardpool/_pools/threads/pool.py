@@ -6,17 +6,17 @@ from types import EllipsisType, TracebackType
 from typing import Any, Self, TypeVar
 
 from ..._config import Duration
-from ..._core.flows import lifecycle, returns
-from ..._core.flows.checkout import checkout, resolve_timeout
 from ..._core.lock import put_off
 from ..._core.waiter import Completion, Waiter
 from ..._engine import BlockingLeaseBase, BlockingPoolBase, now
 from ..._manager import Manager
 from ..._runtime.subinterpreters import wait_for_threads
-from ..._runtime.threads import require_real_threads
 from ..._runtime.tls import recover_from_tls
 from ..base import BasePool
+from ..flows import lifecycle, returns
+from ..flows.checkout import checkout, resolve_timeout
 from ..lease import BaseLease
+from ..runner import require_real_threads
 from .from_loop import FromLoop
 from .runner import ThreadRunner, ThreadShard
 
@@ -151,7 +151,7 @@ class Pool(BlockingPoolBase[Lease[C]], BasePool[Manager[C], ThreadRunner]):
         return shard
 
     async def _acquire_from_loop(self) -> Lease[C]:
-        runner = FromLoop(self._runner)
+        runner: Any = FromLoop(self._runner)
         shard = runner.state.lock.unshielded(self._shard_for_a_miss)
         flow = checkout(runner, shard, runner.config.acquire_timeout, now(), None, None, None)
         return await runner.run(flow)  # type: ignore[no-any-return]

@@ -10,21 +10,21 @@ from typing import Any, TypeVar, cast
 
 from ..._core import lock
 from ..._core.connection import Mobility
-from ..._core.flows.flow import Flow
 from ..._core.shard import AnyLease, Shard
 from ..._core.waiter import Completion
 from ..._engine import LeaseBase, ThreadWaker, forget_shards
 from ..._engine.waker import Waker
 from ..._runtime.fork import OnCollect
-from ..._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers
-from ..._runtime.imports import sharing_imports
+from ..._runtime.helpers import RETRY, BoundedCalls, Reservation, on_helper, retry_helpers, shielded
+from ..._runtime.imports import module_locks, sharing_imports
 from ..._runtime.loops.companions import claim_for_timers
 from ..._runtime.loops.ticker import Ticker
 from ..._runtime.lost_threads import quiesce
-from ..._runtime.shield import shielded
 from ..._runtime.steps import run_steps
-from ..._runtime.threads import require_real_threads, unless_short
-from ..runner import BaseRunner, PoolShard
+from ..._runtime.threads import unless_short
+from ..flows.jobs import JobRunner
+from ..runner import Flow, require_real_threads
+from ..shard import PoolShard
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class _ShardLocal(threading.local):
     helping = False  # this thread is a helper, in one of the pool's jobs
 
 
-class ThreadRunner(BaseRunner):
+class ThreadRunner(JobRunner):
     shield = shielded
 
     def __init__(self, *args: Any) -> None:
@@ -164,12 +164,6 @@ class ThreadRunner(BaseRunner):
     def waker(self) -> Waker:
         return ThreadWaker()
 
-    def step(self, flow: Flow[None]) -> None:
-        run_steps(flow)
-
-    def within(self, deadline: float, step: None) -> None:
-        """A blocking step is already over."""
-
     def launch(self, kind: str, shard: ThreadShard | None, job: Flow[None]) -> None:
         if self.bound and shard is not None:
             shard.add_owner_job(job)
@@ -187,7 +181,10 @@ class ThreadRunner(BaseRunner):
     def run(self, flow: Flow[T], undo: Callable[[T], object] = id) -> T:
         """Run the flow of a public call. `undo` gets its result, if a signal then cuts in."""
         try:
-            result = sharing_imports(partial(run_steps, flow), lambda: self.local.helping)
+            if module_locks:
+                result = sharing_imports(partial(run_steps, flow), lambda: self.local.helping)
+            else:
+                result = run_steps(flow)
         except Exception:
             quiesce()
             raise

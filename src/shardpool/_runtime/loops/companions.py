@@ -18,9 +18,9 @@ from time import monotonic
 from ..._config import count
 from .. import threads
 from ..fork import OnCollect, PerProcess
+from ..helpers import shielded
 from ..locked import locked
 from ..preload import preload
-from ..shield import shielded
 from .thread import Loop, LoopThread, post
 
 preload()

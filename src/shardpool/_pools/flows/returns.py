@@ -1,13 +1,13 @@
 """The flows that end a lease. Each starts with the lease in custody, and leaves it empty."""
 
+from ..._core.shard import AnyLease
+from ..._core.waiter import CLOSE_WAIT, Completion
 from ..._engine import now
 from ..._errors import PoolError
 from ..._runtime.cancellation import CancelledError
 from ..._runtime.tls import recover_from_tls
-from ..shard import AnyLease
-from ..waiter import CLOSE_WAIT, Completion
+from ..runner import Flow, Runner, log
 from .cancels import cancel_query
-from .flow import Flow, Runner, ask, log, log_reports, report, wait_for
 from .jobs import detach
 
 
@@ -34,7 +34,7 @@ def give_back(runner: Runner, lease: AnyLease, commit: bool, error: object) -> F
             if struck:  # the borrower has gone, but its query may not have
                 state.lock.run(cancel_query, runner, lease._connection, lease._job)
             state.discard(lease, "poisoned", None)  # let an interruption go on at once
-        elif struck or lease._ops or not (error is None or ask(runner, "survives", conn, error)):
+        elif struck or lease._ops or not (error is None or runner.ask("survives", conn, error)):
             yield from discard(runner, lease, "poisoned")
         elif not state.flags.usable(lease._connection, now()):
             yield from discard(runner, lease)
@@ -61,7 +61,7 @@ def after_reset(
             if not isinstance(fault, Exception):
                 raise fault
             if not (outdated := learn_from(runner, lease, fault)):
-                report(runner, "reset", fault)
+                runner.report("reset", fault)
             yield from discard(runner, lease, None if outdated else "reset_failed")
         elif leaves or state.put_back(lease):
             if not detach(runner, lease._connection):
@@ -77,7 +77,7 @@ def after_reset(
 def discard(runner: Runner, lease: AnyLease, why: str | None = None) -> Flow[None]:
     completion = Completion(runner.waker())
     runner.state.discard(lease, why, completion)
-    yield from wait_for(runner, lease._shard, completion, now() + CLOSE_WAIT)
+    yield from runner.wait_for(lease._shard, completion, now() + CLOSE_WAIT)
 
 
 def return_for_another(
@@ -100,7 +100,7 @@ def return_for_another(
         raise
     finally:
         if failure is not None and not completion.pending:
-            report(runner, "the commit of a lease that was released elsewhere", failure)
+            runner.report("the commit of a lease that was released elsewhere", failure)
         completion.error, completion.pending = failure, 0
         completion.waker.wake()
 
@@ -113,7 +113,7 @@ def give_away(runner: Runner, lease: AnyLease, *, leaked: bool) -> bool:
     try:
         runner.hooks.manager.disown(connection.conn)
     except Exception as failure:
-        report(runner, "disown", failure)
+        runner.report("disown", failure)
     return True
 
 
@@ -144,7 +144,7 @@ def learn_from(runner: Runner, lease: AnyLease, error: object) -> bool:
     connection = lease._connection
     if connection is None or not isinstance(error, Exception):
         return False
-    if outdated := ask(runner, "outdated", connection.conn, error):
+    if outdated := runner.ask("outdated", connection.conn, error):
         runner.state.outdated(connection, error, outdated == "connection")
-        log_reports(runner)
+        runner.log_reports()
     return bool(outdated)

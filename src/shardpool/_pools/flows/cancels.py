@@ -11,11 +11,11 @@ connection alone, or its return knows to close it.
 
 import threading
 
+from ..._core.connection import Cancelling, Connection
+from ..._core.waiter import CLOSE_WAIT
 from ..._engine.states import ConnectionState
 from ..._runtime.cancellation import Cancellation
-from ..connection import Cancelling, Connection
-from ..waiter import CLOSE_WAIT
-from .flow import Flow, Runner, report
+from ..runner import Flow, Runner
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.25
 """Seconds between two requests. The pause doubles each time."""
@@ -60,7 +60,7 @@ def _keep_cancelling(
                 yield runner.hooks.manager.cancel(connection.conn)
             except Exception as error:
                 if not failed and connection.job is job:
-                    report(runner, "cancel", error)
+                    runner.report("cancel", error)
                 failed = True
             if connection.job is job:
                 yield waker.wait(pause)

@@ -5,12 +5,12 @@ from contextvars import copy_context
 from math import inf
 
 from ..._config import time_limit
+from ..._core.backend import PACE
+from ..._core.shard import Shard
+from ..._core.waiter import CLOSE_WAIT, Completion, Dial
 from ..._engine import now
-from ..backend import PACE
-from ..shard import Shard
-from ..waiter import CLOSE_WAIT, Completion, Dial
-from .checkout import CHECK_GRACE, own_copy, require_open
-from .flow import Flow, Runner, wait_for
+from ..runner import Flow, Runner
+from .checkout import CHECK_GRACE, own_copy
 
 
 def warm(runner: Runner, shard: Shard) -> Flow[None]:
@@ -28,7 +28,7 @@ def warm(runner: Runner, shard: Shard) -> Flow[None]:
             raise step.error
         if not step:
             break
-    require_open(runner)
+    runner.require_open()
 
 
 def await_total(runner: Runner, timeout: float | None) -> Flow[None]:
@@ -50,7 +50,7 @@ def _pauses(runner: Runner, shard: Shard | None) -> Iterator[Callable[[], object
         return waker.wait(min(longest, runner.before_wait(shard, waker)))
 
     while True:
-        require_open(runner)
+        runner.require_open()
         runner.prepare()
         yield pause
         longest = min(2 * longest, PACE / 4)
@@ -59,7 +59,7 @@ def _pauses(runner: Runner, shard: Shard | None) -> Iterator[Callable[[], object
 def drain(runner: Runner, own: Shard | None) -> Flow[None]:
     prompt = Completion(runner.waker())
     runner.state.drain(own, prompt)
-    yield from wait_for(runner, own, prompt, now() + CLOSE_WAIT)
+    yield from runner.wait_for(own, prompt, now() + CLOSE_WAIT)
 
 
 def resolve_wait(wait: object) -> float | None:
@@ -75,5 +75,5 @@ def close(runner: Runner, own: Shard | None, wait: float | None) -> Flow[bool]:
     prompt, whole = Completion(runner.waker()), Completion(runner.waker())
     runner.shut(own, prompt, whole)
     patience = CLOSE_WAIT if wait is None else max(wait, CHECK_GRACE)
-    yield from wait_for(runner, own, prompt, started + min(patience, CLOSE_WAIT))
-    return (yield from wait_for(runner, own, whole, started + (wait or 0)))
+    yield from runner.wait_for(own, prompt, started + min(patience, CLOSE_WAIT))
+    return (yield from runner.wait_for(own, whole, started + (wait or 0)))

@@ -7,24 +7,53 @@ manager, which is how a job ends when its thread or loop is gone.
 import socket
 from array import array
 from contextlib import ExitStack
+from functools import partial
 from inspect import iscoroutinefunction
 from math import inf
+from weakref import ref
 
+from ..._core.backend import Failure
+from ..._core.connection import Connection, Form, Mobility
+from ..._core.lock import put_off
+from ..._core.shard import Shard
+from ..._core.share import Place
+from ..._core.waiter import Completion, Dial, Transfer
 from ..._engine import now
 from ..._errors import PoolError
 from ..._manager import FastPath
 from ..._runtime import sockets
 from ..._runtime.tls import recover_from_tls
-from ..backend import Failure
-from ..connection import Connection, Form, Mobility
-from ..lock import put_off
-from ..shard import Shard
-from ..share import Place
-from ..waiter import Completion, Dial, Transfer
-from .flow import Flow, Runner, announce, ask, log, log_reports, report
+from ..runner import Flow, Runner, log
 
 HANG_UP_WAIT = 0.1
 """Seconds for which a budget's place is kept after a close, until the server has hung up too."""
+
+
+class JobRunner(Runner):
+    """Starts these flows, as the pool's transitions ask."""
+
+    def start_dial(self, dial: Dial) -> None:
+        job = open_connection(self, dial)
+        dial.job = ref(job)
+        self.start_later("dial", dial.shard, job)
+
+    def start_detach(self, shard: Shard, connection: Connection, transfer: Transfer | None) -> None:
+        self.start_later("detach", shard, detach_idle(self, shard, connection, transfer))
+
+    def start_close(
+        self,
+        shard: Shard | None,
+        connection: Connection,
+        transfer: Transfer | None,
+        completion: Completion | None,
+    ) -> None:
+        home = None if self.mobility.portable(connection) else shard
+        job = close(self, connection, transfer, completion)
+        if (cancelling := connection.cancelling) is None:
+            self.start_later("close", home, job)
+        else:
+            cancelling.close = partial(self.start_later, "close", home, job)
+            self.state.lock.later(cancelling.wake)
 
 
 def detach(runner: Runner, connection: Connection) -> bool:
@@ -33,7 +62,7 @@ def detach(runner: Runner, connection: Connection) -> bool:
         parked = runner.hooks.manager.detach(connection.conn)
     except Exception as error:
         connection.form, connection.closed_as = Form.ATTACHED, "detach_failed"
-        report(runner, "detach", error)
+        runner.report("detach", error)
         return False
     connection.wrapped = parked is not connection.conn
     if connection.wrapped:
@@ -54,10 +83,7 @@ def attach(runner: Runner, connection: Connection) -> Flow[None]:
         connection.set_fast_path(None)
 
 
-def open_connection(
-    runner: Runner, dial: Dial, aborts: tuple[type[BaseException], ...]
-) -> Flow[None]:
-    """Open a connection. `aborts` are the exceptions that mean that the job was called off."""
+def open_connection(runner: Runner, dial: Dial) -> Flow[None]:
     state, config = runner.state, runner.config
     shared = config.budget is not None and config.budget.path is not None
     until_admitted = ExitStack()
@@ -75,20 +101,20 @@ def open_connection(
                 until_admitted.close()
                 yield runner.waker().wait(0.001)
             conn = yield runner.hooks.manager.connect()
-        except aborts:
+        except runner.aborts:
             raise
         except BaseException as error:
-            announce(runner, "dial_failed", since=dial.started, error=error)
+            runner.announce("dial_failed", since=dial.started, error=error)
             if state.dial_failed(dial, _classify(runner, error)):
-                report(runner, "a dial that failed no caller", error)
+                runner.report("a dial that failed no caller", error)
             else:
                 recover_from_tls(error)
         else:
-            identity = sockets.identify(ask(runner, "socket_of", conn)) if shared else None
+            identity = sockets.identify(runner.ask("socket_of", conn)) if shared else None
             fast_path = None
             try:
                 fast_path = _fast_path(runner, conn)
-                announce(runner, "opened", since=dial.started)
+                runner.announce("opened", since=dial.started)
             finally:
                 outgrown = state.dialled(dial, conn, identity, fast_path)
             if outgrown:
@@ -98,7 +124,7 @@ def open_connection(
                     config.name,
                     config.max_size,
                 )
-        log_reports(runner)
+        runner.log_reports()
     except BaseException:  # called off; or, on a bound main thread, cut short by a signal
         state.dial_called_off(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"))
         raise
@@ -127,13 +153,13 @@ def _fast_path(runner: Runner, conn: object) -> FastPath | None:
             return None
         return FastPath(array("i", [descriptor])[0], float(ping_after), is_clean)
     except Exception as error:
-        report(runner, "fast_path", error)
+        runner.report("fast_path", error)
         return None
 
 
 def _classify(runner: Runner, error: BaseException) -> Failure:
-    if isinstance(error, Exception) and ask(runner, "retryable", error):
-        return Failure(error, retryable=True, full=bool(ask(runner, "backend_full", error)))
+    if isinstance(error, Exception) and runner.ask("retryable", error):
+        return Failure(error, retryable=True, full=bool(runner.ask("backend_full", error)))
     return Failure(error)
 
 
@@ -160,23 +186,23 @@ def close(
             try:
                 yield from attach(runner, connection)
             except Exception as error:
-                report(runner, "attach", error)
+                runner.report("attach", error)
         if connection.form is not Form.LOST:
-            descriptor = runner.config.budget and ask(runner, "socket_of", connection.conn)
+            descriptor = runner.config.budget and runner.ask("socket_of", connection.conn)
             with sockets.duplicate(descriptor) as sock:
                 yield runner.hooks.manager.disconnect(connection.conn)
                 has_disconnected = True
                 if sock is not None:
                     yield from _await_hang_up(runner, sock)
     except Exception as error:
-        report(runner, "disconnect", error)
+        runner.report("disconnect", error)
     finally:
         try:
             if not (has_disconnected or put_off(_hang_up, runner, connection)):
                 _hang_up(runner, connection)
             with_pool = runner.state.closed and connection.closed_as == "invalidated"
             reason = "pool_closed" if with_pool else connection.closed_as
-            announce(runner, "closed", since=connection.born, reason=reason)
+            runner.announce("closed", since=connection.born, reason=reason)
             runner.state.disconnected(connection, transfer, completion)
         except BaseException:  # a signal, on a bound main thread
             runner.state.disconnected(connection, transfer, completion)
@@ -187,7 +213,7 @@ def _hang_up(runner: Runner, connection: Connection) -> None:
     """End a session that its driver has not, as when its loop is closed, to free its place."""
     limited = runner.config.budget or runner.config.max_total
     if limited and connection.form is Form.ATTACHED and not runner.state.lock.defunct():
-        with sockets.duplicate(ask(runner, "socket_of", connection.conn)) as sock:
+        with sockets.duplicate(runner.ask("socket_of", connection.conn)) as sock:
             if sock is not None:
                 sockets.hang_up(sock, HANG_UP_WAIT)
 

@@ -4,20 +4,18 @@ import copy
 import logging
 from contextlib import suppress
 from math import inf
-from threading import get_ident
 from typing import Any
 
 from ..._config import time_limit
+from ..._core.connection import Connection, Form
+from ..._core.shard import AnyLease, Shard
+from ..._core.waiter import Waiter
 from ..._engine import now
 from ..._engine.states import IN_QUEUE, WaiterState
-from ..._errors import PoolError, PoolTimeout, TooManyWaiters
+from ..._errors import PoolTimeout, TooManyWaiters
 from ..._runtime import cancellation, stacks
 from ..._runtime.cancellation import Cancellation, CancelledError
-from .. import lock
-from ..connection import Connection, Form
-from ..shard import AnyLease, Shard
-from ..waiter import Waiter
-from .flow import Flow, Overdue, Runner, announce, log_reports, report
+from ..runner import Flow, Overdue, Runner
 from .jobs import attach, detach
 
 CHECK_GRACE = 0.05
@@ -36,14 +34,6 @@ def resolve_timeout(runner: Runner, timeout: object) -> float | None:
     return NO_QUEUE if timeout is NO_QUEUE else time_limit("timeout", timeout, zero=True)
 
 
-def require_open(runner: Runner) -> None:
-    """Refuse a call that could never be answered."""
-    if runner.state.closed or runner.state.lock.defunct():
-        raise runner.state.closed_error()
-    if get_ident() in lock.locking():
-        raise PoolError("a finalizer that interrupts a pool can release, but cannot acquire")
-
-
 def checkout(
     runner: Runner,
     shard: Shard,
@@ -56,7 +46,7 @@ def checkout(
     """Give a lease. One passed in is in custody; `rejection` is what its `recycle` raised."""
     state, job = runner.state, cancellation.current()
     if lease is None:
-        require_open(runner)
+        runner.require_open()
         runner.run_owner_jobs(shard)
         lease = shard.lend() or shard.lease_type(shard)
     if waiter is None:
@@ -80,7 +70,7 @@ def checkout(
             if job is not None and job.cancelled:
                 raise CancelledError(f"pool {runner.config.name!r}: the caller's job was cancelled")
             if waiter.error is not None:
-                if waiter.timed_out_at_limit and (holder := runner.longest_holder()):
+                if waiter.timed_out_at_limit and (holder := runner.longest.find()):
                     waiter.error.args = (f"{waiter.error}; the longest holder is {holder}",)
                 raise own_copy(waiter.error) if waiter.error_is_shared else waiter.error
             if waiter.state == WaiterState.GRANTED:
@@ -94,13 +84,13 @@ def checkout(
         if lease._connection.uses == 1 or runner.config.leak_timeout is not None:
             lease._connection.taken_at = lease._connection.uses, stacks.of_caller()
         if waiter.waits:
-            announce(runner, "waited", since=started)
+            runner.announce("waited", since=started)
         runner.run_owner_jobs(shard)
     except BaseException as error:
         state.give_up(waiter)
         if isinstance(error, PoolTimeout | TooManyWaiters):
             timed_out = isinstance(error, PoolTimeout)
-            announce(runner, "timed_out" if timed_out else "rejected", since=started, error=error)
+            runner.announce("timed_out" if timed_out else "rejected", since=started, error=error)
         runner.run_owner_jobs(shard)
         raise
     finally:
@@ -114,7 +104,7 @@ def checkout(
 def _ask_again(runner: Runner, waiter: Waiter, *, patient: bool) -> None:
     if waiter.state == WaiterState.REFUSED:
         return
-    require_open(runner)
+    runner.require_open()
     runner.prepare()
     if patient and waiter.state == WaiterState.CHECKING and now() >= waiter.deadline:
         runner.state.look_again(waiter)
@@ -133,7 +123,7 @@ def _wait(runner: Runner, waiter: Waiter, job: Cancellation | None) -> Flow[None
             raise runner.state.closed_error()
         else:
             runner.state.look_again(waiter)
-            log_reports(runner)
+            runner.log_reports()
 
 
 def _check(runner: Runner, waiter: Waiter, connection: Connection) -> Flow[None]:
@@ -169,7 +159,7 @@ def _reject(runner: Runner, waiter: Waiter, hook: str, error: BaseException, beg
     if hook == "recycle":
         silent = isinstance(error, TimeoutError | Overdue) and now() - began >= SILENCE
         runner.state.check_failed(waiter.lease._connection, began if silent else None)
-    report(runner, hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
+    runner.report(hook, error, logging.INFO if hook == "recycle" else logging.WARNING)
     if isinstance(error, Overdue):
         waiter.deadline = -inf  # a loop's timer may be a little early
         runner.state.look_again(waiter)
