@@ -11,7 +11,7 @@ from ._dialing import CONNECT_TIMEOUT, RetriesOutages, libpq_timeout, retryable
 from ._from_loop import TaskLease
 from ._liveness import LONGEST_PING, ping_is_due, ping_threshold, ping_timeout, ping_waits, watch
 from ._loop_loans import LoopLoans, close_soon, drop
-from ._outdated import OutdatedErrors
+from ._outdated import OutdatedErrors, Spent
 from ._pep249 import PEP249Guard
 from ._proxy import Guard
 from ._sessions import SessionRules
@@ -43,6 +43,7 @@ __all__ = [
     "RetriesOutages",
     "Outdated",
     "OutdatedErrors",
+    "Spent",
     "report_error",
     "LONGEST_PING",
     "watch",

@@ -36,6 +36,10 @@ _MYSQL_OPTION_FORBIDS = 1290
 _SQLITE_FILE_MOVED = 1032
 
 
+class Spent(Exception):
+    """For a manager's `reset`: nothing has gone wrong, but the connection cannot be lent again."""
+
+
 class OutdatedErrors:
     """A manager's `outdated`, for any driver. Tell it of each new connection, once configured."""
 
@@ -49,6 +53,8 @@ class OutdatedErrors:
             self._has_written = True
 
     def __call__(self, conn: object, error: Exception) -> Outdated:
+        if isinstance(error, Spent):
+            return "connection"
         for each in _chain(error):
             kinds = {kind.__name__ for kind in type(each).__mro__}
             text = _message(each) if "DatabaseError" in kinds or sqlstate(each) else ""

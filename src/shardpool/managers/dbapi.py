@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import wraps
 from traceback import walk_tb
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from shardpool import Manager, Meta, adapters
 from shardpool.adapters import PEP249Guard
@@ -17,18 +17,7 @@ from shardpool.adapters.sql import CHANGES_SESSION, Catalog
 
 __all__ = ["DBAPI"]
 
-
-class _Connection(Protocol):
-    def cursor(self) -> Any: ...
-    def commit(self) -> object: ...
-    def close(self) -> object: ...
-
-
-_C = TypeVar("_C", bound=_Connection)
-
-
-class _Spent(Exception):
-    """From `reset`: nothing has gone wrong, but the connection cannot be lent again."""
+_C = TypeVar("_C")
 
 
 class DBAPI(adapters.RetriesOutages, Manager[_C]):
@@ -84,7 +73,7 @@ class DBAPI(adapters.RetriesOutages, Manager[_C]):
         self._outdated = adapters.OutdatedErrors()
 
     def connect(self) -> _C:
-        conn = self._connect()
+        conn: Any = self._connect()
         try:
             conn.commit()  # Or the first rollback would undo what `connect` set up.
             guard = PEP249Guard(conn, self._catalogs())
@@ -97,7 +86,7 @@ class DBAPI(adapters.RetriesOutages, Manager[_C]):
         return proxy
 
     def outdated(self, conn: _C, error: Exception) -> adapters.Outdated:
-        if isinstance(error, _Spent) or (guard := PEP249Guard.of(conn)).overrun:
+        if (guard := PEP249Guard.of(conn)).overrun:
             return "connection"
         return self._outdated(guard.conn, error)
 
@@ -125,7 +114,7 @@ class DBAPI(adapters.RetriesOutages, Manager[_C]):
     def reset(self, conn: _C) -> None:
         guard = PEP249Guard.of(conn)
         if self._clean or guard.exposed or guard.reset() & self._cleans_after:
-            raise _Spent
+            raise adapters.Spent
 
     def cancel(self, conn: _C) -> None:
         """Stop the borrower's statement, if the driver has `cancel()` or `interrupt()`."""

@@ -25,7 +25,7 @@ _CLOSE_TIMEOUT = 1.0
 _TURNS_TO_SETTLE = 8
 
 
-class _Streams(adapters.RetriesOutages, AsyncManager[_Stream]):
+class _Streams(_endpoints.SocketHooks, AsyncManager[_Stream]):
     def __init__(self, connect_timeout: float | timedelta | None, limit: int) -> None:
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._limit = adapters.count("limit", limit, least=1)
@@ -49,11 +49,8 @@ class _Streams(adapters.RetriesOutages, AsyncManager[_Stream]):
         return _lend(guard, _own(conn))
 
     async def reset(self, conn: _Stream) -> None:
-        if isinstance(conn, tuple):
-            Exchanges.of(conn[1]).require_finished()
-
-    def outdated(self, conn: _Stream, error: Exception) -> adapters.Outdated:
-        return _endpoints.outdated(error)
+        if isinstance(conn, tuple) and Exchanges.of(conn[1]).unfinished:
+            raise adapters.Spent
 
     def socket_of(self, conn: _Stream) -> int | None:
         return adapters.socket_of(_own(conn)[1].get_extra_info("socket"))
@@ -149,7 +146,7 @@ class TCP(_Streams):
     ) -> None:
         super().__init__(connect_timeout, limit)
         self._endpoint = _endpoints.tcp_endpoint(host, port, ssl, server_hostname)
-        if self._endpoint.tls is not None:
+        if ssl:
             self.immovable_reason = "a TLS stream's session belongs to the loop that opened it"
 
     async def connect(self) -> _Stream:
@@ -183,10 +180,8 @@ class Unix(_Streams):
         self._path = _endpoints.unix_path(path)
 
     async def connect(self) -> _Stream:
-        async with asyncio.timeout(self._connect_timeout):
-            while (sock := _endpoints.try_unix(self._path)) is None:
-                await asyncio.sleep(_endpoints.BACKLOG_PAUSE)
-            return await self.attach(sock)
+        dial = _endpoints.dial_unix(self._path, self._connect_timeout, asyncio.sleep)
+        return await self.attach(await adapters.await_steps(dial))
 
     async def _wrap(self, sock: socket.socket) -> _Stream:
         return await asyncio.open_unix_connection(sock=sock, limit=self._limit)

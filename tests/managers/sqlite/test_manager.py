@@ -180,9 +180,7 @@ def test_the_switch_to_wal_waits_for_a_writer_but_only_until_the_timeout(path, m
         with pytest.raises(sqlite3.OperationalError, match="locked"):
             SQLite(path, timeout=0.02).connect()
         with monkeypatch.context() as patch:
-            patch.setattr(
-                "shardpool.managers.sqlite._manager.time", Clock(on_sleep=writer.rollback)
-            )
+            patch.setattr("shardpool.managers.sqlite.time", Clock(on_sleep=writer.rollback))
             SQLite(path).connect().close()
     assert outside(path, "pragma journal_mode") == "wal"
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from math import inf
 from typing import ClassVar, NamedTuple
 
-from .effects import COMMITS, LOCKS, WRITES
+from .effects import COMMITS, LOCKS, UNKNOWN, WRITES
 
 _MOST_REMEMBERED = 4_000_000  # characters of statements
 _LONGEST_REMEMBERED = 40_000
@@ -127,17 +127,26 @@ class Catalog(ABC):
     def _readings(self, text: str) -> Iterable[list[str]]:
         """Its tokens, in lower case and without comments, for each way the server may read it."""
 
-    @abstractmethod
     def _mentions(self, tokens: list[str]) -> Iterable[str]:
         """The names that these tokens may refer to, without their quotes."""
+        return map(unquoted, set(tokens))
 
     @abstractmethod
     def _of_statement(self, tokens: list[str], names: Mapping[str, int]) -> int:
         """The effects of one statement, but for those of the `names` in it."""
 
-    @abstractmethod
     def _of_body(self, tokens: list[str], names: Mapping[str, int]) -> int:
         """The same for the whole body of a function, a view or a trigger."""
+        return UNKNOWN
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def unquoted(token: str) -> str:
+    mark = token[:1]
+    return token[1:-1].replace(mark * 2, mark) if mark in ("`", '"') else token
 
 
 def _statements(tokens: list[str]) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from .catalog import Catalog, Definition
+from .catalog import Catalog, Definition, unquoted, word_set
 from .effects import (
     CHANGES_SCHEMA,
     CHANGES_SESSION,
@@ -18,11 +18,6 @@ from .effects import (
 )
 
 __all__ = ["MySQL"]
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
 
 _LETTER = r"[^\x00-#%-/:-@\[-^`{-\x7f\xa0]"  # or a digit. In Latin-1, A0 is a space.
 _QUOTED_NAME = r'(?:`[^`]*+`?)++|(?:"(?:[^"\\]++|\\.?)*+"?)++'
@@ -43,23 +38,23 @@ _TOKEN = re.compile(
 # A token whose meaning depends on the server's version, its character set or its `sql_mode`.
 _AMBIGUOUS = re.compile(r'/\*|--|[\[\\$]|".*\\"', re.DOTALL)
 
-_QUERIES = _words("( select with table values do show explain describe desc")
-_WRITING = _words("insert replace update delete")
-_DEFINING = _words("create alter drop rename")
-_COMMITTING = _DEFINING | _words("truncate lock grant revoke optimize repair flush")
-_ENDINGS = _words("work and no chain")  # after COMMIT or ROLLBACK
-_RECALLING_FUNCTIONS = _words("last_insert_id found_rows row_count")
-_RECALLING_VARIABLES = _words("last_insert_id identity warning_count error_count")
-_SEQUENCES = _words("nextval currval")
+_QUERIES = word_set("( select with table values do show explain describe desc")
+_WRITING = word_set("insert replace update delete")
+_DEFINING = word_set("create alter drop rename")
+_COMMITTING = _DEFINING | word_set("truncate lock grant revoke optimize repair flush")
+_ENDINGS = word_set("work and no chain")  # after COMMIT or ROLLBACK
+_RECALLING_FUNCTIONS = word_set("last_insert_id found_rows row_count")
+_RECALLING_VARIABLES = word_set("last_insert_id identity warning_count error_count")
+_SEQUENCES = word_set("nextval currval")
 
-_UNSAFE_IN_BODY = _words("@ call temporary execute")
-_BEFORE_STATEMENT = _words("; then do")
-_HAVE_SET_CLAUSE = _words("update insert replace signal resignal")
+_UNSAFE_IN_BODY = word_set("@ call temporary execute")
+_BEFORE_STATEMENT = word_set("; then do")
+_HAVE_SET_CLAUSE = word_set("update insert replace signal resignal")
 
 # A word before a parenthesis calls a function that may do anything, unless it follows one of the
 # first, as the name of a table does, or is one of the second.
-_BEFORE_NAME = _words("into insert replace ignore as with recursive")
-_HARMLESS = _words("""
+_BEFORE_NAME = word_set("into insert replace ignore as with recursive")
+_HARMLESS = word_set("""
     against all and any as between binary by case columns distinct div do else elseif escape except
     exists explain from having high_priority in index intersect interval join key lateral like match
     not of on or over partition regexp return rlike rollup row select some straight_join then union
@@ -138,9 +133,6 @@ class MySQL(Catalog):
     def _readings(self, text: str) -> Iterator[list[str]]:
         yield _TOKEN.findall(text.lower())
 
-    def _mentions(self, tokens: list[str]) -> Iterable[str]:
-        return map(_unquoted, set(tokens))
-
     def _of_statement(self, tokens: list[str], names: Mapping[str, int]) -> int:
         command, rest = tokens[0], tokens[1:]
         effects = _of_query(tokens, names)
@@ -182,9 +174,9 @@ def _of_query(tokens: list[str], names: Mapping[str, int]) -> int:
         effects |= CHANGES_SESSION
     for at, (before, token) in enumerate(pairwise(["", *tokens, ""])):
         if token == "(":
-            if _unquoted(before) in _RECALLING_FUNCTIONS:
+            if unquoted(before) in _RECALLING_FUNCTIONS:
                 effects |= RECALLS
-            if _unquoted(before) not in names and _is_unknown_call(tokens, at):
+            if unquoted(before) not in names and _is_unknown_call(tokens, at):
                 effects |= UNKNOWN
         elif before in ("insert", "replace"):  # and no parenthesis, so not the function
             effects |= WRITES
@@ -222,8 +214,8 @@ def _sets_only_its_own(tokens: list[str]) -> bool:
         depth += (token == "(") - (token == ")")
         if depth == 0 and listing and before in (listing, ","):
             if listing == "declare":
-                own.add(_unquoted(token))
-            elif _unquoted(token) not in own:
+                own.add(unquoted(token))
+            elif unquoted(token) not in own:
                 return False
         if token == ";":
             listing = ""
@@ -234,8 +226,3 @@ def _sets_only_its_own(tokens: list[str]) -> bool:
         if token == "declare" or (token == "set" and not has_clause and before != "character"):
             listing = token
     return True
-
-
-def _unquoted(token: str) -> str:
-    mark = token[:1]
-    return token[1:-1].replace(mark * 2, mark) if mark in ("`", '"') else token

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise, starmap
 
-from .catalog import Catalog, Definition
+from .catalog import Catalog, Definition, unquoted, word_set
 from .effects import (
     CHANGES_SCHEMA,
     CHANGES_SESSION,
@@ -27,10 +27,6 @@ FORGET_UNLESS_USED = """DO $$ BEGIN IF NOT EXISTS (
     SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_class c ON c.oid = relation
     WHERE pid = pg_backend_pid() AND relkind = 'S') THEN DISCARD SEQUENCES; END IF; END $$"""
 """The same, unless the open transaction has used a sequence, which it would have locked."""
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 def _scanner(plain_string: str) -> re.Pattern[str]:
@@ -54,27 +50,27 @@ _ESCAPED_STRING = r"'(?:[^'\\]++|\\.?|'')*+'?"
 _STANDARD = _scanner(r"'[^']*+'?")
 _NOT_STANDARD = _scanner(_ESCAPED_STRING)  # with `standard_conforming_strings` off
 
-_QUERIES = _words("( select values table with insert update delete merge truncate show")
+_QUERIES = word_set("( select values table with insert update delete merge truncate show")
 _COMMANDS = {
-    **dict.fromkeys(_words("begin start savepoint release lock fetch move close"), LOCKS),
-    **dict.fromkeys(_words("reset listen unlisten deallocate discard"), LOCKS | CHANGES_SESSION),
+    **dict.fromkeys(word_set("begin start savepoint release lock fetch move close"), LOCKS),
+    **dict.fromkeys(word_set("reset listen unlisten deallocate discard"), LOCKS | CHANGES_SESSION),
     **dict.fromkeys(("commit", "end"), COMMITS),
     **dict.fromkeys(("rollback", "abort"), ROLLS_BACK),
     "notify": WRITES,
 }
-_WRITING = _words("insert update delete merge truncate")
-_WITHIN_TRANSACTION = _words("local transaction constraints")  # after SET
-_TEMPORARY = _words("temp temporary pg_temp")
+_WRITING = word_set("insert update delete merge truncate")
+_WITHIN_TRANSACTION = word_set("local transaction constraints")  # after SET
+_TEMPORARY = word_set("temp temporary pg_temp")
 
 # In a function's body, a statement follows one of the first, and is not harmless if it begins with
 # one of the second. A few words tell anywhere.
-_BEFORE_STATEMENT = _words("; begin then else loop atomic")
-_UTILITIES = _words("alter create deallocate discard do drop listen load prepare reset unlisten")
-_UNSAFE_IN_BODY = _words("execute hold") | _TEMPORARY
+_BEFORE_STATEMENT = word_set("; begin then else loop atomic")
+_UTILITIES = word_set("alter create deallocate discard do drop listen load prepare reset unlisten")
+_UNSAFE_IN_BODY = word_set("execute hold") | _TEMPORARY
 
 # A word before a parenthesis calls a function, unless it is one of the first or follows one of the
 # second, as the name of a table or a type does.
-_KEYWORDS = _words("""
+_KEYWORDS = word_set("""
     all and any array as between by case cast coalesce conflict copy cube distinct else escape
     except exists explain filter first from greatest group grouping having ilike in include
     intersect into join lateral least like limit materialized next not nullif offset on only or
@@ -87,12 +83,12 @@ _KEYWORDS = _words("""
     json json_array json_arrayagg json_exists json_object json_objectagg json_query json_table
     json_value if elsif while return query perform assert loop
 """)
-_BEFORE_NAME = _words("as into with recursive copy ordinality ::")
+_BEFORE_NAME = word_set("as into with recursive copy ordinality ::")
 
 # The server calls these volatile, but their effects are known.
 _VOLATILE = {
     **dict.fromkeys(
-        _words("""
+        word_set("""
             random random_normal gen_random_uuid uuidv4 uuidv7 clock_timestamp timeofday pg_sleep
             pg_sleep_for pg_sleep_until pg_is_in_recovery pg_relation_size pg_total_relation_size
             pg_table_size pg_indexes_size pg_database_size pg_current_wal_lsn current_query
@@ -104,7 +100,7 @@ _VOLATILE = {
         0,
     ),
     **dict.fromkeys(
-        _words("""
+        word_set("""
             pg_advisory_xact_lock pg_advisory_xact_lock_shared pg_try_advisory_xact_lock
             pg_try_advisory_xact_lock_shared txid_current pg_current_xact_id set_config
         """),  # The arguments of `set_config` decide the rest.
@@ -201,7 +197,7 @@ class PostgreSQL(Catalog):
 
     def _mentions(self, tokens: list[str]) -> Iterable[str]:
         operators = re.findall(r"[-+*/<>=~!@#%^&|`?]+", "".join(tokens))
-        return {*map(_unquoted, set(tokens)), *operators}
+        return {*super()._mentions(tokens), *operators}
 
     def _of_statement(self, tokens: list[str], names: Mapping[str, int]) -> int:
         command, words = tokens[0], set(tokens)
@@ -255,7 +251,7 @@ def _of_query(tokens: list[str], names: Mapping[str, int]) -> int:
     effects, closed, opened_by = 0, "", []
     for at, (before, token) in enumerate(pairwise(["", *tokens])):
         if token == "(":
-            opened_by.append(name := _unquoted(before))
+            opened_by.append(name := unquoted(before))
             if name not in names and _is_call(tokens, at, closed):
                 effects |= UNKNOWN
         elif token == ")":
@@ -291,7 +287,3 @@ def _is_call(tokens: list[str], at: int, closed: str) -> bool:
     while tokens[end + 1 : end + 2] == [","] and tokens[end] != "(":
         end += 2
     return before != "," or tokens[end + 1 : end + 4] != [")", "as", "("]
-
-
-def _unquoted(token: str) -> str:
-    return token[1:-1].replace('""', '"') if token.startswith('"') else token

@@ -65,9 +65,6 @@ class SQLite(Catalog):
             effects |= UNKNOWN
         return effects
 
-    def _of_body(self, tokens: list[str], names: Mapping[str, int]) -> int:
-        return UNKNOWN
-
 
 def _makes_temporary(tokens: list[str]) -> bool:
     """Whether a CREATE says so before its first parenthesis or query."""

@@ -13,13 +13,11 @@ from redis.event import AsyncAfterConnectionReleasedEvent
 from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import AsyncPool, PoolTimeout, TooManyWaiters
-from shardpool.adapters import Duration, LoopLoans, acquire, drain, drop, from_text
+from shardpool.adapters import LoopLoans, acquire, drain, drop
 
-from ._base import BasePool, Loan, read_cap, refuse_notifications
+from ._base import BasePool, Loan, refuse_notifications
 from ._connections import AsyncConnections
 from ._metrics import is_recording, record_wait
-
-_HAS_NOTIFICATIONS = "maint_notifications_config" in inspect.signature(PlainPool).parameters
 
 
 def _ignore(pool: object, value: object) -> None:
@@ -36,35 +34,18 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
     _pool: AsyncPool[Connection]
     _loans: LoopLoans
     _lock: Any
+    _plain = PlainPool
+    _has_notifications = "maint_notifications_config" in inspect.signature(PlainPool).parameters
 
-    def __init__(
-        self,
-        max_connections: int | str | None = None,
-        timeout: Duration | str | None = 20,
-        connection_class: type[Any] = Connection,
-        queue_class: type[Any] = asyncio.LifoQueue,
-        *,
-        ping_after: Duration | str | None = 1.0,
-        clean_session: bool | str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._take_options(ping_after, clean_session, kwargs, PlainPool)
-        if _HAS_NOTIFICATIONS:
-            kwargs["maint_notifications_config"] = MaintNotificationsConfig(enabled=False)
-        super().__init__(
-            max_connections=read_cap(max_connections),
-            timeout=from_text("timeout", timeout),
-            connection_class=connection_class,
-            queue_class=queue_class,
-            **kwargs,
-        )
+    def _start(self, ping_after: float, clean: bool | None, options: dict[str, Any]) -> None:
         # Two threads that meet at an `asyncio.Lock` can hang. These two only guard the reading of
         # lists, which are either copies or replaced whole.
         self._lock = nullcontext()
         if hasattr(self._event_dispatcher, "_async_lock"):
             self._event_dispatcher._async_lock = nullcontext()
         self._loans = LoopLoans(self._reclaim)
-        self._start(AsyncPool, AsyncConnections)
+        self._manager = AsyncConnections(self, ping_after, clean)
+        self._pool = AsyncPool(self._manager, **options)
 
     @property
     def shardpool(self) -> AsyncPool[Connection]:
@@ -150,8 +131,7 @@ class AsyncConnectionPool(BasePool, BlockingConnectionPool):
         super().set_retry(self.connection_kwargs["retry"])
 
     async def re_auth_callback(self, token: Any) -> None:
-        """Have each connection send the token when it is next returned or handed out."""
-        self._set_token(token)
+        super().re_auth_callback(token)
 
     async def update_maint_notifications_config(
         self,

@@ -3,14 +3,15 @@
 import re
 import sys
 from asyncio import AbstractEventLoop
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import redis
 from redis.event import EventDispatcher
 from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import PoolError, adapters
-from shardpool.adapters import PerProcess, from_text
+from shardpool.adapters import Duration, PerProcess, from_text
 
 from ._metrics import record_timeout
 
@@ -49,6 +50,9 @@ class Loan(NamedTuple):
 class BasePool:
     """Goes before redis-py's own class among the bases of a pool."""
 
+    _plain: ClassVar[type]  # redis-py's plain pool
+    _has_notifications: ClassVar[bool] = True
+    _start: Callable[[float, bool | None, dict[str, Any]], None]  # sets the last three
     max_connections: int
     connection_kwargs: dict[str, Any]
     timeout: Any
@@ -59,15 +63,21 @@ class BasePool:
     # lock guards those single steps.
     _loans: PerProcess[dict[Any, Loan]]
 
-    def _take_options(
-        self, ping_after: Any, clean_session: Any, kwargs: dict[str, Any], plain: type[Any]
+    def __init__(
+        self,
+        max_connections: int | str | None = None,
+        timeout: Duration | str | None = 20,
+        connection_class: type[Any] | None = None,
+        queue_class: type[Any] | None = None,
+        *,
+        ping_after: Duration | str | None = 1.0,
+        clean_session: bool | str | None = None,
+        **kwargs: Any,
     ) -> None:
-        """Remove ours from `kwargs`, and leave what is for redis-py."""
         if isinstance(getattr(kwargs.get("redis_connect_func"), "__self__", 0), redis.RedisCluster):
             raise ValueError(_NO_CLUSTER)
-        self._ping_after = adapters.ping_threshold(from_text("ping_after", ping_after))
-        self._clean = from_text("clean_session", clean_session)
-        if not isinstance(self._clean, bool | None):
+        ping_after = adapters.ping_threshold(from_text("ping_after", ping_after))
+        if not isinstance(clean := from_text("clean_session", clean_session), bool | None):
             raise ValueError("clean_session must be True, False or None")
         for ours, theirs in _CALLED_HERE.items():
             if ours in kwargs:
@@ -76,11 +86,19 @@ class BasePool:
             if kwargs.pop(name, None):
                 raise ValueError(f"shardpool's Redis pool does not support {name}")
         refuse_notifications(kwargs.pop("maint_notifications_config", None))
-        options = {name: kwargs.pop(name) for name in _POOL_OPTIONS if name in kwargs}
-        self._options = adapters.all_from_text(options)
+        if self._has_notifications:
+            kwargs["maint_notifications_config"] = MaintNotificationsConfig(enabled=False)
+        classes = {"connection_class": connection_class, "queue_class": queue_class}
+        kwargs |= {name: given for name, given in classes.items() if given is not None}
+        options = adapters.all_from_text({n: kwargs.pop(n) for n in _POOL_OPTIONS if n in kwargs})
+        cap = from_text("max_connections", max_connections)
+        cap = _NO_CAP if cap is None and max_connections is not None else cap or _DEFAULT_CAP
+        super().__init__(max_connections=cap, timeout=from_text("timeout", timeout), **kwargs)  # type: ignore[call-arg]
         # `recycle` does the work of redis-py's `ensure_connection`, so only an override is called.
-        ensure, usual = (getattr(c, "ensure_connection", None) for c in (type(self), plain))
+        ensure, usual = (getattr(c, "ensure_connection", None) for c in (type(self), self._plain))
         self._overrides_ensure = ensure is not usual
+        options |= {"max_size": None, "max_total": self._cap(), "acquire_timeout": self.timeout}
+        self._start(ping_after, clean, options)
 
     @classmethod
     def from_url(cls, url: str, **kwargs: Any) -> Self:
@@ -108,7 +126,8 @@ class BasePool:
         for connection in self._manager.all():
             connection.retry = retry
 
-    def _set_token(self, token: Any) -> None:
+    def re_auth_callback(self, token: Any) -> Any:
+        """Have each connection send the token when it is next returned or handed out."""
         for connection in self._manager.all():
             connection.set_re_auth_token(token)
 
@@ -125,11 +144,6 @@ class BasePool:
     def _exhausted(self, error: PoolError) -> redis.ConnectionError:
         record_timeout(self)
         return redis.ConnectionError(f"No connection available. {error}")
-
-    def _start(self, pool_class: type[Any], manager_class: type[Any]) -> None:
-        self._manager = manager_class(self, self._ping_after, self._clean)
-        limits = {"max_size": None, "max_total": self._cap(), "acquire_timeout": self.timeout}
-        self._pool = pool_class(self._manager, **limits, **self._options)
 
     def _start_afresh(self) -> None:
         """Forget the loans, and apply `max_connections`."""
@@ -149,11 +163,6 @@ class BasePool:
 
     def _get_in_use_connections(self) -> set[Any]:
         return set(self._loans().copy())
-
-
-def read_cap(max_connections: object) -> Any:
-    cap = from_text("max_connections", max_connections)
-    return _NO_CAP if cap is None and max_connections is not None else cap or _DEFAULT_CAP
 
 
 def refuse_notifications(config: MaintNotificationsConfig | None) -> None:

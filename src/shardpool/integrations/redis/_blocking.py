@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-from queue import LifoQueue
 from typing import Any
 
 from redis import BlockingConnectionPool, Connection, sentinel
@@ -12,9 +11,9 @@ from redis.event import AfterConnectionReleasedEvent
 from redis.maint_notifications import MaintNotificationsConfig
 
 from shardpool import Pool, PoolTimeout, TooManyWaiters
-from shardpool.adapters import Duration, PerProcess, acquire, drain, from_text
+from shardpool.adapters import PerProcess, acquire, drain
 
-from ._base import BasePool, Loan, read_cap, refuse_notifications
+from ._base import BasePool, Loan, refuse_notifications
 from ._connections import Connections
 from ._metrics import is_recording, record_wait
 
@@ -26,7 +25,7 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         max_connections: The cap for the process. None is 50, and the text "None" is no limit.
         timeout: How long a caller waits for a connection before `redis.ConnectionError`. With 0,
             a caller waits for a new connection to open, but not for a busy one.
-        connection_class: What `make_connection` makes.
+        connection_class: What `make_connection` makes. None is redis-py's `Connection`.
         queue_class: Ignored, since idle connections are kept by thread and not in one queue.
         ping_after: A connection idle for this long is pinged at checkout. None never pings.
         clean_session: None cleans a connection after a command that changes its session, such as
@@ -37,29 +36,12 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
     """
 
     _pool: Pool[Connection]
+    _plain = PlainPool
 
-    def __init__(
-        self,
-        max_connections: int | str | None = None,
-        timeout: Duration | str | None = 20,
-        connection_class: type[Any] = Connection,
-        queue_class: type[Any] = LifoQueue,
-        *,
-        ping_after: Duration | str | None = 1.0,
-        clean_session: bool | str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._take_options(ping_after, clean_session, kwargs, PlainPool)
-        self._loans = PerProcess(dict)
-        self._this_thread = threading.local()
-        super().__init__(  # type: ignore[no-untyped-call]
-            max_connections=read_cap(max_connections),
-            timeout=from_text("timeout", timeout),
-            connection_class=connection_class,
-            queue_class=queue_class,
-            maint_notifications_config=MaintNotificationsConfig(enabled=False),
-            **kwargs,
-        )
+    def _start(self, ping_after: float, clean: bool | None, options: dict[str, Any]) -> None:
+        self._loans, self._this_thread = PerProcess(dict), threading.local()
+        self._manager = Connections(self, ping_after, clean)
+        self._pool = Pool(self._manager, **options)
 
     @property
     def shardpool(self) -> Pool[Connection]:
@@ -126,9 +108,7 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
 
         redis-py also calls this to set a pool up, and on a forked child's first use of it.
         """
-        if not hasattr(self, "_pool"):
-            self._start(Pool, Connections)
-        else:
+        if hasattr(self, "_pool"):
             drain(self._pool)
             self._start_afresh()
         PlainPool.reset(self)  # Sets `pid`. The blocking pool's version would also fill a queue.
@@ -146,10 +126,6 @@ class ConnectionPool(BasePool, BlockingConnectionPool):
         peers = (connection.getpeername() for connection in self._get_free_connections())
         if not moving_address_src or moving_address_src in peers:
             self.disconnect(inuse_connections=False)
-
-    def re_auth_callback(self, token: Any) -> None:
-        """Have each connection send the token when it is next returned or handed out."""
-        self._set_token(token)
 
     def update_maint_notifications_config(
         self,

@@ -16,7 +16,7 @@ from redis._parsers.socket import SocketBuffer
 from redis.asyncio import SSLConnection
 
 from shardpool import AsyncManager, FastPath, Manager, Meta, adapters
-from shardpool.adapters import PerProcess, Steps, await_steps, run_steps
+from shardpool.adapters import PerProcess, Spent, Steps, await_steps, run_steps
 
 from ._metrics import IDLE, USED, Tally, record_dial
 from ._session import Session
@@ -26,22 +26,18 @@ _UNFIT = "the connection is closed, or has an unread reply"
 _SILENT = "the server did not answer a ping in time"
 
 
-class _Spent(Exception):
-    """From `reset`: the session cannot be cleaned, so the connection is to be replaced."""
-
-
-class BaseConnections(adapters.RetriesOutages):
+class BaseConnections(adapters.SessionRules):
     """Gets each connection from its owner's `make_connection()`, and knows which are open."""
 
     def __init__(self, owner: Any, ping_after: float, clean_session: bool | None) -> None:
-        self._ping_after, self._clean_session = ping_after, clean_session
+        super().__init__(None, None, None, clean_session, awaited=False)
+        self._ping_after = ping_after
         self._owner = weakref.ref(owner)  # so that dropping the owner closes its connections
         self._class, self.connection_kwargs = owner.connection_class, owner.connection_kwargs
         # An entry is added by the dial, and removed by whoever closes the connection, gives it
         # away or collects it. The dict's own lock guards those single steps. The keys are weak,
         # as the pool lets go of a closed loop's connections without a call to `disconnect`.
         self._open = PerProcess(dict[weakref.ref[Any], Tally])
-        self._outdated = adapters.OutdatedErrors()
 
     def all(self) -> set[Any]:
         return {conn for key in self._open().copy() if (conn := key()) is not None}
@@ -57,9 +53,6 @@ class BaseConnections(adapters.RetriesOutages):
         if session.tally.state is USED:
             session.tally.count_as(IDLE)
         return True
-
-    def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
-        return "connection" if isinstance(error, _Spent) else self._outdated(conn, error)
 
     def disown(self, conn: Any) -> None:
         self._unlist(weakref.ref(conn))
@@ -81,22 +74,27 @@ class BaseConnections(adapters.RetriesOutages):
         started, tally = time.monotonic(), Tally(self._owner() or self)
         # Listed before it connects, so that a `set_retry` or a new token meanwhile reaches it.
         self._open()[weakref.ref(conn, self._unlist)] = tally
-        yield conn.connect()
-        yield self._ping(conn, adapters.CONNECT_TIMEOUT)  # A server that is loading refuses it.
+        try:
+            yield conn.connect()
+            yield self._ping(conn, adapters.CONNECT_TIMEOUT)  # A server that is loading refuses it.
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):  # Its loop has gone.
+                yield self.disconnect(conn)
+            raise
         conn._shardpool = Session(conn, tally)
         tally.count_as(IDLE)
         if (owner := self._owner()) is not None:
-            record_dial(owner, started)
+            record_dial(connection_pool=owner, duration_seconds=time.monotonic() - started)
         return conn
 
     def _must_clean(self, conn: Any) -> Any:
-        return conn._shardpool.changed if self._clean_session is None else self._clean_session
+        return conn._shardpool.changed if self._clean is None else self._clean
 
-    def _clean(self, conn: Any) -> Steps[None]:
+    def _start_afresh(self, conn: Any) -> Steps[None]:
         """Raises if `RESET` and a new handshake would not give a session like a new one."""
         session = conn._shardpool
         if session.beyond_reset or not _has_usual_set_up(conn):
-            raise _Spent
+            raise Spent
         session.is_idle = False
         try:
             yield conn.send_command("RESET", check_health=False)
@@ -107,19 +105,14 @@ class BaseConnections(adapters.RetriesOutages):
             else:
                 yield conn.on_connect_check_health(check_health=False)
         except redis.ResponseError as error:  # Servers before 6.2 and most proxies have no `RESET`.
-            raise _Spent from error
+            raise Spent from error
         session.clear()
         session.is_idle = True
 
 
 class Connections(BaseConnections, Manager[Any]):
     def connect(self) -> Any:
-        conn = self._make()
-        try:
-            return run_steps(self._connect(conn))
-        except BaseException:
-            self.disconnect(conn)
-            raise
+        return run_steps(self._connect(self._make()))
 
     def recycle(self, conn: Any, meta: Meta) -> None:
         conn._shardpool.is_idle = False
@@ -142,13 +135,13 @@ class Connections(BaseConnections, Manager[Any]):
     def reset(self, conn: Any) -> None:
         if self._must_clean(conn):
             with adapters.cut_off_if_silent(conn, None):
-                run_steps(self._clean(conn))
+                run_steps(self._start_afresh(conn))
         if (unread := _unread_bytes(conn)) and unread():
-            raise _Spent
+            raise Spent
 
     def fast_path(self, conn: Any) -> FastPath | None:
         """Where we know every buffer, a poll does the work of `can_read`'s three system calls."""
-        if self._clean_session or _unread_bytes(conn) is None:
+        if self._clean or _unread_bytes(conn) is None:
             return None
         return FastPath(conn._sock.fileno(), self._ping_after, _is_clean)
 
@@ -167,13 +160,7 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
         conn = self._make()
         if isinstance(conn, SSLConnection) and "_connect" not in vars(conn):
             vars(conn)["_connect"] = partial(_connect_and_note, weakref.ref(conn))
-        try:
-            return await await_steps(self._connect(conn))
-        except GeneratorExit:  # Its loop has gone.
-            raise
-        except BaseException:
-            await self.disconnect(conn)
-            raise
+        return await await_steps(self._connect(conn))
 
     async def recycle(self, conn: Any, meta: Meta) -> None:
         conn._shardpool.is_idle = False
@@ -194,7 +181,7 @@ class AsyncConnections(BaseConnections, AsyncManager[Any]):
     async def reset(self, conn: Any) -> None:
         if self._must_clean(conn):
             async with asyncio.timeout(adapters.LONGEST_PING):
-                await await_steps(self._clean(conn))
+                await await_steps(self._start_afresh(conn))
 
     async def _has_input(self, conn: Any) -> bool:
         """Look in the parser, in the stream, which redis-py 7 does not, and in the socket.

@@ -19,7 +19,7 @@ def _names_in(module: str) -> dict[str, Any]:
 _recorder, _attributes = _names_in("recorder"), _names_in("attributes")
 _pool_name = _attributes.get("get_pool_name", _nothing)
 _count = _recorder.get("record_connection_count", _nothing)
-_create_time = _recorder.get("record_connection_create_time", _nothing)
+record_dial = _recorder.get("record_connection_create_time", _nothing)
 _wait_time = _recorder.get("record_connection_wait_time", _nothing)
 _timeout = _recorder.get("record_connection_timeout", _nothing)
 _states = _attributes.get("ConnectionState")
@@ -48,10 +48,6 @@ class Tally:
         if state is not None:
             _count(pool_name=self._pool_name, connection_state=state, counter=1)
         self.state = state
-
-
-def record_dial(pool: object, started: float) -> None:
-    _create_time(connection_pool=pool, duration_seconds=time.monotonic() - started)
 
 
 def record_wait(pool: object, tally: Tally, started: float) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import asyncpg
 
 from shardpool import AsyncManager, Meta, adapters
-from shardpool.adapters import Duration, callback, flag, ping_threshold, watch
+from shardpool.adapters import Duration, ping_threshold, watch
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
 from ._connection import lend, renew, track, tracker_of
@@ -23,7 +23,7 @@ _CLOSE_TIMEOUT = 2.0
 _Hook = Callable[[asyncpg.Connection], object] | None
 
 
-class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
+class Asyncpg(adapters.SessionRules, AsyncManager[asyncpg.Connection]):
     """Pools `asyncpg.Connection`s. Outside a transaction, each statement commits itself.
 
     Each function may be plain or `async`, and what it does is committed.
@@ -53,13 +53,8 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         **connect_kwargs: Any,
     ) -> None:
         self._dsn = dsn
-        self._configure = callback("configure", configure, awaited=True)
-        self._reset = callback("reset", reset, awaited=True)
-        self._check = callback("check", check, awaited=True)
-        self._always_clean = clean_session is not None and flag("clean_session", clean_session)
-        self._clean_if_changed = clean_session is None
+        super().__init__(configure, reset, check, clean_session, awaited=True)
         self._ping_after = ping_threshold(ping_after)
-        self._outdated = adapters.OutdatedErrors()
         self._catalog = adapters.PerProcess(PostgreSQL)
         self._connect_kwargs = connect_kwargs
         connect_kwargs.setdefault("timeout", adapters.CONNECT_TIMEOUT)
@@ -69,12 +64,8 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         if inspect.isawaitable(dsn):
             dsn = await dsn
         keywords = self._connect_kwargs
-        dsn = "" if dsn is None else dsn
-        with adapters.dialing("dsn", dsn, keywords, "postgresql") as (
-            dsn,
-            _,
-        ):
-            raw = await asyncpg.connect(dsn or None, **keywords)
+        with adapters.dialing("dsn", "" if dsn is None else dsn, keywords, "postgresql") as found:
+            raw = await asyncpg.connect(found[0] or None, **keywords)
         try:
             conn = track(raw, self._catalog())
             await self._set_up(conn)
@@ -94,9 +85,6 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
         await conn.tracker.load_catalog()
         if self._check:
             await _run_hook("check", self._check, conn)
-
-    def outdated(self, conn: asyncpg.Connection, error: Exception) -> adapters.Outdated:
-        return self._outdated(conn, error)
 
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
         return bool(conn.tracker.at_rest)
@@ -119,7 +107,7 @@ class Asyncpg(adapters.RetriesOutages, AsyncManager[asyncpg.Connection]):
     async def reset(self, conn: asyncpg.Connection) -> None:
         _require_at_rest(conn)
         await (tracker := conn.tracker).roll_back()
-        if self._always_clean or (self._clean_if_changed and tracker.changed):
+        if self._clean or (self._clean is None and tracker.changed):
             await tracker.clean()
             await self._set_up(conn)
         tracker.session.clear()

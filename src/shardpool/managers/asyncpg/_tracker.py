@@ -29,25 +29,18 @@ class InterfaceError(asyncpg.InterfaceError, PoolError):  # type: ignore[misc]
     """The pool's refusal, which code written for asyncpg catches too."""
 
 
-def _sending(method: str, text_of: Callable[[Any], str] | None) -> Callable[..., Awaitable[Any]]:
-    """Wrap a method of the protocol. `text_of` finds the SQL that it runs in its first argument."""
+def _sending(method: str, *, runs: bool = True) -> Callable[..., Awaitable[Any]]:
+    """Wrap a method of the protocol. If it `runs` SQL, it first takes that, or a statement."""
 
     def send(self: "ProtocolTracker", *args: Any, **options: Any) -> Awaitable[Any]:
         effects = 0
-        if text_of is not None:
-            text = text_of(args[0] if args else options["state"])
+        if runs:
+            first = args[0] if args else options["state"]
+            text = getattr(first, "query", first)
             effects = self.catalog.effects_of(text) if isinstance(text, str) else UNKNOWN
         return self._send(effects, getattr(self._protocol, method), *args, **options)
 
     return send
-
-
-def _itself(text: str) -> str:
-    return text
-
-
-def _query_of(statement: Any) -> str:
-    return statement.query  # type: ignore[no-any-return]
 
 
 class ProtocolTracker:
@@ -153,15 +146,15 @@ class ProtocolTracker:
 
     # The rest is the protocol, as asyncpg's connections, statements and cursors call it.
 
-    query = _sending("query", _itself)
-    copy_in = _sending("copy_in", _itself)
-    copy_out = _sending("copy_out", _itself)
-    bind = _sending("bind", _query_of)
-    execute = _sending("execute", _query_of)
-    bind_execute = _sending("bind_execute", _query_of)
-    bind_execute_many = _sending("bind_execute_many", _query_of)
-    close_portal = _sending("close_portal", None)
-    close_statement = _sending("close_statement", None)
+    query = _sending("query")
+    copy_in = _sending("copy_in")
+    copy_out = _sending("copy_out")
+    bind = _sending("bind")
+    execute = _sending("execute")
+    bind_execute = _sending("bind_execute")
+    bind_execute_many = _sending("bind_execute_many")
+    close_portal = _sending("close_portal", runs=False)
+    close_statement = _sending("close_statement", runs=False)
 
     async def prepare(self, name: str, query: str, *args: Any, **options: Any) -> Any:
         if name and not name.startswith("__asyncpg_"):  # The next borrower may want that name.

@@ -39,7 +39,7 @@ class Sessions(SessionRules):
         track(conn, baseline)
         yield from self._run_configure(conn)
         yield from self.settle(conn)
-        self.outdated.opened(conn)
+        self._outdated.opened(conn)
 
     def settle(self, conn: Any) -> Steps[None]:
         """Take the session as it is now for what each borrower should find."""

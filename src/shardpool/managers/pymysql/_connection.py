@@ -329,9 +329,9 @@ class Connection(_Driver):  # type: ignore[misc]
             effects |= UNKNOWN
         if self.baseline is None:
             self.has_temporary_tables |= b"temporary" in sql.lower()
-        return (
-            effects | CHANGES_SESSION if self.has_temporary_tables and effects & WRITES else effects
-        )
+        if self.has_temporary_tables and effects & WRITES:
+            effects |= CHANGES_SESSION
+        return effects
 
     def _result_of(self, method: Callable[..., Any], *args: Any, text: bytes = b"") -> Any:
         try:

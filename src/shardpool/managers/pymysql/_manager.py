@@ -21,7 +21,7 @@ else:
     _Connection = pymysql.connections.Connection
 
 
-class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
+class PyMySQL(adapters.SessionRules, Manager[_Connection]):
     """Pools PyMySQL's connections. A `with` block commits on a clean exit, and else rolls back.
 
     Args:
@@ -55,7 +55,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         if connect_kwargs.get("defer_connect"):
             raise ValueError("defer_connect is not supported: the pool connects on demand")
         self._url = callback("url", adapters.connection_string("url", url))
-        self._sessions = _Sessions(configure, reset, check, clean_session, awaited=False)
+        super().__init__(configure, reset, check, clean_session, awaited=False)
         self._catalog = PerProcess(MySQL)
         self._ping_after = ping_threshold(ping_after)
         self._connect_kwargs = connect_kwargs
@@ -64,7 +64,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def connect(self) -> _Connection:
         conn = self._dial()
         try:
-            self._sessions.set_up(conn)
+            Baseline(conn, self._configure, self._clean)
         except BaseException:
             conn.close()
             raise
@@ -85,7 +85,7 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
 
     def recycle(self, conn: Any, meta: Meta) -> None:
         adapters.check_connection(conn, meta, Connection.ping, self._ping_after)
-        self._sessions.check(conn)
+        conn.baseline.run(self._check, conn)
 
     def begin(self, conn: Any) -> None:
         conn.begins = True
@@ -97,7 +97,10 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
         conn.finish()
 
     def reset(self, conn: Any) -> None:
-        self._sessions.reset(conn)
+        if conn.caught is not None:
+            self._raise_if_outdated(conn, conn.caught)
+        conn.baseline.restore(conn)
+        conn.baseline.run(self._reset, conn)
 
     def cancel(self, conn: Any) -> None:
         if conn.running:
@@ -108,12 +111,9 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
     def fast_path(self, conn: Any) -> FastPath:
         return FastPath(
             conn._sock.fileno(),
-            0 if self._sessions.always_checks else self._ping_after,
-            None if self._sessions.always_resets else conn.baseline.holds_for,
+            0 if self.always_checks else self._ping_after,
+            None if self.always_resets else conn.baseline.holds_for,
         )
-
-    def outdated(self, conn: _Connection, error: Exception) -> adapters.Outdated:
-        return self._sessions.outdated(conn, error)
 
     def survives(self, conn: Any, error: Exception) -> bool:
         return conn.open and not conn.running
@@ -131,17 +131,3 @@ class PyMySQL(adapters.RetriesOutages, Manager[_Connection]):
             if holder.waiting:
                 self.cancel(holder)
         holder.close(wait=_CANCEL_TIMEOUT)
-
-
-class _Sessions(adapters.SessionRules):
-    def set_up(self, conn: Connection) -> None:
-        Baseline(conn, self._configure, self._clean)
-
-    def check(self, conn: Connection) -> None:
-        conn.baseline.run(self._check, conn)
-
-    def reset(self, conn: Connection) -> None:
-        if conn.caught is not None:
-            self._raise_if_outdated(conn, conn.caught)
-        conn.baseline.restore(conn)
-        conn.baseline.run(self._reset, conn)

@@ -8,13 +8,12 @@ still be coming, so the socket is closed.
 import os
 import socket
 import time
-from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from ssl import SSLContext, SSLSocket, SSLWantReadError, SSLWantWriteError
 from typing import Any
 
 from shardpool import Manager, Meta, adapters
+from shardpool.adapters import Duration, run_steps
 from shardpool.managers.sockets import _endpoints
 
 __all__ = ["TCP", "Unix"]
@@ -64,10 +63,8 @@ class _ForFile:
         sock._io_refs += 1
 
 
-class _Sockets(adapters.RetriesOutages, Manager[socket.socket]):
-    def __init__(
-        self, connect_timeout: float | timedelta | None, timeout: float | timedelta | None
-    ) -> None:
+class _Sockets(_endpoints.SocketHooks, Manager[socket.socket]):
+    def __init__(self, connect_timeout: Duration | None, timeout: Duration | None) -> None:
         self._connect_timeout = adapters.time_limit("connect_timeout", connect_timeout)
         self._timeout = adapters.time_limit("timeout", timeout)
 
@@ -87,25 +84,19 @@ class _Sockets(adapters.RetriesOutages, Manager[socket.socket]):
         return fresh
 
     def reset(self, conn: socket.socket) -> None:
-        _Guard.of(conn).require_finished()
-
-    def outdated(self, conn: socket.socket, error: Exception) -> adapters.Outdated:
-        return _endpoints.outdated(error)
+        if _Guard.of(conn).unfinished:
+            raise adapters.Spent
 
     def disconnect(self, conn: socket.socket) -> None:
         guard = _Guard.of(conn)
-        guard.wait(partial(_shut_down, guard.conn))  # Its number must not be reused under a thread.
+        # Its number must not be reused under a thread.
+        guard.wait(partial(_endpoints.shut_down, guard.conn))
         _endpoints.hang_up(guard.conn)
 
 
 def _lend(sock: socket.socket) -> socket.socket:
     proxy: socket.socket = _Guard(sock).proxy(sock)
     return proxy
-
-
-def _shut_down(sock: socket.socket) -> None:
-    with suppress(OSError):
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # TLS's would drop the state that is in use.
 
 
 class TCP(_Sockets):
@@ -127,8 +118,8 @@ class TCP(_Sockets):
         *,
         ssl: SSLContext | bool | None = None,
         server_hostname: str | None = None,
-        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
-        timeout: float | timedelta | None = None,
+        connect_timeout: Duration | None = adapters.CONNECT_TIMEOUT,
+        timeout: Duration | None = None,
     ) -> None:
         super().__init__(connect_timeout, timeout)
         self._endpoint = _endpoints.tcp_endpoint(host, port, ssl, server_hostname)
@@ -161,17 +152,13 @@ class Unix(_Sockets):
         self,
         path: str | bytes | os.PathLike[str],
         *,
-        connect_timeout: float | timedelta | None = adapters.CONNECT_TIMEOUT,
-        timeout: float | timedelta | None = None,
+        connect_timeout: Duration | None = adapters.CONNECT_TIMEOUT,
+        timeout: Duration | None = None,
     ) -> None:
         super().__init__(connect_timeout, timeout)
         self._path = _endpoints.unix_path(path)
 
     def connect(self) -> socket.socket:
-        began, allowed = time.monotonic(), self._connect_timeout
-        while (sock := _endpoints.try_unix(self._path)) is None:
-            if allowed is not None and time.monotonic() - began >= allowed:
-                raise TimeoutError(f"the backlog of {self._path} stayed full for {allowed:g} s")
-            time.sleep(_endpoints.BACKLOG_PAUSE)
+        sock = run_steps(_endpoints.dial_unix(self._path, self._connect_timeout, time.sleep))
         sock.settimeout(self._timeout)
         return _lend(sock)

@@ -7,17 +7,15 @@ borrower, or announce that the server is leaving.
 import ipaddress
 import os
 import socket
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from ssl import SSLContext, create_default_context
-from typing import NamedTuple
+from typing import Any
 
-from shardpool.adapters import Guard, Outdated, count, from_text
+from shardpool.adapters import Guard, Outdated, RetriesOutages, Spent, Steps, count, from_text
 
-BACKLOG_PAUSE = 0.005
-
-
-class _Unfinished(ConnectionError):
-    pass
+_BACKLOG_PAUSE = 0.005
 
 
 class Exchanges(Guard):
@@ -32,35 +30,28 @@ class Exchanges(Guard):
     def unfinished(self) -> bool:
         return self._interrupted or self.overrun
 
-    def require_finished(self) -> None:
-        if self.unfinished:
-            raise _Unfinished("a read or write was left unfinished")
 
+class SocketHooks(RetriesOutages):
+    """Goes before `Manager` or `AsyncManager` among the bases."""
 
-def outdated(error: Exception) -> Outdated:
-    """Has such a connection closed with no warning, as the borrower knows what went wrong."""
-    return "connection" if isinstance(error, _Unfinished) else None
-
-
-class TCPEndpoint(NamedTuple):
-    host: str
-    port: int
-    tls: SSLContext | None
-    server_hostname: str | None
+    def outdated(self, conn: Any, error: Exception) -> Outdated:
+        """Has an unfinished one closed with no warning, as the borrower knows what went wrong."""
+        return "connection" if isinstance(error, Spent) else None
 
 
 def tcp_endpoint(
     host: str, port: int | str, ssl: SSLContext | bool | None, server_hostname: str | None
-) -> TCPEndpoint:
+) -> tuple[str, int, SSLContext | None, str | None]:
+    """Check the arguments, and give them in the forms that a dial takes."""
     host, port = _host(host), count("port", from_text("port", port), least=1, most=65535)
     if ssl is None or ssl is False:
         if server_hostname is not None:
             raise ValueError("server_hostname is only for TLS: pass ssl=True as well")
-        return TCPEndpoint(host, port, None, None)
+        return host, port, None, None
     tls = create_default_context() if ssl is True else ssl
     if not isinstance(tls, SSLContext):
         raise TypeError(f"ssl must be a bool or an ssl.SSLContext, not {type(ssl).__name__}")
-    return TCPEndpoint(host, port, tls, server_hostname or host)
+    return host, port, tls, server_hostname or host
 
 
 def _host(host: str) -> str:
@@ -86,28 +77,34 @@ def unix_path(path: str | bytes | os.PathLike[str]) -> str:
     return os.path.expanduser(name)
 
 
-def try_unix(path: str) -> socket.socket | None:
-    """Connect without blocking, or return None if the listener's backlog is full.
+def dial_unix(path: str, limit: float | None, sleep: Callable[[float], object]) -> Steps[Any]:
+    """Connect, and try again for up to `limit` seconds while the listener's backlog is full.
 
-    No event announces room in a Unix backlog, so callers try again after `BACKLOG_PAUSE`. Left to
-    themselves, a socket with a timeout fails at once, and asyncio returns an unconnected stream.
+    No event announces room in it. Left to themselves, a socket with a timeout fails at once, and
+    asyncio returns an unconnected stream.
     """
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.setblocking(False)
-        sock.connect(path)
-    except BaseException as error:
-        sock.close()
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return sock
+    began = time.monotonic()
+    while True:
+        with ExitStack() as unless_connected, suppress(BlockingIOError):
+            sock = unless_connected.enter_context(socket.socket(socket.AF_UNIX))
+            sock.setblocking(False)
+            sock.connect(path)
+            unless_connected.pop_all()
+            return sock
+        if limit is not None and time.monotonic() - began >= limit:
+            raise TimeoutError(f"the backlog of {path} stayed full for {limit:g} s")
+        yield sleep(_BACKLOG_PAUSE)
 
 
 def hang_up(sock: socket.socket) -> None:
     """Close, and tell the peer so even if a `makefile()`, a duplicate or a fork has the socket."""
-    with sock, suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
+    with sock:
+        shut_down(sock)
+
+
+def shut_down(sock: socket.socket) -> None:
+    with suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # TLS's would drop the state that is in use.
 
 
 def not_idle(data: bytes) -> ConnectionError:
