@@ -1,11 +1,7 @@
 """Stands in for `psycopg_pool`: a program written for it needs only this import."""
 
-from ._async_pool import AsyncConnectionPool
-from ._null_pools import (
-    AsyncNullConnectionPool,
-    NullConnectionPool,
-)
-from ._pool import ConnectionPool
+from ._null_pools import AsyncNullConnectionPool, NullConnectionPool
+from ._pools import AsyncConnectionPool, ConnectionPool
 from ._theirs import PoolClosed, PoolTimeout, TooManyRequests
 
 __all__ = [

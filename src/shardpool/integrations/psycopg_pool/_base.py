@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
@@ -17,8 +16,7 @@ import shardpool
 from shardpool.adapters import Steps, acquire, report_error, retryable
 from shardpool.managers.psycopg import session_of
 
-from . import _options
-from ._settings import PoolSettings
+from ._settings import PoolSettings, sized
 from ._theirs import PoolClosed, PoolTimeout, TooManyRequests
 
 C = TypeVar("C")
@@ -86,7 +84,7 @@ class StandIn(PoolSettings[C]):
 
     def _resize(self, min_size: int, max_size: int | None) -> Steps[None]:
         given = {"min_size": min_size, "max_size": min_size if max_size is None else max_size}
-        sizes = _options.sized(given | {"budget": self._pool.config.budget})
+        sizes = sized(given | {"budget": self._pool.config.budget})
         self._pool.resize(min_total=sizes["min_total"], max_total=sizes["max_total"])
         self._min_size = sizes["min_total"]
         if self._opened:
@@ -157,7 +155,7 @@ class StandIn(PoolSettings[C]):
         lease = yield acquire(self._pool, timeout)
         conn = lease.conn
         conn._lease, conn._pool = lease, self  # Subclasses of `Connection` look in `_pool`.
-        conn.close = partial(self._on_close, conn)  # psycopg tells nobody of a `close()`.
+        conn.close = lambda: self._run(self._close_lent(conn))  # psycopg tells nobody of one.
         try:
             if self._check is not None:
                 yield self._check(conn)
@@ -187,9 +185,6 @@ class StandIn(PoolSettings[C]):
         if lease := _take_lease(conn):
             self._stats().add(counter)
             yield lease.discard()
-
-    def _on_close(self, conn: Any) -> object:
-        return self._run(self._close_lent(conn))
 
     def _close_lent(self, conn: Any) -> Steps[None]:
         if (lease := lease_of(conn)) is None or lease.inherited:

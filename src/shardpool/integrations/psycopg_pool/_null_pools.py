@@ -1,19 +1,13 @@
 """The pools that keep no connection: they only limit how many are open, and configure them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from psycopg import AsyncConnection, Connection
+from typing import Any
 
 from shardpool.adapters import Steps, from_text
 
 from . import _theirs
-from ._async_pool import AsyncConnectionPool
 from ._base import StandIn
-from ._pool import ConnectionPool
-
-C = TypeVar("C", bound=Connection[Any])
-A = TypeVar("A", bound=AsyncConnection[Any])
+from ._pools import A, AsyncConnectionPool, C, ConnectionPool
 
 _LINGER = 1.0  # for a connection whose caller gave up just before it came
 

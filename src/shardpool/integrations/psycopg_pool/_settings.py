@@ -1,18 +1,19 @@
 """A pool's constructor, and the attributes that show its arguments."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from shardpool import AsyncPool, Pool
-from shardpool.adapters import callback, flag, from_text, time_limit
+from shardpool import AsyncPool, Pool, adapters
+from shardpool.adapters import all_from_text, callback, count, flag, from_text, time_limit
 
-from . import _options
 from ._stats import StatsRecorder
 
 C = TypeVar("C")
 T = TypeVar("T")
+
+_FOR_MANAGER = "ping_after", "clean_session"
+_USUAL_REAP, _SHORTEST_REAP = 30.0, 0.05
 
 
 class _Setting(Generic[T]):
@@ -38,11 +39,13 @@ class _DialSetting(_Setting[T]):
         setattr(pool._manager, self._field, value)
 
 
-class PoolSettings(ABC, Generic[C]):
+class PoolSettings(Generic[C]):
     _pool: Pool[Any] | AsyncPool[Any]
     _pool_type: ClassVar[type[Any]]
     _manager_type: ClassVar[type[Any]]
     _usual_connection_class: ClassVar[type[Any]]
+    _start_filling: Callable[[], None]  # Starts the first dials, from the constructor.
+    _report_outage: Callable[[], None]  # Calls `reconnect_failed` apart from the dial that failed.
 
     name = _Setting[str]("name")
     """The pool's name in errors, logs and metrics."""
@@ -90,22 +93,31 @@ class PoolSettings(ABC, Generic[C]):
         `clean_session`.
         """
         awaited = self._pool_type is AsyncPool
-        _options.check_address(conninfo, kwargs, awaited=awaited)
+        for key, value, kind, what in (
+            ("conninfo", conninfo, str, "a string"),
+            ("kwargs", kwargs, Mapping, "a dict"),
+        ):
+            if callable(value):
+                callback(key, value, awaited=awaited)
+            elif value is not None and not isinstance(value, kind):
+                raise TypeError(f"{key} must be {what} or a function, not {type(value).__name__}")
         self._check = callback("check", check, awaited=awaited)
         self._reconnect_failed = callback("reconnect_failed", reconnect_failed, awaited=awaited)
         patience = from_text("reconnect_timeout", reconnect_timeout)
         patience = time_limit("reconnect_timeout", patience, zero=True)
         patience = math.inf if patience is None else patience
-        hooks = {"configure": configure, "reset": reset}
-        hooks |= _options.manager_options(connection_class or self._usual_connection_class, options)
-        self._manager = self._manager_type(conninfo, kwargs, patience, self._report_outage, **hooks)
+        if not hasattr(opens := connection_class or self._usual_connection_class, "connect"):
+            raise TypeError("connection_class must be a subclass of psycopg's connection class")
+        rest = all_from_text({key: options.pop(key) for key in _FOR_MANAGER if key in options})
+        rest |= {"configure": configure, "reset": reset, "connection_class": opens}
+        self._manager = self._manager_type(conninfo, kwargs, patience, self._report_outage, **rest)
         self._stats: Callable[[], StatsRecorder] = self._manager.stats
 
         theirs = {"name": name, "min_size": min_size, "max_size": max_size, "timeout": timeout}
         theirs |= {"max_waiting": max_waiting, "num_workers": num_workers}
         theirs |= {"max_lifetime": max_lifetime, "max_idle": max_idle}
         # `_min_size` is replaced whole by `resize`. The pool learns it when it is opened.
-        self._min_size, for_pool = _options.pool_options(theirs, options, patience)
+        self._min_size, for_pool = _pool_options(theirs, options, patience)
         self._pool = self._pool_type(self._manager, **for_pool)
         # These two are the user's to assign, and each use reads them once.
         self.timeout: float | None = self._pool.config.acquire_timeout
@@ -142,10 +154,33 @@ class PoolSettings(ABC, Generic[C]):
         self._pool.resize(min_total=self._min_size)
         self._opened = True
 
-    @abstractmethod
-    def _start_filling(self) -> None:
-        """Start the first dials, from the constructor."""
 
-    @abstractmethod
-    def _report_outage(self) -> None:
-        """Call `reconnect_failed` apart from the dial that failed, as it may use the pool."""
+def _pool_options(
+    theirs: dict[str, Any], ours: dict[str, Any], reconnect_timeout: float
+) -> tuple[int, dict[str, Any]]:
+    """Return `min_size` and the pool's keywords. Of two names for one option, ours wins."""
+    if unknown := [name for name in ours if name not in adapters.SETTINGS]:
+        raise TypeError(f"there is no option {unknown[0]!r}")
+    options = sized(theirs | ours)
+
+    # The reaper also refills the pool, which is how it learns that an outage goes on.
+    limits = options["idle_timeout"], options["max_lifetime"]
+    soonest = min(reconnect_timeout, *(limit or math.inf for limit in limits))
+    options.setdefault("reap_interval", min(max(soonest / 4, _SHORTEST_REAP), _USUAL_REAP))
+    options.setdefault("retry_for", None)  # psycopg_pool's callers wait out their whole timeout.
+    min_size = options["min_total"]  # Unless it is given by that name, it waits for `open`.
+    return min_size, options | {"min_total": min_size if "min_total" in ours else 0}
+
+
+def sized(settings: dict[str, Any]) -> dict[str, Any]:
+    """Apply `pool_keywords`. With no cap and no budget, the pool is of a fixed size."""
+    given = all_from_text(settings)
+    min_size = count("min_size", given["min_size"])
+    kept = count("min_total", given.get("min_total", min_size))
+    if "max_total" in given:
+        del given["max_size"]
+    elif given["max_size"] is not None:
+        count("max_size", given["max_size"], least=kept or 1)
+    elif not given.get("budget"):
+        given["max_size"] = max(kept, min_size)
+    return adapters.pool_keywords(given)

@@ -13,7 +13,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 from shardpool import PoolError, adapters
 from shardpool.adapters import Duration, PerProcess, from_text
 
-from ._metrics import record_timeout
+from ._metrics import pool_name, record_timeout
 
 _DEFAULT_CAP = 50  # That of `BlockingConnectionPool`.
 _NO_CAP = 2**31  # redis-py wants a number, and has used this one for no limit.
@@ -142,7 +142,7 @@ class BasePool:
         )
 
     def _exhausted(self, error: PoolError) -> redis.ConnectionError:
-        record_timeout(self)
+        record_timeout(pool_name=pool_name(self))
         return redis.ConnectionError(f"No connection available. {error}")
 
     def _start_afresh(self) -> None:

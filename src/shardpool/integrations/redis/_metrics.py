@@ -17,11 +17,11 @@ def _names_in(module: str) -> dict[str, Any]:
 
 
 _recorder, _attributes = _names_in("recorder"), _names_in("attributes")
-_pool_name = _attributes.get("get_pool_name", _nothing)
+pool_name = _attributes.get("get_pool_name", _nothing)
 _count = _recorder.get("record_connection_count", _nothing)
 record_dial = _recorder.get("record_connection_create_time", _nothing)
 _wait_time = _recorder.get("record_connection_wait_time", _nothing)
-_timeout = _recorder.get("record_connection_timeout", _nothing)
+record_timeout = _recorder.get("record_connection_timeout", _nothing)
 _states = _attributes.get("ConnectionState")
 
 IDLE, USED = getattr(_states, "IDLE", "idle"), getattr(_states, "USED", "used")
@@ -29,16 +29,15 @@ IDLE, USED = getattr(_states, "IDLE", "idle"), getattr(_states, "USED", "used")
 
 def is_recording() -> bool:
     """False once redis-py has found that nothing collects its figures."""
-    return _recorder.get("_metrics_collector") is not None or not _recorder.get(
-        "_collector_resolved"
-    )
+    collector = _recorder.get("_metrics_collector")
+    return collector is not None or not _recorder.get("_collector_resolved")
 
 
 class Tally:
     """One connection's part in the counts. Only whoever holds the connection uses it."""
 
     def __init__(self, pool: object) -> None:
-        self._pool_name = _pool_name(pool)
+        self._pool_name = pool_name(pool)
         self.state: object = None
 
     def count_as(self, state: object) -> None:
@@ -52,8 +51,4 @@ class Tally:
 
 def record_wait(pool: object, tally: Tally, started: float) -> None:
     tally.count_as(USED)
-    _wait_time(pool_name=_pool_name(pool), duration_seconds=time.monotonic() - started)
-
-
-def record_timeout(pool: object) -> None:
-    _timeout(pool_name=_pool_name(pool))
+    _wait_time(pool_name=pool_name(pool), duration_seconds=time.monotonic() - started)
