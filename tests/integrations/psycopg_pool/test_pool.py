@@ -11,7 +11,6 @@ import psycopg_pool
 import pytest
 
 from shardpool import Budget
-from shardpool._manager import has_fast_path
 from shardpool.adapters import TUNING
 from shardpool.integrations import psycopg_pool as stand_in
 from shardpool.integrations.psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
@@ -249,7 +248,7 @@ def test_a_checkout_and_a_clean_return_can_skip_the_hooks(db, kind):
     async def case(side):
         pool = await side.opened()
         async with block(pool.connection()) as conn:
-            assert has_fast_path(pool._manager)
+            assert pool.shardpool._runner.hooks.fast_path
             fast_path = pool._manager.fast_path(conn)
             return fast_path.ping_after, fast_path.is_clean(conn)
 
