@@ -76,79 +76,57 @@ def sizing(
     if limit is None and reserved:
         raise ValueError("reserved is a part of the backend's limit, so it needs limit")
 
-    sheet = _Sheet(threads, processes, overlap, reservoir)
-    if limit is not None:
-        max_total = sheet.fit_max_total(limit, reserved)
-        max_size = sheet.fit_max_size(max_total)
-    each = sheet.per_process(max_size, max_total)
-    return Sizing(
-        max_size=max_size,
-        max_total=max_total,
-        worst_case=sheet.show("worst case", each * processes, f"{each} x {processes} processes"),
-        during_deploy=sheet.show("during a deploy", each * sheet.peak, f"{each} x {sheet.at_peak}"),
-        steady_idle=sheet.steady_idle(min(min_idle, max_size or min_idle), each),
-        steps=tuple(sheet.steps),
-        notes=tuple(sheet.notes),
-        budget=None if limit is None else min(limit - reserved, MOST_PLACES),
-    )
+    steps: list[str] = []
+    notes: list[str] = []
 
-
-class _Sheet:
-    """Does the sums for one deployment, and writes each down."""
-
-    def __init__(self, threads: int, processes: int, overlap: int, reservoir: int) -> None:
-        self.threads = threads
-        self.processes = processes
-        self.reservoir = reservoir
-        self.peak = processes + overlap
-        self.at_peak = f"({processes} processes + {overlap} overlapping)"
-        self.steps: list[str] = []
-        self.notes: list[str] = []
-
-    def show(self, label: str, value: int, working: str) -> int:
+    def show(label: str, value: int, working: str) -> int:
         working = re.sub(r"\b1 (thread|process)e?s", r"1 \1", working)
-        self.steps.append(f"{label:<16}{value:>6} = {working}")
+        steps.append(f"{label:<16}{value:>6} = {working}")
         return value
 
-    def fit_max_total(self, limit: int, reserved: int) -> int:
+    peak, at_peak = processes + overlap, f"({processes} processes + {overlap} overlapping)"
+    if limit is not None:
         if reserved >= limit:
             raise ValueError(f"reserved ({reserved}) leaves nothing of the limit ({limit})")
-        usable = self.show("usable", limit - reserved, f"limit {limit} - {reserved} reserved")
-        if usable < self.peak:
+        usable = show("usable", limit - reserved, f"limit {limit} - {reserved} reserved")
+        if usable < peak:
             raise ValueError(
-                f"{usable} usable connections are not even one each for {self.at_peak}: run fewer "
+                f"{usable} usable connections are not even one each for {at_peak}: run fewer "
                 "processes, overlap fewer in a deploy, or put a pooling proxy before the backend. "
                 f"On one host, they can take turns under Budget({usable}, path=...)"
             )
-        return self.show("max_total", usable // self.peak, f"{usable} // {self.at_peak}")
+        max_total = show("max_total", usable // peak, f"{usable} // {at_peak}")
+        room = f"({max_total} - {reservoir} reservoir)" if reservoir else max_total
+        working = f"{room} // {threads} threads"
+        if max_total - reservoir >= threads:
+            max_size = show("max_size", (max_total - reservoir) // threads, working)
+        else:
+            notes.append(
+                f"max_size would fall below 1: {working}.\nLeave it alone and set "
+                f"max_total={max_total}, under which the threads share connections."
+            )
 
-    def fit_max_size(self, max_total: int) -> int | None:
-        room = f"({max_total} - {self.reservoir} reservoir)" if self.reservoir else max_total
-        working = f"{room} // {self.threads} threads"
-        if (max_size := (max_total - self.reservoir) // self.threads) >= 1:
-            return self.show("max_size", max_size, working)
-        self.notes.append(
-            f"max_size would fall below 1: {working}.\nLeave it alone and set "
-            f"max_total={max_total}, under which the threads share connections."
-        )
-        return None
+    bounds = {}
+    if max_size is not None:
+        parked = f" + {reservoir} reservoir" if reservoir else ""
+        bounds[f"max_size {max_size} x {threads} threads{parked}"] = max_size * threads + reservoir
+    if max_total is not None:
+        bounds[f"max_total {max_total}"] = max_total
+    lesser = "the lesser of " if len(bounds) > 1 else ""
+    each = show("each process", min(bounds.values()), lesser + " and ".join(bounds))
 
-    def per_process(self, max_size: int | None, max_total: int | None) -> int:
-        bounds = []
-        if max_size is not None:
-            parked = f" + {self.reservoir} reservoir" if self.reservoir else ""
-            working = f"max_size {max_size} x {self.threads} threads{parked}"
-            bounds.append((max_size * self.threads + self.reservoir, working))
-        if max_total is not None:
-            bounds.append((max_total, f"max_total {max_total}"))
-        values, workings = zip(*bounds, strict=True)
-        lesser = "the lesser of " if len(bounds) > 1 else ""
-        return self.show("each process", min(values), lesser + " and ".join(workings))
-
-    def steady_idle(self, min_idle: int, most: int) -> int:
-        each, working = min_idle * self.threads, f"min_idle {min_idle} x {self.threads} threads"
-        if each > most:
-            self.notes.append(f"{working} is above max_total, so some threads will keep fewer.")
-            each, working = most, f"max_total {most}"
-        working += f" x {self.processes} processes"
-        return self.show("steady idle", each * self.processes, working)
+    min_idle = min(min_idle, max_size or min_idle)
+    idle, working = min_idle * threads, f"min_idle {min_idle} x {threads} threads"
+    if idle > each:
+        notes.append(f"{working} is above max_total, so some threads will keep fewer.")
+        idle, working = each, f"max_total {each}"
+    return Sizing(
+        max_size=max_size,
+        max_total=max_total,
+        worst_case=show("worst case", each * processes, f"{each} x {processes} processes"),
+        during_deploy=show("during a deploy", each * peak, f"{each} x {at_peak}"),
+        steady_idle=show("steady idle", idle * processes, f"{working} x {processes} processes"),
+        steps=tuple(steps),
+        notes=tuple(notes),
+        budget=None if limit is None else min(limit - reserved, MOST_PLACES),
+    )
