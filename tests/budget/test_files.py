@@ -290,9 +290,9 @@ def test_only_the_budgets_thread_touches_the_file(tmp_path, monkeypatch):
 def test_a_timeout_blames_no_dial_that_has_yet_to_get_its_place(tmp_path, monkeypatch):
     go, hold = threading.Event(), Member.hold
 
-    def slow(self, count, **figures):
-        assert not count or go.wait(10)
-        hold(self, count, **figures)
+    def slow(self, totals):
+        assert not totals.charged or go.wait(10)
+        hold(self, totals)
 
     monkeypatch.setattr(Member, "hold", slow)
     with Pool(make_manager(Backend()), budget=Budget(1, path=tmp_path / "db")) as pool:

@@ -79,7 +79,7 @@ def test_nothing_is_given_up_for_a_caller_who_has_gone(rig, other, budget_of):
     while not other.pool.metrics().waits:
         with pytest.raises(PoolTimeout, match=r"budget=Budget\(2"):
             b.acquire(0.1)
-    eventually(lambda: not budget._ledger()._watching and not leases[0]._connection.retired_as)
+    eventually(lambda: not budget._ledger().watching and not leases[0]._connection.retired_as)
     for lease in leases:
         a.release(lease)
     rig.expect(idle=2, closed=0)
@@ -269,7 +269,7 @@ def test_a_need_that_lingers_keeps_nobody_from_free_places(rig, other, budget_of
         b.acquire(0.01)
     for lease in leases:
         a.discard(lease)
-    eventually(lambda: budget._ledger()._ceiling is None and rig.pool._runner._share.target > 4)
+    eventually(lambda: budget._ledger().ceiling is None and rig.pool._runner._share.target > 4)
     a.use(2)
 
 

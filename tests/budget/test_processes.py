@@ -163,7 +163,7 @@ def test_a_stopped_process_keeps_only_its_own_places(fleet_of, stopped_while):
         takes(stopped, 1)
     else:
         stopped.load(8)
-        eventually(lambda: stopped.metrics()["waiting"])
+        eventually(lambda: (now := stopped.metrics())["acquires"] and now["waiting"])
     stopped.send_signal(signal.SIGSTOP)
     other.release()
 

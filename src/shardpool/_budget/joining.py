@@ -40,11 +40,9 @@ def listeners(key: str | None = None, file: BudgetFile | None = None) -> list[st
 def in_use(location: Location) -> tuple[BudgetFile | None, str | None]:
     """The file that this path's processes have, if any do; and who gave it, if one had to."""
     names = listeners(location.key)
-    with suppress(OSError, PoolError):
-        file = location.open()
+    with suppress(OSError, PoolError), location.open() as file:
         if file.is_in_use() and not _on_another_file(names, file):
-            return file, None
-        file.close()
+            return file.share(), None
     return _fetch(names, location.users()) or (search(location, {*map(_file_of, names)}), None)
 
 

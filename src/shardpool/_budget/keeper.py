@@ -5,16 +5,13 @@ in this process or another, it sleeps.
 """
 
 import json
-import logging
 import threading
 from asyncio import TimerHandle, get_running_loop, wrap_future
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from math import inf
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import Any
 
 from .._core.backend import entropy
@@ -23,19 +20,17 @@ from .._runtime.helpers import on_helper, shielded
 from .._runtime.loops.companions import new_loop_thread
 from .._runtime.loops.thread import post
 from .._runtime.lost_threads import note_woken
-from .._runtime.peers import Listener, Reply
+from .._runtime.peers import Reply
 from .._runtime.threads import unless_short
 from .allocation import SHORTEST_TURN
 from .file import BudgetFile, Order
 from .joining import FOR_THE_FILE, FOR_THE_HOLDERS, join
 from .ledger import Ledger, Totals
 from .location import Location
-from .member import PERIOD, Member
+from .member import PERIOD, REPLACED, Member
 
-TROUBLE_LASTS = 1.0
-"""Seconds after which trouble with the file is worth a warning."""
-
-log = logging.getLogger("shardpool")
+JOIN_PATIENCE = 1.0
+"""Seconds for which a pool's first caller waits to hear whether the file can be used."""
 
 
 class _Stopped(Exception):
@@ -49,14 +44,16 @@ class Keeper:
         self._ids: list[int] = []  # the thread's native id, once it has run
         self._due = False  # a look has been posted; set under the ledger's lock, cleared before one
         # Written only on the loop.
-        self.trouble: str | None = None
+        self._not_joined: str | None = None  # why, while there is no member
         self._member: Member | None = None
-        self._listener: Listener | None = None
         self._timer: TimerHandle | None = None
         self._woken = False
-        self._troubled_at: float | None = None
 
     # From any thread
+
+    @property
+    def trouble(self) -> str | None:
+        return member.trouble if (member := self._member) else self._not_joined
 
     def start(self) -> bool:
         """Wait for an attempt to join the other processes, and raise what makes that hopeless."""
@@ -71,7 +68,7 @@ class Keeper:
             return False
         error = None
         with suppress(Empty):  # the last pool has left meanwhile, or this is the loop's own thread
-            error = outcome.get(timeout=TROUBLE_LASTS) if self._location else None
+            error = outcome.get(timeout=JOIN_PATIENCE) if self._location else None
         note_woken(self._ids)
         if error is not None:
             raise error
@@ -104,33 +101,25 @@ class Keeper:
             return None
         try:
             if (joined := join(location, self._kept)) is None:
-                self.trouble = (
-                    f"{location.path!r} was replaced, and a process still uses the old one"
-                )
+                self._not_joined = REPLACED.format(location.path)
                 return None
-            self._member, self.trouble = Member(location, *joined, limit), None
+            self._member = Member(location, *joined, self._answer, limit)
         except (OSError, PoolError) as error:
             refusal = error if isinstance(error, PoolError) else location.refusal(error)
-            self.trouble = str(refusal)
+            self._not_joined = str(refusal)
             return refusal
         get_running_loop().add_reader(self._member.socket, self._on_wake, self._member)
-        self._serve(self._member)
         self._woken = True  # its limit may be the lowest
         return None
 
-    def _serve(self, member: Member) -> None:
-        async def answer(question: bytes) -> Reply:
-            if self._member is not member:
-                return b""
-            if question == FOR_THE_FILE:
-                return member.file.descriptor
-            described: Future[bytes] = Future()  # on a helper, as a pool may wait for its loops
-            on_helper("shardpool-status", partial(self._describe, question, described))
-            return await wrap_future(described)
-
-        if self._listener is not member.listener:  # it has a new one with each file
-            self._listener = member.listener
-            member.listener.serve(member.users, answer)
+    async def _answer(self, question: bytes) -> Reply:
+        if self._member is None:
+            return b""
+        if question == FOR_THE_FILE:
+            return self._member.file.descriptor
+        described: Future[bytes] = Future()  # on a helper, as a pool may wait for its loops
+        on_helper("shardpool-status", partial(self._describe, question, described))
+        return await wrap_future(described)
 
     def _describe(self, question: bytes, described: Future[bytes]) -> None:
         if described.set_running_or_notify_cancel():
@@ -177,10 +166,6 @@ class Keeper:
         finally:
             if pause is not None:
                 self._look_within(pause)
-        if self._member is not None:
-            self._serve(self._member)
-            self.trouble = self._member.trouble
-        self._warn()
 
     def _confirm(self) -> Totals:
         """Make the locks in the file match the ledger, and tell the dials that wait for theirs."""
@@ -191,13 +176,8 @@ class Keeper:
         try:
             self._join(totals.limit)
             if (member := self._member) is not None:
-                member.hold(
-                    totals.charged, limit=totals.limit, floor=totals.floor, dials=totals.dials
-                )
-                outcome, self.trouble = (
-                    (member.held, member.others_dials, member.floors_fit),
-                    member.trouble,
-                )
+                member.hold(totals)
+                outcome = member.held, member.others_dials, member.floors_fit
         finally:
             self._locked(self._ledger.confirm, totals, *outcome)
             for _, place in totals.unconfirmed:
@@ -233,10 +213,3 @@ class Keeper:
         if not watching:
             return None
         return SHORTEST_TURN if total.kept and any(demand.starves for demand in demands) else pause
-
-    def _warn(self) -> None:
-        if self.trouble is None or self._troubled_at is None:
-            self._troubled_at = None if self.trouble is None else monotonic()
-        elif monotonic() - self._troubled_at >= TROUBLE_LASTS:
-            self._troubled_at = inf  # once for each spell
-            log.warning("%s", self.trouble)

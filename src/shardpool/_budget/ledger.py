@@ -35,7 +35,8 @@ class BudgetedPool(Protocol):
 class BudgetThread(Protocol):
     """The `Keeper`, as the ledger sees it."""
 
-    trouble: str | None
+    @property
+    def trouble(self) -> str | None: ...
 
     def start(self) -> bool: ...
 
@@ -71,26 +72,81 @@ class Share:
         return keeper.trouble if (keeper := self.ledger.keeper) else None
 
     def join(self) -> None:
-        self.ready = self.ledger.join(self)
+        """Raises `PoolError` if the file cannot be used. Not `ready` if no thread can start."""
+        keeper = self.ledger.lock.run(self._join)
+        self.ready = keeper is not None and keeper.start()
 
-    def take(self, *, needed: bool) -> Place | None:
-        return self.ledger.take(self, needed)
-
-    def dial_ended(self) -> None:
-        self.ledger.dial_ended(self)
-
-    def give_back(self, place: Place) -> None:
-        self.ledger.give_back(self, place)
-
-    def set_floor(self, floor: int) -> None:
-        if floor != self.floor:
-            self.ledger.set_floor(self, floor)
-
-    def ask(self) -> None:
-        self.ledger.ask(self)
+    def _join(self) -> BudgetThread:
+        ledger = self.ledger
+        if ledger.keeper is None:
+            ledger.keeper = ledger.new_keeper(ledger)
+        if self not in ledger.shares:
+            ledger.shares.add(self)
+            ledger.count_limit(self.limit, 1)
+        return ledger.keeper
 
     def leave(self) -> None:
-        self.ledger.leave(self)
+        self.set_floor(0)
+        with (ledger := self.ledger).mutex:
+            if self in ledger.shares:
+                ledger.shares.remove(self)
+                ledger.holding.discard(self)
+                ledger.asking.pop(self, None)
+                ledger.count_limit(self.limit, -1)
+            if not ledger.shares and ledger.keeper is not None:
+                ledger.keeper.stop()
+                ledger.keeper, ledger.watching, ledger.ceiling = None, False, None
+
+    def take(self, *, needed: bool) -> Place | None:
+        with (ledger := self.ledger).mutex:
+            if not (self in ledger.shares and ledger.may_grow(self, needed)):
+                if needed:
+                    self.refused_until = monotonic() + REFUSAL_STANDS
+                return None
+            ledger.count(self, 1)
+            self.dials, ledger.dials = self.dials + 1, ledger.dials + 1
+            place = Place(granted=None if ledger.has_file else True)
+            if ledger.has_file:
+                ledger.unconfirmed.append((self, place))
+                ledger.wake()
+            return place
+
+    def dial_ended(self) -> None:
+        with (ledger := self.ledger).mutex:
+            self.dials, ledger.dials = self.dials - 1, ledger.dials - 1
+            if ledger.has_file and not ledger.watching:
+                ledger.wake()
+
+    def give_back(self, place: Place) -> None:
+        with (ledger := self.ledger).mutex:
+            if place.granted is not False:
+                place.granted, self.refused_until = False, 0.0
+                ledger.count(self, -1)
+                if ledger.has_file or ledger.watching or ledger.asking:
+                    ledger.wake()
+
+    def set_floor(self, floor: int) -> None:
+        if floor == self.floor:
+            return
+        with (ledger := self.ledger).mutex:
+            if self in ledger.shares:
+                ledger.floor += floor - self.floor
+                ledger.unused_floor += max(floor - self.held, 0) - max(self.floor - self.held, 0)
+                self.floor = floor
+                (ledger.floored.add if floor else ledger.floored.discard)(self)
+                ledger.wake()
+
+    def ask(self) -> None:
+        """One that has some places must still be waiting a moment later."""
+        with (ledger := self.ledger).mutex:
+            if self not in ledger.asking and self in ledger.shares:
+                ledger.asking[self] = None
+                if self.held <= self.floor:
+                    self.since = monotonic()
+                if ledger.ceiling is None:
+                    ledger.ceiling = inf
+                if len(ledger.asking) <= ledger.limit:  # else it is far back in the line
+                    ledger.wake(REFUSAL_STANDS / 2 if self.held else 0)
 
 
 class Totals(NamedTuple):
@@ -106,155 +162,81 @@ class Totals(NamedTuple):
 
 class Ledger:
     def __init__(self, new_keeper: Callable[["Ledger"], BudgetThread], *, has_file: bool) -> None:
-        self._new_keeper, self._has_file = new_keeper, has_file
-        self._mutex = threading.Lock()  # guards all that follows
-        self.lock = PoolLock(self._mutex, shielded)  # the way to it from outside a pool's lock
+        self.new_keeper, self.has_file = new_keeper, has_file
+        self.mutex = threading.Lock()  # guards all that follows
+        self.lock = PoolLock(self.mutex, shielded)  # the way to it from outside a pool's lock
         self.keeper: BudgetThread | None = None
         self.dials = 0
-        self._shares: set[Share] = set()
+        self.shares: set[Share] = set()
         self._limits: Counter[int] = Counter()
-        self._floored: set[Share] = set()
-        self._holding: set[Share] = set()  # those with places, or a target
-        self._asking: dict[Share, None] = {}  # in order of asking
-        self._unconfirmed: list[tuple[Share, Place]] = []
-        self.limit = self._held = self._floor = 0
-        self._unused_floor = 0  # places that are kept for floors, with no connection in them
+        self.floored: set[Share] = set()
+        self.holding: set[Share] = set()  # those with places, or a target
+        self.asking: dict[Share, None] = {}  # in order of asking
+        self.unconfirmed: list[tuple[Share, Place]] = []
+        self.limit = self._held = self.floor = 0
+        self.unused_floor = 0  # places that are kept for floors, with no connection in them
         # As of the thread's last look:
         self._others_dials = 0
         self._all_floors_fit = True
-        self._watching = False  # it has a timer
-        self._ceiling: float | None = None  # on this process's places; None while there is plenty
+        self.watching = False  # it has a timer
+        self.ceiling: float | None = None  # on this process's places; None while there is plenty
 
     @property
     def _floors_fit(self) -> bool:
-        return self._all_floors_fit and self._floor <= self.limit
+        return self._all_floors_fit and self.floor <= self.limit
 
     @property
     def _charged(self) -> int:
-        return self._held + self._unused_floor * self._floors_fit
+        return self._held + self.unused_floor * self._floors_fit
 
     def may_dial(self, own: int, in_process: int) -> bool:
         """Any dial may hang, and then keeps its place. So a pool has its share of them in flight,
         or two, and a second only while they take under half of the limit. Needs no lock.
         """
-        share = max(self.limit // max(len(self._shares), 1), 2)
+        share = max(self.limit // max(len(self.shares), 1), 2)
         return not own or (own < share and 2 * (in_process + self._others_dials) < self.limit)
 
-    # For pools
+    # For a share, each under the lock
 
-    def join(self, share: Share) -> bool:
-        """Raises `PoolError` if the file cannot be used. False if no thread can start just now."""
-        keeper = self.lock.run(self._join, share)
-        return keeper is not None and keeper.start()
-
-    def _join(self, share: Share) -> BudgetThread:
-        if self.keeper is None:
-            self.keeper = self._new_keeper(self)
-        if share not in self._shares:
-            self._shares.add(share)
-            self._count_limit(share, 1)
-        return self.keeper
-
-    def leave(self, share: Share) -> None:
-        self.set_floor(share, 0)
-        with self._mutex:
-            if share in self._shares:
-                self._shares.remove(share)
-                self._holding.discard(share)
-                self._asking.pop(share, None)
-                self._count_limit(share, -1)
-            if not self._shares and self.keeper is not None:
-                self.keeper.stop()
-                self.keeper, self._watching, self._ceiling = None, False, None
-
-    def take(self, share: Share, needed: bool) -> Place | None:
-        with self._mutex:
-            if not (share in self._shares and self._may_grow(share, needed)):
-                if needed:
-                    share.refused_until = monotonic() + REFUSAL_STANDS
-                return None
-            self._count(share, 1)
-            share.dials, self.dials = share.dials + 1, self.dials + 1
-            place = Place(granted=None if self._has_file else True)
-            if self._has_file:
-                self._unconfirmed.append((share, place))
-                self._wake()
-            return place
-
-    def _may_grow(self, share: Share, needed: bool) -> bool:
-        room = self.limit if self._ceiling is None else min(self._ceiling, self.limit)
+    def may_grow(self, share: Share, needed: bool) -> bool:
+        room = self.limit if self.ceiling is None else min(self.ceiling, self.limit)
         if self._floors_fit and share.held < share.floor:
             return self._held < room
-        if self._ceiling is not None and self._asking and not (needed and share.target < inf):
+        if self.ceiling is not None and self.asking and not (needed and share.target < inf):
             return False  # while pools compete, only the thread's decision lets one grow
         return share.held < share.target and self._charged < room
 
-    def dial_ended(self, share: Share) -> None:
-        with self._mutex:
-            share.dials, self.dials = share.dials - 1, self.dials - 1
-            if self._has_file and not self._watching:
-                self._wake()
-
-    def give_back(self, share: Share, place: Place) -> None:
-        with self._mutex:
-            if place.granted is not False:
-                place.granted, share.refused_until = False, 0.0
-                self._count(share, -1)
-                if self._has_file or self._watching or self._asking:
-                    self._wake()
-
-    def set_floor(self, share: Share, floor: int) -> None:
-        with self._mutex:
-            if share in self._shares and floor != share.floor:
-                self._floor += floor - share.floor
-                self._unused_floor += max(floor - share.held, 0) - max(share.floor - share.held, 0)
-                share.floor = floor
-                (self._floored.add if floor else self._floored.discard)(share)
-                self._wake()
-
-    def ask(self, share: Share) -> None:
-        """One that has some places must still be waiting a moment later."""
-        with self._mutex:
-            if share not in self._asking and share in self._shares:
-                self._asking[share] = None
-                if share.held <= share.floor:
-                    share.since = monotonic()
-                if self._ceiling is None:
-                    self._ceiling = inf
-                if len(self._asking) <= self.limit:  # else it is far back in the line
-                    self._wake(REFUSAL_STANDS / 2 if share.held else 0)
-
-    def _wake(self, delay: float = 0) -> None:
+    def wake(self, delay: float = 0) -> None:
         if self.keeper is not None:
             self.keeper.wake(delay)
 
-    def _count_limit(self, share: Share, change: int) -> None:
-        self._limits += {share.limit: change}
+    def count_limit(self, asked: int, change: int) -> None:
+        self._limits += {asked: change}
         if self.limit != (limit := min(self._limits, default=0)):
             self.limit = limit
-            self._wake()
+            self.wake()
 
-    def _count(self, share: Share, change: int) -> None:
+    def count(self, share: Share, change: int) -> None:
         before = share.held
         share.held += change
         self._held += change
-        self._unused_floor += max(share.floor - share.held, 0) - max(share.floor - before, 0)
-        self._holding.add(share)
+        self.unused_floor += max(share.floor - share.held, 0) - max(share.floor - before, 0)
+        self.holding.add(share)
         if min(before, share.held) == share.floor * self._floors_fit:
             share.since = monotonic()
-            if share in self._asking:  # to the back of the line
-                self._asking[share] = self._asking.pop(share)
+            if share in self.asking:  # to the back of the line
+                self.asking[share] = self.asking.pop(share)
         if not share.held and share.target == inf:
-            self._holding.remove(share)
+            self.holding.remove(share)
 
     # For the thread, each under the lock
 
     def holders(self) -> list[BudgetedPool]:
-        return [share.holder for share in self._shares]
+        return [share.holder for share in self.shares]
 
     def totals(self) -> Totals:
-        unconfirmed, self._unconfirmed = self._unconfirmed, []
-        floor = min(self._floor, self.limit + 1)
+        unconfirmed, self.unconfirmed = self.unconfirmed, []
+        floor = min(self.floor, self.limit + 1)
         return Totals(self._held, self._charged, self.limit, floor, self.dials, unconfirmed)
 
     def confirm(self, totals: Totals, locked: int, others_dials: int, floors_fit: bool) -> None:
@@ -273,28 +255,28 @@ class Ledger:
                 if not place.granted:
                     held, charged = held - 1, charged - 1
                     denied[share] += 1
-                    self._count(share, -1)
+                    self.count(share, -1)
                     share.refused_until = monotonic() + REFUSAL_STANDS * short
 
     def involved(self, asked: bool) -> list[Share] | None:
         """Those to ask for their demands, if any. Of a long line, only the front can be next."""
-        if not (asked or self._watching or self._asking):
+        if not (asked or self.watching or self.asking):
             return None
-        front = islice(self._asking, 2 * self.limit)
-        return list({*self._holding, *(self._floored if self._floors_fit else ()), *front})
+        front = islice(self.asking, 2 * self.limit)
+        return list({*self.holding, *(self.floored if self._floors_fit else ()), *front})
 
     def total(self, shares: list[Share], demands: list[Demand]) -> tuple[Demand, int]:
         """Complete the pools' demands. Gives the process's, and how many places are closing."""
         for i, (share, demand) in enumerate(zip(shares, demands, strict=True)):
             if demand.need <= demand.kept:
-                self._asking.pop(share, None)
-            elif share in self._shares:
-                self._asking[share] = None
+                self.asking.pop(share, None)
+            elif share in self.shares:
+                self.asking[share] = None
             floor = share.floor * self._floors_fit
             kept, need = max(demand.kept, floor), max(demand.need, floor)
             demands[i] = demand._replace(kept=kept, need=need, since=share.since, floor=floor)
         above = [demand for demand in demands if demand.kept > demand.floor]
-        behind = len(self._asking) - sum(share in self._asking for share in shares)
+        behind = len(self.asking) - sum(share in self.asking for share in shares)
         total = Demand(
             kept=sum(demand.kept for demand in demands),
             need=sum(demand.need for demand in demands) + behind,
@@ -303,7 +285,7 @@ class Ledger:
             resting=bool(above)
             and all(demand.resting for demand in above)
             and not any(demand.waiting for demand in demands),
-            floor=self._floor * self._floors_fit,
+            floor=self.floor * self._floors_fit,
         )
         closing = (max(s.held - c.kept, 0) for s, c in zip(shares, demands, strict=True))
         return total, sum(closing)
@@ -315,20 +297,20 @@ class Ledger:
         wanted = sum(max(demand.need - demand.kept, 0) for demand in demands)
         if order is None and not is_plenty(self.limit - self._charged, wanted):
             order = Order(self.limit, self.limit)
-        self._watching = bool(self._asking or (order and self._charged))
-        self._ceiling = order.ceiling if order and self._watching else None
+        self.watching = bool(self.asking or (order and self._charged))
+        self.ceiling = order.ceiling if order and self.watching else None
         allowed = order.target if order else self.limit
         length = turn(
-            allowed, sum(c.starves for c in demands) + max(len(self._asking) - len(demands), 0)
+            allowed, sum(c.starves for c in demands) + max(len(self.asking) - len(demands), 0)
         )
         targets, to_tell = allocate(allowed, demands, monotonic() - length), []
         for share, demand, target in zip(shares, demands, targets, strict=True):
-            rationed = self._ceiling is not None and (demand.kept or target)
+            rationed = self.ceiling is not None and (demand.kept or target)
             before, share.target = share.target, target if rationed else inf
             if share.target > share.held:
                 share.refused_until = 0.0
             if share.target != before or share.target != share.held:
                 to_tell.append(share)
-            counts = share in self._shares and (share.held or share.target < inf)
-            (self._holding.add if counts else self._holding.discard)(share)
-        return to_tell, self._watching
+            counts = share in self.shares and (share.held or share.target < inf)
+            (self.holding.add if counts else self.holding.discard)(share)
+        return to_tell, self.watching

@@ -92,14 +92,11 @@ class Location:
             raise
         except OSError as error:
             raise self.refusal(error) from error
-        try:
+        with file:
             self._check_status(path, os.fstat(file.descriptor))  # it may have been swapped since
             if fault := file.fault():
                 raise self.refusal(fault)
-        except BaseException:
-            file.close()
-            raise
-        return file
+            return file.share()
 
     def create(self, path: str | None = None) -> BudgetFile:
         """Open it, having made it if need be."""
@@ -107,17 +104,13 @@ class Location:
         with suppress(FileNotFoundError, PermissionError):
             _remove_roots(path)
         _make(path)
-        file = self.open(path)
-        try:
+        with self.open(path) as file:
             os.fchmod(file.descriptor, 0o600)
             header, key = file.header(), wake_key(file.user, path)
             # It may be a copy, put in the place of one that is still in use.
             if header is None or (header.key == key and not file.is_in_use()):
                 file.write_header(Header(False, key))
-        except BaseException:
-            file.close()
-            raise
-        return file
+            return file.share()
 
     def _resolve(self) -> str:
         """The folder may have been made, or removed, since the path was given."""

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import chain
 from time import monotonic
@@ -11,7 +11,7 @@ from .._core.backend import entropy
 from .._core.share import Demand
 from .._errors import PoolError
 from .._runtime import addresses
-from .._runtime.peers import Listener
+from .._runtime.peers import Listener, Reply
 from .allocation import SHORTEST_TURN
 from .file import (
     FIRST_PLACE,
@@ -25,6 +25,7 @@ from .file import (
     identity,
 )
 from .joining import listen, listeners
+from .ledger import Totals
 from .location import Location, wake_key, wake_name, wake_names
 from .planner import Planner, is_alive
 
@@ -33,6 +34,10 @@ PERIOD = 0.05
 
 LONGEST_HOLDING, LONGEST_WAITING = 0.15, 4.0
 """The same if many do: for a process that has places, and for one that will be woken for some."""
+
+REPLACED = "{!r} was replaced, and a process still uses the old one"
+
+Answer = Callable[[bytes], Awaitable[Reply]]
 
 
 class Member:
@@ -44,9 +49,9 @@ class Member:
     socket: socket.socket
 
     def __init__(
-        self, location: Location, file: BudgetFile, listener: Listener, limit: int
+        self, location: Location, file: BudgetFile, listener: Listener, answer: Answer, limit: int
     ) -> None:
-        self.file, self.listener = file, listener
+        self.file, self.listener, self._answer = file, listener, answer
         self.trouble: str | None = None  # what is wrong with the file, while something is
         self.floors_fit = True  # this and the next are of all processes, as last seen
         self.others_dials = 0
@@ -69,6 +74,7 @@ class Member:
             # Until it had an address, the others could move to a new file without waiting for it.
             self._may_be_left_behind = file.is_deleted() and len(listeners(file=file)) < 2
             undo.pop_all()
+        listener.serve(self.users, answer)
         self._publish()
 
     @property
@@ -83,9 +89,10 @@ class Member:
         self.listener.close()
         addresses.unbind(self.socket)
 
-    def hold(self, count: int, *, limit: int, floor: int, dials: int) -> None:
-        """Come as near to that many places as is fair."""
-        self._record, before = self._record._replace(limit=limit, floor=floor), self.held
+    def hold(self, totals: Totals) -> None:
+        """Come as near to the places that the ledger has charged as is fair."""
+        count, floor, before = totals.charged, totals.floor, self.held
+        self._record = self._record._replace(limit=totals.limit, floor=floor)
         if count > before:
             try:
                 ceiling = min(count, self._ceiling())
@@ -100,7 +107,7 @@ class Member:
         # The highest go, in case the limit has been lowered.
         surplus = sorted(self._places)[count - self.held :] if count < self.held else []
         self._places.difference_update(surplus)
-        record = self._record._replace(held=self.held, dials=min(dials, self.held))
+        record = self._record._replace(held=self.held, dials=min(totals.dials, self.held))
         if self.held != before:
             kept = min(record.kept + max(self.held - before, 0), self.held)
             record = record._replace(kept=kept, stuck=False, resting=False)
@@ -247,6 +254,7 @@ class Member:
             listener = listen(self._location, file)
             self.listener.close()
             old, self.file, self.listener = self.file, file.share(), listener
+            listener.serve(self.users, self._answer)
             self._publish()
             self._let_go(old)
             self._relock()
@@ -263,7 +271,7 @@ class Member:
                 self._move_to(file)
         for number in away:
             addresses.wake(wake_name(self._key, number))
-        self.trouble = f"{self._home!r} was replaced, and a process still uses the old one"
+        self.trouble = REPLACED.format(self._home)
         return False
 
     # Its own part of the file

@@ -22,10 +22,9 @@ def search(location: Location, announced: Container[str]) -> BudgetFile | None:
     for descriptor, status in _with_a_slot_locked():
         with suppress(OSError):
             if _is_the_file(location, descriptor, status, identity(status) in announced):
-                file = BudgetFile.of(os.open(descriptor, os.O_RDWR | os.O_NONBLOCK))
-                if file.identity == identity(status) and not file.fault():
-                    return file
-                file.close()
+                with BudgetFile.of(os.open(descriptor, os.O_RDWR | os.O_NONBLOCK)) as file:
+                    if file.identity == identity(status) and not file.fault():
+                        return file.share()
     return None
 
 
