@@ -26,6 +26,7 @@ GUNICORN = (
     "--graceful-timeout 2"  # on 3.13t, a worker whose psycopg_pool is open is slow to exit
 )
 UVICORN = "uvicorn --no-access-log --timeout-keep-alive 600 --host {{host}} --port {{port}}"
+CEILING = {"no pool": None}  # a connection for each thread, so no wait, proxy or pool's work
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
@@ -65,7 +66,8 @@ def race(sheet, server, app, targets, loads=LOADS, seconds=0.7, **variables):
         for peer in peers:
             least = targets[peer.name]
             sheet.ratio(f"{load}: rate, over {peer.name}'s", peer, ours, at_least=least)
-            most = 1 if server is GUNICORN and clients > SIZE and "pool" in peer.name else None
+            crowded = server is GUNICORN and clients > SIZE
+            most = 1 if crowded and peer.name in ("Django's pool", "psycopg_pool") else None
             sheet.ratio(f"{load}: p99 latency, over {peer.name}'s", ours, peer, "p99", at_most=most)
 
 
@@ -82,12 +84,12 @@ def flask(sheet):
 
 
 def django(sheet):
-    targets = {"Django's pool": 1, "PgBouncer": 1.05, "shardpool, session mode": None}
+    targets = {"Django's pool": 1, "PgBouncer": 1.05, "shardpool, session mode": None} | CEILING
     race(sheet, GUNICORN, "on_django:app", targets, VIEW="reads")
 
 
 def django_waiting(sheet):
-    targets, loads = {"Django's pool": 8, "PgBouncer": 1.1}, {"64 clients": 64}
+    targets, loads = {"Django's pool": 8, "PgBouncer": 1.1} | CEILING, {"64 clients": 64}
     race(sheet, GUNICORN, "on_django:app", targets, loads, seconds=3, VIEW="waits")
 
 

@@ -17,7 +17,7 @@ database = {
     "NAME": login.pop("dbname"),
     "OPTIONS": login,
 }
-if POOL == "PgBouncer":  # Each thread keeps its connection to the proxy.
+if POOL in ("PgBouncer", "no pool"):  # Each thread keeps a connection, to the proxy or the server.
     database |= {"CONN_MAX_AGE": None, "DISABLE_SERVER_SIDE_CURSORS": True}
 else:
     login["pool"] = {"min_size": SIZE, "max_size": SIZE}
