@@ -160,10 +160,12 @@ def test_a_reservoir_that_nothing_crosses(min_idle, setting):
         assert verdict(pool) == [("reservoir-unused", setting)]
 
 
-def test_a_reservoir_that_everything_crosses():
-    with Pool(manager(), reservoir=Reservoir(8)) as pool:
+@pytest.mark.parametrize("shared_limit", [{}, {"max_total": 8}, {"max_size": None}])
+def test_a_reservoir_that_everything_crosses(shared_limit):
+    with Pool(manager(), reservoir=Reservoir(8), **shared_limit) as pool:
         use(pool, 100)
-        assert verdict(pool) == [("reservoir-on-every-return", "min_idle")]
+        advice = [] if shared_limit else [("reservoir-on-every-return", "min_idle")]
+        assert verdict(pool) == advice
 
 
 def wander(pool, workers):

@@ -344,6 +344,9 @@ def _reservoir(window: Metrics, config: Config) -> Iterator[Finding]:
     if config.reservoir is None or window.acquires < ENOUGH_ACQUIRES:
         return
     if config.min_idle == 0:
+        # Where the limit is the whole pool's, as in adapters, a kept connection would be stolen.
+        if config.max_size is None or config.max_total or config.budget:
+            return
         yield Finding(
             code="reservoir-on-every-return",
             cause="no thread keeps a connection, so every return crosses the shared queue",

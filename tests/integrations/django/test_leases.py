@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 import weakref
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from importlib import import_module
@@ -112,6 +112,16 @@ def test_a_statement_holds_a_connection_only_while_it_runs(site):
         cursor.execute("select * from missing")
     assert cursor.mogrify("select %s", [1]) == "select 1"
     assert (site.held, site.pool.metrics().pins) == (0, 0)
+
+
+def test_threads_that_take_turns_share_one_connection(site):
+    wrapper = site.connect({"max_total": 4})
+    wrapper.inc_thread_sharing()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for thread in [first, second] * 60:
+            thread.submit(run, wrapper, "select 1").result()
+    metrics = site.pool.metrics()
+    assert (metrics.created, metrics.stolen, site.pool.diagnose()) == (1, 0, [])
 
 
 def test_a_request_leaves_no_cycle_for_the_collector(site):

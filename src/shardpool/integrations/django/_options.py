@@ -1,15 +1,19 @@
-"""Reads a database's settings, for any driver. Those written for psycopg_pool keep working."""
+"""Reads a database's settings, for any driver. Those written for psycopg_pool keep working.
+
+What each request reads is not read with `get`, which on 3.13t locks a dict that all threads share.
+"""
 
 from collections.abc import Callable, Collection, Mapping
+from operator import itemgetter
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from shardpool.adapters import SETTINGS, all_from_text, from_text, unwrap
 
-ADDRESS = "NAME", "HOST", "PORT", "USER", "TIME_ZONE"
-SESSION_OPTIONS = "options", "service", "isolation_level", "assume_role", "init_command"
-"""Connections that differ in any of these settings or `OPTIONS` cannot share a pool."""
+_ADDRESS = "NAME", "HOST", "PORT", "USER", "TIME_ZONE"
+_SESSION_OPTIONS = "options", "service", "isolation_level", "assume_role", "init_command"
+_address = itemgetter(*_ADDRESS)
 
 _DEFAULT_TOTAL = 4  # That of Django's own pool.
 
@@ -27,18 +31,24 @@ _WORDS = {"true": True, "1": True, "false": False, "0": False, "none": None, "":
 
 
 def wants_pool(settings: dict[str, Any]) -> bool:
-    given = _from_word(settings["OPTIONS"].get("pool", True))
+    given = _from_word(settings["OPTIONS"]["pool"]) if "pool" in settings["OPTIONS"] else True
     return bool(given) or isinstance(given, Mapping)
+
+
+def identity(settings: dict[str, Any]) -> tuple[Any, ...]:
+    """Connections that differ in any of these settings or `OPTIONS` cannot share a pool."""
+    options = settings["OPTIONS"]
+    return *_address(settings), *[(key, options[key]) for key in _SESSION_OPTIONS if key in options]
 
 
 def frozen(settings: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """Gives the latest settings, but for those that would by now name another pool."""
-    address = {name: settings[name] for name in ADDRESS}
-    fixed = {name: each for name, each in settings["OPTIONS"].items() if name in SESSION_OPTIONS}
+    address = {name: settings[name] for name in _ADDRESS}
+    fixed = {name: each for name, each in settings["OPTIONS"].items() if name in _SESSION_OPTIONS}
 
     def read() -> dict[str, Any]:
         options = settings["OPTIONS"].copy()
-        others = {name: options[name] for name in options if name not in SESSION_OPTIONS}
+        others = {name: options[name] for name in options if name not in _SESSION_OPTIONS}
         return settings | address | {"OPTIONS": others | fixed}
 
     return read

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import request_started
 
-from shardpool import Lease, Meta, Pool, PoolClosed, PoolError, PoolTimeout
+from shardpool import Lease, Manager, Meta, Pool, PoolClosed, PoolError, PoolTimeout, Reservoir
 from shardpool.adapters import acquire, callback
 from shardpool.adapters.sql import Session
 from shardpool.integrations.django._options import frozen
 
 _PAUSE = 0.1  # between attempts to get a connection
+_MOST_SHARED = 256  # Idle connections beyond it stay with their threads.
 _params: ContextVar[dict[str, Any]] = ContextVar("params")  # of the dial that is under way
 _serving = False  # Set by the first request, on any thread.
 
@@ -27,6 +28,11 @@ def _note_request(**_: object) -> None:
 
 
 request_started.connect(_note_request)
+
+
+def shared_pool(manager: Manager[Any], **options: Any) -> Pool[Any]:
+    """Threads outnumber connections, so the next statement is seldom the same thread's."""
+    return Pool(manager, reservoir=Reservoir(_MOST_SHARED), **options)
 
 
 class _Dialed(BaseException):

@@ -14,7 +14,7 @@ from shardpool.adapters.sql import CHANGES_SESSION, RECALLS
 from shardpool.integrations import psycopg_pool
 from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
-from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango
+from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango, shared_pool
 from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy
 from shardpool.integrations.psycopg_pool._managers import StandInManager
 from shardpool.managers.psycopg import session_of
@@ -47,6 +47,7 @@ class _StandIn(psycopg_pool.ConnectionPool[Any]):
     """Starts out open and empty, and keeps `min_size` connections only once asked to `wait`."""
 
     _manager_type = _Manager
+    _pool_type = staticmethod(shared_pool)  # type: ignore[assignment]
     _waits_for_a_late_server = False
     alias: str  # by which an exporter finds the pool that follows `close_pool()`
 

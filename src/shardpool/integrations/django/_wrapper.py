@@ -10,7 +10,7 @@ from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 
 from shardpool.adapters import keep_forever, process_mark
 from shardpool.integrations.django import _checks, _patches
-from shardpool.integrations.django._options import ADDRESS, SESSION_OPTIONS, max_age, wants_pool
+from shardpool.integrations.django._options import identity, max_age, wants_pool
 from shardpool.integrations.django._pool import DatabasePool
 
 _patches.apply()
@@ -70,8 +70,8 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
             self._borrower = None
             unclosed.abandon()
         settings = self.settings_dict  # All threads share it, so it is written only if need be.
-        if (seconds := max_age(self.alias, settings)) is not settings.get("CONN_MAX_AGE"):
-            settings["CONN_MAX_AGE"] = seconds  # Django adds this to a time.
+        if isinstance(settings["CONN_MAX_AGE"], str):
+            settings["CONN_MAX_AGE"] = max_age(self.alias, settings)  # Django adds it to a time.
         self._process, self._connecting = process_mark(), True
         self._wrote_at, self.rollback_exc = set(), None
         try:
@@ -201,8 +201,7 @@ class Pooling(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def _pool_key(self) -> _Key:
         settings = self.settings_dict
-        rest = *map(settings.get, ADDRESS), *map(settings["OPTIONS"].get, SESSION_OPTIONS)
-        return _Key(self.vendor, self.alias, settings["NAME"], rest)
+        return _Key(self.vendor, self.alias, settings["NAME"], identity(settings))
 
 
 def install(pooling: type[Pooling]) -> None:

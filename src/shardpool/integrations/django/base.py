@@ -23,10 +23,10 @@ class PostgreSQLPooling(Pooling):
 
     def _chosen_isolation_level(self) -> IsolationLevel | None:
         options = self.settings_dict["OPTIONS"]
+        if "isolation_level" not in options:
+            return None
         try:
             return IsolationLevel(options["isolation_level"])
-        except KeyError:
-            return None
         except ValueError:
             raise ImproperlyConfigured(
                 f"Invalid transaction isolation level {options['isolation_level']} specified. "

@@ -232,7 +232,8 @@ class StandIn(PoolSettings[C]):
         """A ping ends a connection's idleness, so those beyond `min_size` are left to time out."""
         now, held = self._pool.metrics(), []
         # Below its cap, the pool would dial before it took another thread's connection.
-        within_reach = now.idle if now.live == self.max_size else self._pool.local_idle()
+        at_cap = now.live + now.parked == self.max_size
+        within_reach = now.parked + (now.idle if at_cap else self._pool.local_idle())
         try:
             with suppress(shardpool.PoolError, psycopg.OperationalError):
                 for _ in range(min(within_reach, self.min_size)):

@@ -50,8 +50,9 @@ class StatsRecorder:
             window = totals - self._popped
             if pop:
                 self._popped += window
-        gauges = {"pool_min": least, "pool_max": most or 0, "pool_size": now.live}
-        return gauges | {"pool_available": now.idle, "requests_waiting": now.pending, **window}
+        gauges = {"pool_min": least, "pool_max": most or 0, "pool_size": now.live + now.parked}
+        gauges |= {"pool_available": now.idle + now.parked, "requests_waiting": now.pending}
+        return gauges | window
 
     def _totals(self, now: Metrics) -> Counter[str]:
         totals = Counter(

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from pymysql import OperationalError, ProgrammingError
 from pymysql.constants import CR, FLAG
 
-from shardpool import Pool, PoolError
+from shardpool import PoolError
 from shardpool.adapters import pool_keywords
 from shardpool.adapters.sql import CHANGES_SESSION, RECALLS, WRITES, Session
 from shardpool.integrations.django._borrower import Borrower
 from shardpool.integrations.django._options import pool_options
-from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango
+from shardpool.integrations.django._pool import DatabasePool, DialsThroughDjango, shared_pool
 from shardpool.integrations.django._proxies import ConnectionProxy, CursorProxy, statement_of
 from shardpool.integrations.django.mysql._params import for_pymysql
 from shardpool.managers.pymysql import Connection, PyMySQL
@@ -50,7 +50,7 @@ class MySQLPool(DatabasePool):
             **{name: options.pop(name) for name in _FOR_MANAGER if name in options},
         )
         self.manager.new_wrapper = self.new_wrapper
-        self.pool = self.public = Pool(self.manager, **pool_keywords(options))
+        self.pool = self.public = shared_pool(self.manager, **pool_keywords(options))
 
     @staticmethod
     def session(conn: Any) -> Session:
