@@ -132,7 +132,7 @@ def test_a_lost_place_fails(run, make_harness):
 
 def test_a_lost_reservoir_slot_fails(run, make_harness):
     harness = make_harness(max_total=2, reservoir=Reservoir(2))
-    harness.pool._runner.ring.reserve()
+    harness.pool._runner.state.registry.ring.reserve()
     run.settle = Run(seed=0, stall=0).settle
     with pytest.raises(Violation, match="the reservoir took only 1 of 2"):
         checks.full_capacity(harness)

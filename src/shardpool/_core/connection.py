@@ -126,18 +126,6 @@ class Connection(ConnectionBase):
             return "expired_by_age"
         return "expired_by_idleness" if moment - self.idle_since >= flags.idle_timeout else None
 
-    def reprieve(self, expires: float) -> None:
-        self.expires, self.retired_as = expires, None
-
-    def begin_close(self, reason: str) -> None:
-        self.closed_as = self.closed_as or reason
-        self.state = ConnectionState.CLOSING
-
-    def end(self) -> None:
-        """It has been closed, or given away."""
-        self.state = ConnectionState.GONE
-        self.keep_alive(False)
-
     def keep_alive(self, keep: bool = True) -> None:
         """Keep it from being finalized. Not while attached to a loop, which it would keep too."""
         kept = this_process().kept

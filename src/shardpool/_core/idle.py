@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from .._engine import Ring, now
+from .._engine import now
 from .._engine.states import ConnectionState
 from .connection import Connection, Form
 from .registry import Registry
@@ -16,8 +16,8 @@ class IdleSet:
     A connection that is passed in or returned is *in hand*: charged to a shard, but on no stack.
     """
 
-    def __init__(self, registry: Registry, ring: Ring | None) -> None:
-        self._registry, self._ring = registry, ring
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._ring = registry, registry.ring
         self._flags, self._mobility = registry.flags, registry.mobility
         # The shards whose `idle` is not empty, longest first: those that run, by id so that a
         # dropped loop can take its own with it, and those that have ended.
@@ -25,13 +25,9 @@ class IdleSet:
         self.orphaned: OrderedDict[Shard, None] = OrderedDict()
 
     @property
-    def parked(self) -> int:
-        return 0 if self._ring is None else self._ring.count()
-
-    @property
     def empty(self) -> bool:
         """Of all but the shards' caches."""
-        return not (self._stocked or self.orphaned or self.parked)
+        return not (self._stocked or self.orphaned or self._registry.parked)
 
     def collect(self, shard: Shard) -> None:
         """Bring the shard's lock-free cache onto its idle stack."""
@@ -163,7 +159,8 @@ class IdleSet:
         self.cancel_slot(connection)
         if retirement := connection.retirement(self._flags):
             self._registry.counts[retirement] += 1
-        connection.begin_close(retirement or ("cannot_move" if transfer else "discarded"))
+        reason = connection.closed_as or retirement or ("cannot_move" if transfer else "discarded")
+        connection.closed_as, connection.state = reason, ConnectionState.CLOSING
         self._registry.closing += 1
         if shard is not None:
             self._registry.shrink(shard)

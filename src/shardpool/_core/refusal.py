@@ -4,7 +4,6 @@ The rule for dials: one fails a caller only if no later dial, and no other conne
 serve. No message quotes a manager.
 """
 
-from enum import Enum, auto
 from math import inf
 
 from .._engine import now
@@ -21,46 +20,41 @@ RETURNS_EXPECTED_FOR = 5.0
 """Seconds after which, while dials fail, a lease no longer counts as coming back."""
 
 
-class Verdict(Enum):
-    WAIT = auto()
-    DIAL_ERROR = auto()
-    TIMEOUT = auto()
-    TOO_MANY_WAITERS = auto()
-
-
 class Refusals:
     def __init__(self, registry: Registry, backend: Backend, limiter: Limiter) -> None:
         self._registry, self._backend, self._limiter = registry, backend, limiter
 
-    def wait_or_fail(self, waiter: Waiter, newcomer: bool, own: Failure | None) -> Verdict:
-        """`own` is the failure of the waiter's own dial, if that has just come."""
+    def wait_or_fail(
+        self, waiter: Waiter, newcomer: bool, own: Failure | None
+    ) -> BaseException | None:
+        """The error, or None to wait. `own` is the failure of its dial, if that has just come."""
         backend, queue, shard = self._backend, self._registry.queue, waiter.shard
         failure = own or backend.failure
         if now() >= waiter.deadline:
             explains = failure and (own or self._could_have_made_failed_dial(waiter))
             if failure and explains and not self._could_be_served(shard, failure, failure.full):
-                return Verdict.DIAL_ERROR
-            return Verdict.TIMEOUT
+                return failure.error
+            return self.timeout(self._phase(waiter), waiter)
 
         hopeless = False
         if failure is not None:
             hopeless = self.is_hopeless(shard, failure)
             if own and not (waiter.queues and (not hopeless or self._another_dial_is_due(shard))):
-                return Verdict.DIAL_ERROR
+                return failure.error
             if not own and (hopeless or not waiter.queues) and self._shares_failure(waiter):
-                return Verdict.DIAL_ERROR
+                return failure.error
 
         if waiter.state != WaiterState.QUEUED:
-            return Verdict.WAIT
+            return None
         awaits_pace = self._limiter.obstacle(shard) is Obstacle.BACKEND
         if not (waiter.queues or awaits_pace) and (
             now() >= waiter.patient_until or (newcomer and not self._place_is_coming(shard))
         ):
-            return Verdict.TIMEOUT
+            return self.timeout(self._phase(waiter), waiter)
         # If the next dial will either serve a newcomer or fail it, it lengthens no queue.
         if newcomer and queue.queued > queue.max_waiters and not (awaits_pace and hopeless):
-            return Verdict.TOO_MANY_WAITERS
-        return Verdict.WAIT
+            return self._too_many(shard)
+        return None
 
     def is_hopeless(self, shard: Shard, failure: Failure) -> bool:
         return not (self._backend.will_retry(failure) or self._could_be_served(shard, failure))
@@ -125,17 +119,18 @@ class Refusals:
 
     # The words
 
-    def too_many(self, shard: Shard) -> TooManyWaiters:
+    def _too_many(self, shard: Shard) -> TooManyWaiters:
         config = self._registry.config
         return TooManyWaiters(
             f"pool {config.name!r} already has max_waiters={config.max_waiters} "
             f"callers waiting ({self._limit(shard)})"
         )
 
-    def timeout(self, phase: str, *, parked: int, waiting: int) -> PoolTimeout:
+    def timeout(self, phase: str, waiter: Waiter | None = None) -> PoolTimeout:
         registry, failure = self._registry, self._backend.failure
+        waiting = registry.queue.queued - bool(waiter and waiter.state == WaiterState.QUEUED)
         counts = (
-            f"{registry.open} open, {parked} parked, "
+            f"{registry.open} open, {registry.parked} parked, "
             f"{len(registry.dials)} dialling, {waiting} more waiting"
         )
         hint = f"; the last dial raised {type(failure.error).__name__}" if failure else ""
@@ -143,7 +138,7 @@ class Refusals:
         error.__cause__ = failure.error if failure else None
         return error
 
-    def phase(self, waiter: Waiter) -> str:
+    def _phase(self, waiter: Waiter) -> str:
         if waiter.state == WaiterState.CHECKING:
             return "checking a connection"
         if waiter.state == WaiterState.QUEUED:
@@ -153,13 +148,13 @@ class Refusals:
         awaits_budget = isinstance(source, Dial) and source.awaits_budget
         return "waiting for its budget's answer" if awaits_budget else "dialling"
 
-    def not_ready(self) -> str:
+    def not_ready(self) -> PoolTimeout:
         registry, share = self._registry, self._limiter.share
         phase = f"with {registry.usable} of min_total={registry.config.min_total} open"
         # A budget's refusal lapses between looks, so it is also the cause if no dial is.
         if share and (share.refused or not (registry.dials or self._backend.failure)):
-            return f"{phase}: budget={registry.config.budget} reached"
-        return phase
+            phase += f": budget={registry.config.budget} reached"
+        return self.timeout(phase)
 
     def _limit(self, shard: Shard) -> str:
         share = self._limiter.share

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from .._config import Config
-from .._engine import SharedFlags, WaitQueue, now
+from .._engine import Ring, SharedFlags, WaitQueue, now
 from .._engine.states import ConnectionState
 from .._metrics import BackendState, Metrics
 from .._runtime.stacks import Stack
@@ -62,6 +62,7 @@ class Registry:
     def __init__(self, config: Config, mobility: Mobility, jobs: Jobs) -> None:
         self.config, self.mobility, self.jobs = config, mobility, jobs
         self.flags = SharedFlags()
+        self.ring = Ring(config.reservoir.capacity) if config.reservoir else None
         self.queue = WaitQueue[Waiter](0, Metrics.WAIT_BOUNDS)
         self.counts = Counter[str]()  # by the name of a field of `Metrics`
         self.dials: dict[Dial, None] = {}  # in flight, oldest first
@@ -79,6 +80,10 @@ class Registry:
     def usable(self) -> int:
         """The connections that are open, and not closing."""
         return len(self._connections) - self.closing
+
+    @property
+    def parked(self) -> int:
+        return 0 if self.ring is None else self.ring.count()
 
     def shard(self, shard_id: int) -> Shard | None:
         return each() if (each := self._shards.get(shard_id)) else None
@@ -118,7 +123,8 @@ class Registry:
         self.closing -= closed
         self.counts["closed" if closed else "taken"] += 1
         self.counts["pins"] += connection.pins
-        connection.end()
+        connection.state = ConnectionState.GONE
+        connection.keep_alive(False)
 
     def count_joins_at(self, limit: str) -> None:
         """From now on, those whom the engine puts in the queue by itself wait at this limit."""
@@ -145,7 +151,7 @@ class Registry:
                     leases.append(lease)
         return leases
 
-    def metrics(self, parked: int, backend: BackendState) -> Metrics:
+    def metrics(self, backend: BackendState) -> Metrics:
         queue, connections = self.queue, self.connections()
         counts: dict[str, Any] = self.counts.copy()
         counts["waits"] += queue.joined
@@ -160,7 +166,7 @@ class Registry:
             counts["unparked"] += shard.unparked
         return Metrics(
             **counts,
-            parked=parked,
+            parked=self.parked,
             backend=backend,
             waiting=queue.queued,
             pending=queue.pending,

@@ -127,7 +127,7 @@ class Shrinker:
             if owes:
                 self._mark(connection)
             elif connection.number in self._marked and connection.retired_as == "yielded":
-                connection.reprieve(self._marked[connection.number])
+                connection.expires, connection.retired_as = self._marked[connection.number], None
         if owes:
             self._limiter.make_room(owed=True)
         else:

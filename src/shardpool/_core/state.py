@@ -9,19 +9,19 @@ from math import inf
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from .._config import Config
-from .._engine import Ring, now
+from .._engine import now
 from .._engine.states import IN_QUEUE, ConnectionState, WaiterState
-from .._errors import PoolClosed
+from .._errors import PoolClosed, TooManyWaiters
 from .._manager import FastPath
 from .._metrics import Metrics
 from .._runtime.sockets import Identity
-from .backend import Backend, Failure
+from .backend import Backend, Failure, Report
 from .connection import Connection, Mobility
 from .dispatch import Dispatcher
 from .idle import IdleSet
 from .limiter import Limiter, Obstacle
 from .lock import PoolLock
-from .refusal import Refusals, Verdict
+from .refusal import Refusals
 from .registry import Jobs, Registry
 from .replenish import Replenisher
 from .shard import AnyLease, Shard
@@ -69,7 +69,6 @@ class PoolState:
         self,
         config: Config,
         mobility: Mobility,
-        ring: Ring | None,
         jobs: Jobs,
         shield: Callable[..., Any] | None,
         share: BudgetShare | None,
@@ -79,7 +78,7 @@ class PoolState:
         self.lock = PoolLock(self.queue.lock, shield)
         self.backend = backend = Backend(registry)
         self.limiter = limiter = Limiter(registry, backend, share)
-        self._idle = idle = IdleSet(registry, ring)
+        self._idle = idle = IdleSet(registry)
         self.dispatcher = Dispatcher(registry, backend, limiter, idle)
         self._replenisher = Replenisher(registry, backend, limiter, idle)
         self._shrinker = Shrinker(registry, backend, limiter, idle, self._replenisher)
@@ -87,7 +86,7 @@ class PoolState:
         self.closed = False  # read without the lock too
         self.last_pin_reason: str | None = None  # written by any holder, without the lock
         # Whether the pool has work for a timer that no shard's own covers. Read without the lock.
-        self.needs_timer = bool(ring or config.leak_timeout)
+        self.needs_timer = bool(config.reservoir or config.leak_timeout)
         self._in_use = False  # a first caller has come, whose own dial counts towards `min_total`
         self._watches = False  # the timer runs for a backend in trouble
         self._early_turns = count(-(2**62))
@@ -181,23 +180,21 @@ class PoolState:
             self._idle.reap_all()
 
     def _judge(self, waiter: Waiter, newcomer: bool = False, own: Failure | None = None) -> bool:
-        """Refuse a waiter, if that is the verdict. Says whether it was with a dial's error."""
-        refusals, failure = self._refusals, own or self.backend.failure
-        verdict = refusals.wait_or_fail(waiter, newcomer, own)
-        if verdict is Verdict.DIAL_ERROR and failure is not None:
-            waiter.refuse(failure.error, shared=own is None)
-        elif verdict is Verdict.TOO_MANY_WAITERS:
-            self._shrinker.ask_budget(for_a_leaver=True)
+        """Refuse a waiter that is to fail. Says whether it was with a dial's error."""
+        if (error := self._refusals.wait_or_fail(waiter, newcomer, own)) is None:
+            return False
+        if (failure := own or self.backend.failure) and error is failure.error:
+            waiter.refuse(error, shared=own is None)
+            return True
+        self._shrinker.ask_budget(for_a_leaver=True)
+        if isinstance(error, TooManyWaiters):
             self._counts["rejected"] += 1
-            waiter.refuse(refusals.too_many(waiter.shard))
-        elif verdict is Verdict.TIMEOUT:
-            self._shrinker.ask_budget(for_a_leaver=True)
+        else:
             at_limit = waiter.timed_out_at_limit = waiter.state == WaiterState.QUEUED
             self._counts.update(timeouts=1, timeouts_at_limit=at_limit)
-            phase, others = refusals.phase(waiter), self.queue.queued - at_limit
             self._drop_grant(waiter)
-            waiter.refuse(refusals.timeout(phase, parked=self._idle.parked, waiting=others))
-        return verdict is Verdict.DIAL_ERROR
+        waiter.refuse(error)
+        return False
 
     def _drop_grant(self, waiter: Waiter) -> bool:
         if (connection := _empty(waiter.lease)) is not None:
@@ -256,8 +253,7 @@ class PoolState:
     @transition
     def dialled(
         self, dial: Dial, conn: object, socket: Identity | None, fast_path: FastPath | None
-    ) -> bool:
-        """Admit a new connection. Says True, once, if the pool has outgrown `max_size`."""
+    ) -> None:
         connection, waiter, shard = self.limiter.admit(dial, conn), dial.waiter, dial.shard
         self.backend.dial_succeeded(dial)
         connection.socket = socket
@@ -276,7 +272,7 @@ class PoolState:
             self.dispatcher.place(shard, connection)
         if usable and dial.purpose is Purpose.REFILL:
             self._replenisher.refill(shard)
-        return self._outgrew_max_size()
+        self._note_size()
 
     @transition
     def dial_failed(self, dial: Dial, failure: Failure) -> bool:
@@ -345,13 +341,16 @@ class PoolState:
         if source is not None and source.waiter is not None:
             self.dispatcher.enqueue(source.waiter)
 
-    def _outgrew_max_size(self) -> bool:
+    def _note_size(self) -> None:
+        """Say once that the pool has outgrown `max_size`, which is often taken for a total."""
         most = self.registry.config.max_size
         if self._size_noted or most is None or self.registry.open <= most:
-            return False
+            return
         states = ConnectionState.IDLE, ConnectionState.LEASED
-        self._size_noted = sum(each.state in states for each in self.registry.connections()) > most
-        return self._size_noted
+        if sum(each.state in states for each in self.registry.connections()) > most:
+            self._size_noted = True
+            text = f"it has more than max_size={most} connections, as that is a limit per thread"
+            self.backend.reports.append(Report(f"{text}; set max_total to limit the process", None))
 
     # Upkeep
 
@@ -369,9 +368,7 @@ class PoolState:
     @transition
     def warm_timed_out(self) -> Exception:
         self._counts["timeouts"] += 1
-        return self._refusals.timeout(
-            "dialling", parked=self._idle.parked, waiting=self.queue.queued
-        )
+        return self._refusals.timeout("dialling")
 
     @transition
     def await_total(self, since: float, deadline: float) -> bool | BaseException:
@@ -381,8 +378,7 @@ class PoolState:
             return failure.error
         if (ready := self._replenisher.await_total()) or now() < deadline:
             return ready
-        phase = self._refusals.not_ready()
-        return self._refusals.timeout(phase, parked=self._idle.parked, waiting=self.queue.queued)
+        return self._refusals.not_ready()
 
     @transition
     def reap(self, shard: Shard) -> None:
@@ -503,4 +499,4 @@ class PoolState:
         return question() if answer is None else answer
 
     def metrics(self) -> Metrics:
-        return self.read(lambda: self.registry.metrics(self._idle.parked, self.backend.state))
+        return self.read(lambda: self.registry.metrics(self.backend.state))

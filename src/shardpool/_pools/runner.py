@@ -24,7 +24,7 @@ from .._core.shard import Shard
 from .._core.share import Demand
 from .._core.state import PoolState
 from .._core.waiter import Completion
-from .._engine import Ring, Waker, now
+from .._engine import Waker, now
 from .._errors import PoolError, safe_text
 from .._events import Event, EventKind
 from .._manager import PLAIN_HOOKS, Hooks
@@ -71,8 +71,7 @@ class Runner(Jobs):
         self.hooks, self.mobility = hooks, mobility
         budget = cast("Budget | None", config.budget)
         self._share = None if budget is None else Share(budget._ledger(), budget.limit, self)
-        self.ring = Ring(config.reservoir.capacity) if config.reservoir else None
-        self.state = PoolState(config, mobility, self.ring, self, type(self).shield, self._share)
+        self.state = PoolState(config, mobility, self, type(self).shield, self._share)
         self.longest = LongestHolder(self.state)
         self._reported_until = -inf  # older leases have been logged; used only by the timer
         self.shard_ids = count(1)  # `next` is atomic

@@ -38,7 +38,7 @@ class PoolShard(Shard):
             owner=get_ident(),
             loop=loop,
             flags=state.flags,
-            ring=runner.ring,
+            ring=state.registry.ring,
             queue=state.queue,
             moves_freely=runner.mobility.movable and not runner.mobility.hooked,
             direct=config.leak_timeout is None,

@@ -81,13 +81,6 @@ def duplicate(descriptor: object) -> Iterator[socket.socket | None]:
             sock.close()
 
 
-def hang_up(sock: socket.socket, seconds: float) -> None:
-    """Say goodbye, and wait that long for the peer's."""
-    deadline = time.monotonic() + seconds
-    while not has_hung_up(sock) and time.monotonic() < deadline:
-        time.sleep(0.0002)
-
-
 def has_hung_up(sock: socket.socket) -> bool:
     """Say goodbye, if the driver has not, and whether the peer has too."""
     try:

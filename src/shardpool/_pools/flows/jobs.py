@@ -18,10 +18,11 @@ from ..._core.lock import put_off
 from ..._core.shard import Shard
 from ..._core.share import Place
 from ..._core.waiter import Completion, Dial, Transfer
-from ..._engine import now
+from ..._engine import ThreadWaker, Waker, now
 from ..._errors import PoolError
 from ..._manager import FastPath
 from ..._runtime import sockets
+from ..._runtime.steps import run_steps
 from ..._runtime.tls import recover_from_tls
 from ..runner import Flow, Runner, log
 
@@ -116,14 +117,7 @@ def open_connection(runner: Runner, dial: Dial) -> Flow[None]:
                 fast_path = _fast_path(runner, conn)
                 runner.announce("opened", since=dial.started)
             finally:
-                outgrown = state.dialled(dial, conn, identity, fast_path)
-            if outgrown:
-                log.warning(
-                    "pool %r has more than max_size=%d connections, as that is a limit per "
-                    "thread; set max_total to limit the process",
-                    config.name,
-                    config.max_size,
-                )
+                state.dialled(dial, conn, identity, fast_path)
         runner.log_reports()
     except BaseException:  # called off; or, on a bound main thread, cut short by a signal
         state.dial_called_off(dial, PoolError(f"pool {config.name!r}: the dial was cancelled"))
@@ -193,7 +187,7 @@ def close(
                 yield runner.hooks.manager.disconnect(connection.conn)
                 has_disconnected = True
                 if sock is not None:
-                    yield from _await_hang_up(runner, sock)
+                    yield from _await_hang_up(sock, runner.waker())
     except Exception as error:
         runner.report("disconnect", error)
     finally:
@@ -215,11 +209,11 @@ def _hang_up(runner: Runner, connection: Connection) -> None:
     if limited and connection.form is Form.ATTACHED and not runner.state.lock.defunct():
         with sockets.duplicate(runner.ask("socket_of", connection.conn)) as sock:
             if sock is not None:
-                sockets.hang_up(sock, HANG_UP_WAIT)
+                run_steps(_await_hang_up(sock, ThreadWaker()))
 
 
-def _await_hang_up(runner: Runner, sock: socket.socket) -> Flow[None]:
+def _await_hang_up(sock: socket.socket, waker: Waker) -> Flow[None]:
     """A server counts a session until it has seen it end, and the next dial could overtake that."""
-    deadline, waker = now() + HANG_UP_WAIT, runner.waker()
+    deadline = now() + HANG_UP_WAIT
     while not sockets.has_hung_up(sock) and now() < deadline:
         yield waker.wait(0.001)
