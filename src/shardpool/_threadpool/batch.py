@@ -5,14 +5,14 @@ way to look at it, so its reader adds items with no lock. They may start once th
 which puts the map behind every job that was queued before they were read.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any
 
 from .._engine import now
 from .._runtime.cancellation import Cancellation
 from .._runtime.locked import locked
-from .engine import BatchBase, Tally
+from .engine import BatchBase
 from .future import JobFuture, Owner, Wait
 from .scope import Family, Job, Scope
 from .threads import PoolThread, calling_job
@@ -22,13 +22,6 @@ _QUICK = 5e-7  # seconds for an item. Workers who share quicker ones only slow e
 _SHORTEST_SAMPLE = 1e-4
 # A map keeps its place in line until it has run this long, and if only so many rounds are left.
 _HEAD_START, _FEW_ROUNDS = 0.05, 8
-
-
-class MapOwner(Owner, Protocol):
-    maps: OrderedDict["Map", None]  # those that are listed
-    submitted: int
-
-    def inherit(self, tally: Tally) -> None: ...
 
 
 class Batch(BatchBase):
@@ -48,7 +41,7 @@ class Map(Scope):
     is_coroutine = False
 
     def __init__(
-        self, owner: MapOwner, fn: object, parent: Cancellation | None, group: Scope | None
+        self, owner: Owner, fn: object, parent: Cancellation | None, group: Scope | None
     ) -> None:
         self._owner, self.function, self._group = owner, fn, group
         job = calling_job(owner)

@@ -11,11 +11,13 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
+from math import inf
 from typing import Any
 
 from .._engine import now
 from .._runtime.cancellation import of_task
-from .._runtime.loops.thread import LoopThread
+from .._runtime.fork import this_process
+from .._runtime.loops.thread import LoopThread, post
 from .engine import Tally
 from .future import JobFuture, log_escaped
 from .scope import JobScope
@@ -40,7 +42,7 @@ class LoopQueue:
         # Submitters write it under the scheduler's lock. The loop clears it when it finds no job,
         # and then looks again, so no job is missed by both.
         self._look_due = True
-        self._inherited = False  # set by the fork hook
+        self._mark = this_process().mark  # false in a forked child
         # The loop writes the rest.
         self.tally = Tally()
         self._adopted: deque[_Start] = deque()  # coroutines that functions returned
@@ -100,24 +102,15 @@ class LoopQueue:
 
     # On any thread.
 
-    def disown(self) -> None:
-        self._inherited = True
-
-    def oldest(self) -> float:
-        try:
-            return 0 if self._adopted else self.unstarted[0].since
-        except IndexError:
-            return 0
+    def since(self) -> float:
+        return 0 if self._adopted else oldest(self.unstarted)
 
     def grant(self) -> None:
         self.loop_thread.start().call_soon_threadsafe(self._use_granted_place)
 
     def _interrupt(self, future: JobFuture) -> None:
-        if not self._inherited:
-            try:
-                self.loop_thread.start().call_soon_threadsafe(self._cancel_task, future)
-            except RuntimeError:  # the loop has closed, so the task has ended
-                pass
+        if self._mark[0] and (loop := self.loop_thread.loop):
+            post(loop, self._cancel_task, future)  # if it has closed, the task has ended
 
     # On the loop.
 
@@ -241,6 +234,14 @@ class LoopQueue:
             self._finishing.ring()
 
 
+def oldest(line: deque[Any]) -> float:
+    """Since when the head of a line has stood in it."""
+    try:
+        return line[0].since if line else inf
+    except IndexError:
+        return inf
+
+
 async def _raise(error: BaseException) -> None:
     raise error
 
@@ -267,7 +268,7 @@ class TaskLimit:
             if not self._waiting:
                 self._free += 1
                 return
-            self._waiting.remove(heir := min(self._waiting, key=LoopQueue.oldest))
+            self._waiting.remove(heir := min(self._waiting, key=LoopQueue.since))
         heir.grant()
 
 

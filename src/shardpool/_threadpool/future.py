@@ -67,14 +67,17 @@ class Wait(QueueWaker):
 
 
 class Owner(Protocol):
-    """What a job asks of its scheduler."""
+    """What jobs and threads ask of their scheduler."""
 
     lock: RLock
+    maps: OrderedDict[Any, None]  # those that are listed
+    submitted: int
 
     def wait(self, wait: Wait, deadline: float | None) -> None: ...
     def awaits(self, *jobs: Job, surely: bool) -> None: ...
     def dequeue(self, job: Job) -> None: ...
     def dropped(self, job: Job, count: int, failed: bool) -> None: ...
+    def inherit(self, tally: Tally) -> None: ...
 
 
 class JobFuture(JobBase, Future[Any]):

@@ -4,12 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from .._runtime.cancellation import Cancellation, current
 from .._runtime.locked import locked
+from .._runtime.loops.thread import post
 from .future import Wait, caller
 from .mapping import Reader, Results
 from .scheduler import Dropped, Scheduler, Submit
@@ -253,5 +253,4 @@ class _OnLoop(Wait):
         self._loop, self._callback = loop, callback
 
     def put(self, *_: Any, **__: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._callback)
+        post(self._loop, self._callback)

@@ -67,14 +67,9 @@ def total(tallies: list[Tally]) -> Tally:
 def measure(waits: Waits, rest: Tally, submitted: int, rejected: int) -> ThreadPoolMetrics:
     """Under the scheduler's lock. `rest` has what no living thread has counted."""
     workers, members = waits.workers, list(waits.workers.members.values())
-    loops = [worker.loop_queue for worker in members]
-    jobs = total([rest, *members, *waits.spares, *(loop.tally for loop in loops)])
-    lines: list[deque[Any]] = [
-        workers.queue,
-        *(each.inbox for each in members),
-        *(each.unstarted for each in loops),
-    ]
-    queued = [job.since for job in (*map(_first_unstarted, lines), *workers.owner.maps) if job]
+    jobs = total([rest, *members, *waits.spares, *(each.loop_queue.tally for each in members)])
+    firsts = map(_first_unstarted, workers.lines())
+    queued = [job.since for job in (*firsts, *workers.owner.maps) if job]
     running = [began for began, *_ in _running(waits)]
     moment = now()
     return ThreadPoolMetrics(

@@ -275,9 +275,7 @@ class Scheduler:
         """Cancel the jobs that have not started, or in a broken pool fail them. Close it first."""
         for job in self._prepare_withdrawal():
             self._withdraw(job)
-        members = self.workers.members.copy().values()
-        lines: list[deque[Any]] = [self.workers.queue, *(worker.inbox for worker in members)]
-        for line in [*lines, *(worker.loop_queue.unstarted for worker in members)]:
+        for line in self.workers.lines():
             with suppress(IndexError):  # it cannot be copied, as workers pop meanwhile
                 while True:
                     self._withdraw(line[0])  # before it is popped, lest a signal lose it

@@ -9,7 +9,7 @@ Steps under the lock are ordered so that a signal between two of them costs at m
 wake-up.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import filterfalse
@@ -21,9 +21,9 @@ from .._engine import now
 from .._runtime.fork import this_process
 from .._runtime.loops.companions import new_loop_thread, private_loop
 from .._runtime.lost_threads import safe_to_lose
-from .batch import MapOwner
-from .coroutines import LoopQueue, TaskLimit
-from .future import Wait
+from .batch import Map
+from .coroutines import LoopQueue, TaskLimit, oldest
+from .future import Owner, Wait
 from .scope import Family, Job
 from .settings import Settings
 from .threads import PoolThread, Worker
@@ -37,11 +37,12 @@ class Workers:
     """The scheduler's lock guards every write, except pops from a queue, which anyone may make."""
 
     def __init__(
-        self, owner: MapOwner, settings: Settings, initialize: Callable[[PoolThread], None]
+        self, owner: Owner, settings: Settings, initialize: Callable[[PoolThread], None]
     ) -> None:
         self.owner, self.settings, self.initialize = owner, settings, initialize
         self.mark = this_process().mark  # false in a forked child
-        self._lock, self._maps = owner.lock, owner.maps
+        self._lock = owner.lock
+        self._maps: OrderedDict[Map, None] = owner.maps
         self._limit = None if settings.max_tasks is None else TaskLimit(settings.max_tasks)
         self.queue: deque[Job] = deque()
         self.members: dict[int, Worker] = {}  # only grows
@@ -113,6 +114,12 @@ class Workers:
             self._starting.discard(worker)
             return False
         return True
+
+    def lines(self) -> list[deque[Any]]:
+        """Wherever a job may wait to start, unless it is a map."""
+        members = self.members.copy().values()
+        own = [line for each in members for line in (each.inbox, each.loop_queue.unstarted)]
+        return [self.queue, *own]
 
     # A worker's life. It gets no signals, so it may use a plain `with`.
 
@@ -223,12 +230,3 @@ class Workers:
         self.queue, self._maps = deque(), self.owner.maps
         for worker in self.members.values():
             worker.inbox = deque()
-            worker.loop_queue.disown()
-
-
-def oldest(line: deque[Any]) -> float:
-    """Since when the head of a line has stood in it."""
-    try:
-        return line[0].since if line else inf
-    except IndexError:
-        return inf

@@ -39,8 +39,6 @@ batch_init(Batch *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
     int capacity, star, ordered;
     if (!PyArg_ParseTuple(args, "OippO", &fn, &capacity, &star, &ordered, &context))
         return -1;
-    if (context != Py_None && !expect(context, &PyContext_Type))
-        return -1;
     if (capacity < 1 || self->slots != NULL) {
         PyErr_SetString(PyExc_ValueError, "a batch is made once, with room for an item or more");
         return -1;
@@ -108,8 +106,6 @@ batch_fill(Batch *self, PyObject *args)
     long long count;
     if (!PyArg_ParseTuple(args, "OL", &items, &count))
         return NULL;
-    if (!PyIter_Check(items))
-        return PyErr_Format(PyExc_TypeError, "a batch is filled from an iterator");
     for (int64_t size = PEEK(self->size); count-- > 0 && size < PEEK(self->capacity);) {
         if ((self->slots[size].item = PyIter_Next(items)) == NULL)
             return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
@@ -210,8 +206,7 @@ batch_run(Batch *self, PyObject *args)
     double began = coarse_now(&thread->clock), ends = began + TURN_SECONDS;
     for (int64_t ran = 0; ran < count && began < ends && (slot = claim(self)) != NULL; ran++) {
         int kind = RESULT;
-        POKE(thread->began, began);
-        POKE(thread->started, PEEK(thread->started) + 1);
+        count_start(thread, began);
         PyObject *outcome =
             (self->context ? call_in_context : call)(self, slot->item, thread, &kind);
         if (ran < QUICK_ITEMS)

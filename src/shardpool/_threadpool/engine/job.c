@@ -201,7 +201,7 @@ job_run_unwatched(Job *self, PyObject *thread)
     int untouched = PENDING | UNSTARTED;
     if (!atomic_compare_exchange_strong(&self->word, &untouched, RUNNING))
         Py_RETURN_FALSE;
-    count_start((Tally *)thread);
+    count_start((Tally *)thread, coarse_now(&((Tally *)thread)->clock));
     PyObject *result = NULL;
     if (PyObject_SetAttr(thread, names.function, self->fn) == 0)
         result = self->lone ? PyObject_CallOneArg(self->fn, self->args)

@@ -11,11 +11,9 @@ typedef struct {
     char after[CACHE_LINE];
 } Tally;
 
-static inline double
-count_start(Tally *tally)
+static inline void
+count_start(Tally *tally, double began)
 {
-    double began = coarse_now(&tally->clock);
     POKE(tally->began, began);
     POKE(tally->started, PEEK(tally->started) + 1);
-    return began;
 }
