@@ -11,7 +11,17 @@ import redis
 from psycopg.rows import DictRow
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from shardpool import AsyncLease, AsyncManager, AsyncPool, Lease, Manager, Pool, adapters, run
+from shardpool import (
+    AsyncLease,
+    AsyncManager,
+    AsyncPool,
+    Lease,
+    Manager,
+    Pool,
+    ThreadPool,
+    adapters,
+    run,
+)
 from shardpool.integrations.django.base import DatabaseWrapper
 from shardpool.integrations.redis import ConnectionPool
 from shardpool.integrations.sqlalchemy import ShardPool
@@ -90,3 +100,14 @@ def through_each_adapter(sqlalchemy: ShardPool, django: DatabaseWrapper) -> None
     assert_type(django.pool.getconn(), psycopg.Connection[Any])
     with django.pool.connection() as conn:
         assert_type(conn, psycopg.Connection[Any])
+
+
+def on_a_thread_pool(workers: ThreadPool) -> None:
+    async def double(n: int) -> int:
+        return 2 * n
+
+    assert_type(workers.submit(double, 1).result(), int)
+    assert_type(next(workers.map(double, [1], ordered=False)), int)
+    assert_type(next(workers.map(hex, [1], timeout=1)), str)
+    with workers.group() as group:
+        assert_type(next(group.map(double, [1])), int)

@@ -4,24 +4,21 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from .._config import Duration, limit, time_limit
 from .._copying import NeverCopied
 from .._ops.diagnosis import Finding
 from .._runtime.fork import PerProcess
-from .group import Group, enclosing
-from .mapping import Reader, Results
+from .group import Async, Group, P, T, enclosing
+from .mapping import MapOptions, Reader, Results
 from .metrics import ThreadPoolMetrics, diagnose
 from .scheduler import Scheduler, Submit, is_async
 from .settings import Settings
 from .waker import deadline_in
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _numbers = itertools.count()
 
@@ -117,9 +114,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         return diagnose(self._scheduler().waits, self.metrics())
 
     @overload
-    def submit(
-        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Future[T]: ...
+    def submit(self, fn: Async[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -132,12 +127,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
     @overload
     def submit_within(
-        self,
-        timeout: Duration | None,
-        fn: Callable[P, Coroutine[Any, Any, T]],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, timeout: Duration | None, fn: Async[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]: ...
     @overload
     def submit_within(
@@ -156,12 +146,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
     @overload
     def submit_to(
-        self,
-        key: Hashable,
-        fn: Callable[P, Coroutine[Any, Any, T]],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, key: Hashable, fn: Async[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]: ...
     @overload
     def submit_to(
@@ -181,7 +166,7 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
 
     @overload
     def broadcast(
-        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+        self, fn: Async[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Future[T]]: ...
     @overload
     def broadcast(
@@ -194,15 +179,26 @@ class ThreadPool(NeverCopied, ThreadPoolExecutor):
         scheduler.broadcast(futures)
         return list(futures)
 
+    @overload
     def map(
         self,
-        fn: Callable[..., Coroutine[Any, Any, T] | T],
+        fn: Async[..., T],
+        *iterables: Iterable[Any],
+        **options: Unpack[MapOptions],
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> Iterator[T]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
         ordered: bool = True,
-    ) -> Iterator[T]:
+    ) -> Iterator[Any]:
         """As `Executor.map`, with Python 3.14's `buffersize` on every version.
 
         With `ordered=False`, each result comes when it is ready. `chunksize` has no effect, and

@@ -5,18 +5,19 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
 
 from .._runtime.cancellation import Cancellation, current
 from .._runtime.locked import locked
 from .._runtime.loops.thread import post
 from .future import Wait, caller
-from .mapping import Reader, Results
+from .mapping import MapOptions, Reader, Results
 from .scheduler import Dropped, Scheduler, Submit
 from .scope import Job, Scope, is_cancellation
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Async: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
 
 _innermost: ContextVar["_GroupScope | None"] = ContextVar("shardpool_group", default=None)
 
@@ -78,9 +79,7 @@ class Group:
         self._body: asyncio.Task[Any] | None = None  # while an `async with` block runs
 
     @overload
-    def submit(
-        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Future[T]: ...
+    def submit(self, fn: Async[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -90,15 +89,26 @@ class Group:
             return scheduler.add(scheduler.future(fn, args, kwargs), scope)
         return scheduler.submit_in(scope, self._wrapper, fn, args, kwargs)
 
+    @overload
     def map(
         self,
-        fn: Callable[..., Coroutine[Any, Any, T] | T],
+        fn: Async[..., T],
+        *iterables: Iterable[Any],
+        **options: Unpack[MapOptions],
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Unpack[MapOptions]
+    ) -> Iterator[T]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
         ordered: bool = True,
-    ) -> Iterator[T]:
+    ) -> Iterator[Any]:
         """As `ThreadPool.map`. The results can be taken inside the block, or after it."""
         scope, options = self._entered(), (timeout, buffersize, ordered)
         reader = Reader(self._scheduler, self._wrapper, scope, scope, fn, iterables, *options)

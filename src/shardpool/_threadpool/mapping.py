@@ -8,7 +8,7 @@ from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from math import inf
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from .._config import limit
 from .._runtime.cancellation import Cancellation
@@ -22,6 +22,13 @@ from .waker import deadline_in, time_left
 _FIRST_BATCH, _LARGEST_BATCH = 32, 65_536
 # After so many results in a row, the taker pauses rather than be woken for each of the next.
 _GULP, _PAUSE = 64, 0.0002
+
+
+class MapOptions(TypedDict, total=False):
+    timeout: float | None
+    chunksize: int
+    buffersize: int | None
+    ordered: bool
 
 
 class Reader:
