@@ -544,3 +544,22 @@ def test_a_mere_callback_on_a_keyed_subtask_is_no_wait(single):
         return future
 
     assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7
+
+
+def test_an_await_that_was_given_up_no_longer_counts_as_a_wait(single):
+    def child():
+        started.set()
+        assert given_up.wait(PATIENCE)
+        return single.submit_to("key", int, "7").result()
+
+    async def main():
+        awaited = asyncio.wrap_future(subtask := single.submit(child))
+        assert started.wait(PATIENCE)
+        awaited.cancel()
+        await asyncio.sleep(0)
+        given_up.set()
+        eventually(lambda: subtask.done() or len(single._scheduler().workers.waits) == 2)
+        return subtask
+
+    started, given_up = threading.Event(), threading.Event()
+    assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7

@@ -244,6 +244,7 @@ class JobFuture(JobBase, Future[Any]):
     def cancel(self) -> bool:
         with self._condition:
             if self._state != PENDING:
+                self.awaiter = None  # this is how asyncio gives up an await
                 return self.cancelled()
             self._state = CANCELLED
             on_cancel, self.on_cancel = self.on_cancel, None
