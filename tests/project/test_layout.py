@@ -9,6 +9,7 @@ from importlib.util import resolve_name
 import pytest
 
 from tests.support.pages import ROOT
+from tests.support.threads import run_script
 
 PACKAGE = ROOT / "src" / "shardpool"
 TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## The source")[2]
@@ -91,3 +92,45 @@ def test_no_class_name_is_defined_twice_in_the_core():
         if isinstance(node, ast.ClassDef)
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+TRACED_MISSES = """
+import logging, threading, shardpool
+
+class Flaky(shardpool.Manager):
+    def connect(self):
+        if refusals:
+            raise refusals.pop()
+        return object()
+
+    def retryable(self, error):
+        return True
+
+def note(frame, event, _):
+    if event == "call":
+        modules.add(frame.f_globals.get("__name__", ""))
+
+def files_of_a_miss(*errors):
+    refusals.extend(errors)
+    modules.clear()
+    leases.append(pool.acquire())
+    ours = [name for name in modules.copy() if name.startswith("shardpool.")]
+    return sum("_engine" not in name for name in ours)
+
+def count():  # the least of several, as the threads that the first call starts may be running still
+    print(min(files_of_a_miss() for _ in range(8)))
+    print(min(files_of_a_miss(ConnectionError()) for _ in range(3)))
+    for lease in leases:
+        lease.release()
+
+logging.disable()
+pool, modules, refusals, leases = shardpool.Pool(Flaky()), set(), [], []
+threading.setprofile(note)
+threading.Thread(target=count).start()
+"""
+
+
+def test_the_way_of_a_miss_and_of_a_retry_is_short():
+    miss, retry = map(int, run_script(TRACED_MISSES).split())
+    assert 10 < miss <= 20
+    assert miss < retry <= 25

@@ -416,9 +416,9 @@ class PoolState:
         self._shrinker.meet(target)
 
     @transition
-    def resize(self, change: Callable[[Config], Config]) -> None:
+    def resize(self, change: Callable[[], Config]) -> None:
         """`change` is ours, and raises before anything is changed."""
-        self._configure(change(self.registry.config))
+        self._configure(change())
         for shard in self.registry.shards():
             self._fit(shard)
 

@@ -12,17 +12,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 from .._budget import Budget
 from .._config import Config, Duration, Reservoir, checked, optional
 from .._copying import NeverCopied
-from .._core.connection import Mobility
 from .._core.lock import put_off
 from .._engine import now
 from .._events import Event
-from .._manager import AsyncManager, Hooks, Manager, check_kind, override
+from .._manager import AsyncManager, Hooks, Manager, check_kind
 from .._metrics import Metrics
 from .._ops.diagnosis import Finding, Holding, diagnose
 from .._ops.holders import Holder, holders_of
 from .._runtime.fork import in_forked_child, keep_forever, this_process
 from .._runtime.sockets import let_go
-from .limits import require_movable, settle_limits
+from .limits import mobility_of, settle
 from .runner import Runner
 
 M = TypeVar("M", bound=Manager[Any] | AsyncManager[Any])
@@ -75,8 +74,8 @@ class BasePool(NeverCopied, Generic[M, R]):
         self._given = checked(locals())  # replaced by `resize`, under the pool's lock
         optional(Budget, "budget", budget)
         self._given["name"] = name or f"pool-{next(_numbers)}"
-        config = settle_limits(self._given)
-        mobility = _mobility(manager, config)
+        mobility = mobility_of(manager, reservoir)
+        config = settle(self._given, manager, mobility)
         # Replaced only by the fork hook, and by `_let_go`.
         self._latest = self._runner_type(config, Hooks(manager), mobility)
         if reservoir is not None:
@@ -122,10 +121,9 @@ class BasePool(NeverCopied, Generic[M, R]):
         """
         changes = checked({name: value for name, value in locals().items() if value is not ...})
         runner = self._runner
-        require_movable(runner.hooks.manager, runner.mobility, changes)
 
-        def change(_: Config) -> Config:
-            settled = settle_limits(self._given | changes)
+        def change() -> Config:
+            settled = settle(self._given | changes, runner.hooks.manager, runner.mobility)
             self._given = self._given | changes
             return settled
 
@@ -207,28 +205,6 @@ def _close_dropped(runner: Runner) -> None:
     runner.shut(own, None, None)
     if own is not None:
         runner.run_owner_jobs(own)
-
-
-def _mobility(manager: Manager[Any] | AsyncManager[Any], config: Config) -> Mobility:
-    """What the manager allows, having checked that the options ask for no more."""
-    on_loops = isinstance(manager, AsyncManager)
-    hooks = [override(manager, name) is not None for name in ("detach", "attach")]
-    obstacle = manager.immovable_reason
-    if manager.thread_bound:
-        obstacle = obstacle or "the manager is thread_bound"
-    elif on_loops and not all(hooks):
-        obstacle = obstacle or "the manager does not define both detach and attach"
-    if obstacle and config.reservoir is not None:
-        raise ValueError(f"a reservoir is of no use, as these connections cannot move: {obstacle}")
-    if on_loops:
-        mobility = Mobility.ONE_LOOP if obstacle else Mobility.ANY_LOOP
-    elif obstacle:
-        mobility = Mobility.ONE_THREAD
-    else:
-        mobility = Mobility.ANY_THREAD_WITH_HOOKS if any(hooks) else Mobility.ANY_THREAD
-    options = {name: getattr(config, name) for name in ("max_total", "min_total", "budget")}
-    require_movable(manager, mobility, options)
-    return mobility
 
 
 def _living() -> list[BasePool[Any, Any]]:
