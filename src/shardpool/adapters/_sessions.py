@@ -6,6 +6,7 @@ from typing import Any
 
 from .._config import callback, flag
 from .._manager import Outdated
+from ._any_driver import socket_of
 from ._dialing import RetriesOutages
 from ._outdated import OutdatedErrors
 
@@ -38,6 +39,9 @@ class SessionRules(RetriesOutages):
 
     def outdated(self, conn: Any, error: Exception) -> Outdated:
         return self._outdated(conn, error)
+
+    def socket_of(self, conn: Any) -> int | None:
+        return socket_of(conn)
 
     def _raise_if_outdated(self, conn: object, caught: Exception) -> None:
         """From `reset`, show the pool an error that the borrower kept from it."""

@@ -149,9 +149,6 @@ class Connections(BaseConnections, Manager[Any]):
         self.disown(conn)
         conn.disconnect()
 
-    def socket_of(self, conn: Any) -> int | None:
-        return adapters.socket_of(conn)
-
 
 class AsyncConnections(BaseConnections, AsyncManager[Any]):
     immovable_reason = "a redis.asyncio connection works only on the event loop that opened it"

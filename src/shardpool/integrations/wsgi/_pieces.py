@@ -22,7 +22,7 @@ class Pieces:
         self._head = head
         self._bodiless = head or self._left == 0
         self._spare = SPARE_PIECES
-        self.last = b""  # What the server gets after the commit.
+        self.last: list[bytes] = []  # What the server gets after the commit.
         self.holding = False  # Nothing more goes to the server before the commit.
         self.complete = False  # The server has all that the client needs.
         self.enough = False  # The body may be endless, and none of the rest is wanted.
@@ -41,7 +41,7 @@ class Pieces:
             self.holding = True
         elif self._left <= 0 and not self.holding:
             if leased:
-                self.holding, self.last = True, piece
+                self.holding, self.last = True, [piece]
             else:
                 self.complete = True
         return not self.holding

@@ -66,7 +66,7 @@ class WSGIResponse:
             self._body = app(environ, self.start_response)
         body = self._body
         if isinstance(body, list | tuple):
-            pieces = list(self._held() if self._pieces.holding else body)
+            pieces = list(self._pieces.last if self._pieces.holding else body)
             self._start()
             self._end(None)
             return pieces
@@ -139,10 +139,7 @@ class WSGIResponse:
         if self._loan.lease is not None or self._pieces.enough:
             self._end(None)
         self._pieces.complete = True
-        yield from self._held()
-
-    def _held(self) -> list[bytes]:
-        return [self._pieces.last] if self._pieces.last else []
+        yield from self._pieces.last
 
     def _write(self, piece: bytes) -> None:
         if self._admit(piece, written=True):

@@ -15,8 +15,8 @@ from shardpool import AsyncManager, Meta, adapters
 from shardpool.adapters import Duration, ping_threshold, watch
 from shardpool.adapters.sql.postgresql import PostgreSQL
 
-from ._connection import lend, renew, track, tracker_of
-from ._tracker import InterfaceError
+from ._connection import lend, renew, track
+from ._tracker import InterfaceError, ProtocolTracker
 
 __all__ = ["Asyncpg", "renew", "track"]
 
@@ -91,9 +91,6 @@ class Asyncpg(adapters.SessionRules, AsyncManager[asyncpg.Connection]):
     def survives(self, conn: asyncpg.Connection, error: Exception) -> bool:
         return bool(conn.tracker.at_rest)
 
-    def socket_of(self, conn: asyncpg.Connection) -> int | None:
-        return adapters.socket_of(conn._transport.get_extra_info("socket"))
-
     def begin(self, conn: asyncpg.Connection) -> None:
         conn.tracker.begins = True
 
@@ -117,7 +114,7 @@ class Asyncpg(adapters.SessionRules, AsyncManager[asyncpg.Connection]):
             await _run_hook("reset", self._reset, conn)
 
     async def cancel(self, conn: asyncpg.Connection) -> None:
-        if tracker := tracker_of(conn):
+        if type(tracker := conn.tracker) is ProtocolTracker:  # Else its lease is over.
             await tracker.cancel()
 
     async def disconnect(self, conn: asyncpg.Connection) -> None:

@@ -53,11 +53,6 @@ def renew(conn: Any) -> Any:
     return lend(tracker)
 
 
-def tracker_of(conn: Any) -> ProtocolTracker | None:
-    """None once `conn` has been renewed."""
-    return None if (tracker := conn.tracker) is _RETURNED else tracker
-
-
 class _OwnTransaction(Transaction):  # type: ignore[misc]
     """One with options, which a savepoint cannot have: it nests only if a transaction is open.
 

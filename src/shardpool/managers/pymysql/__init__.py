@@ -127,9 +127,6 @@ class PyMySQL(adapters.SessionRules, Manager[_Connection]):
     def survives(self, conn: Any, error: Exception) -> bool:
         return conn.open and not conn.running
 
-    def socket_of(self, conn: _Connection) -> int | None:
-        return adapters.socket_of(conn)
-
     def disown(self, conn: Any) -> None:
         conn.pooled = False
 
