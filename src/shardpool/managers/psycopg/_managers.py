@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from psycopg import AsyncConnection, Connection, ProgrammingError
 
-from shardpool import AsyncManager, FastPath, Manager, Meta, adapters
+from shardpool import AsyncManager, Manager, Meta, adapters
 from shardpool.adapters import (
     Duration,
     Steps,
@@ -15,7 +15,6 @@ from shardpool.adapters import (
     callback,
     dialing,
     ping_is_due,
-    ping_threshold,
     ping_waits,
     run_steps,
 )
@@ -41,28 +40,13 @@ else:
     _C, _A = TypeVar("_C"), TypeVar("_A")
 
 
-class _Common(adapters.RetriesOutages):
+class _Common(Sessions):
     """What does not depend on whether the driver blocks."""
 
     _conninfo: Callable[[], Any]
     _kwargs: Callable[[], Any]
     _connect_kwargs: dict[str, Any]
     _connection_class: type[Any]
-    _sessions: Sessions
-    _ping_after: float
-
-    def adopt(self, conn: Any) -> Steps[None]:
-        """For an adapter that dials by itself: do all that `connect` does after the dial."""
-        try:
-            yield from self._sessions.set_up(conn)
-        except BaseException:
-            disown(conn)
-            conn.pgconn.finish()  # `close` could not be awaited in a task that is ending.
-            raise
-
-    def settle(self, conn: Any) -> Steps[None]:
-        """For an adapter that configures by itself: have returns restore the present state."""
-        return self._sessions.settle(conn)
 
     def _connect(self) -> Steps[Any]:
         conninfo = yield self._conninfo()
@@ -82,26 +66,15 @@ class _Common(adapters.RetriesOutages):
             return ping_waits(pgconn, pgconn.socket, meta.time_left)
         return None
 
-    def fast_path(self, conn: Any) -> FastPath:
-        return self._sessions.fast_path(conn, self._ping_after)
-
-    renew = staticmethod(renew)
+    renew, disown = staticmethod(renew), staticmethod(disown)
+    socket_of = staticmethod(adapters.socket_of)
 
     def begin(self, conn: Any) -> None:
         conn._tracker.begins = conn._tracker.owes_begin = True
         conn._autocommit = False  # The return restores it.
 
-    def outdated(self, conn: Any, error: Exception) -> adapters.Outdated:
-        return self._sessions.outdated(conn, error)
-
     def survives(self, conn: Any, error: Exception) -> bool:
         return at_rest(conn)
-
-    def socket_of(self, conn: Any) -> int | None:
-        return adapters.socket_of(conn)
-
-    def disown(self, conn: Any) -> None:
-        disown(conn)
 
 
 class Psycopg(_Common, Manager[_C]):
@@ -138,10 +111,8 @@ class Psycopg(_Common, Manager[_C]):
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = callback("conninfo", adapters.connection_string("conninfo", conninfo))
-        self._sessions = Sessions(
-            configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=False
-        )
-        self._ping_after = ping_threshold(ping_after)
+        rules = configure, reset, check, clean_session
+        super().__init__(*rules, lazy_begin=lazy_begin, ping_after=ping_after, awaited=False)
         self._connection_class = connection_class
         self._kwargs = callback("kwargs", kwargs)
         self._connect_kwargs = connect_kwargs
@@ -155,16 +126,16 @@ class Psycopg(_Common, Manager[_C]):
             for _ in ping(conn):
                 while not conn._tracker.readable(wait * 1000):
                     wait = next(waits)
-        if self._sessions.always_checks:
-            run_steps(self._sessions.check(conn))
+        if self.always_checks:
+            run_steps(self._run_check(conn))
 
     def commit(self, conn: Any) -> None:
         if needs_commit(conn):
             conn.commit()
 
     def reset(self, conn: Any) -> None:
-        if self._sessions.needs_reset(conn):
-            run_steps(self._sessions.reset(conn))
+        if self._needs_reset(conn):
+            run_steps(self._restore(conn))
 
     def cancel(self, conn: _C) -> None:
         run_steps(cancel(conn))
@@ -194,10 +165,8 @@ class AsyncPsycopg(_Common, AsyncManager[_A]):
         **connect_kwargs: Any,
     ) -> None:
         self._conninfo = adapters.connection_string("conninfo", conninfo)
-        self._sessions = Sessions(
-            configure, reset, check, clean_session, lazy_begin=lazy_begin, awaited=True
-        )
-        self._ping_after = ping_threshold(ping_after)
+        rules = configure, reset, check, clean_session
+        super().__init__(*rules, lazy_begin=lazy_begin, ping_after=ping_after, awaited=True)
         self._connection_class = connection_class
         self._kwargs = callback("kwargs", kwargs, awaited=True)
         self._connect_kwargs = connect_kwargs
@@ -211,16 +180,16 @@ class AsyncPsycopg(_Common, AsyncManager[_A]):
             for _ in ping(conn):
                 while not await await_input(conn.fileno(), wait):
                     wait = next(waits)
-        if self._sessions.always_checks:
-            await await_steps(self._sessions.check(conn))
+        if self.always_checks:
+            await await_steps(self._run_check(conn))
 
     async def commit(self, conn: Any) -> None:
         if needs_commit(conn):
             await conn.commit()
 
     async def reset(self, conn: Any) -> None:
-        if self._sessions.needs_reset(conn):
-            await await_steps(self._sessions.reset(conn))
+        if self._needs_reset(conn):
+            await await_steps(self._restore(conn))
 
     async def cancel(self, conn: _A) -> None:
         await await_steps(cancel(conn))

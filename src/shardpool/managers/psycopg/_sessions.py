@@ -6,10 +6,10 @@ from typing import Any
 from psycopg import Error, ProgrammingError
 
 from shardpool import FastPath
-from shardpool.adapters import PerProcess, SessionRules, Steps, flag, watch
+from shardpool.adapters import PerProcess, SessionRules, Steps, flag, ping_threshold, watch
 from shardpool.adapters.sql import CHANGES_SESSION
 from shardpool.adapters.sql.postgresql import PostgreSQL
-from shardpool.managers.psycopg._connection import pgconn_of, track
+from shardpool.managers.psycopg._connection import disown, pgconn_of, track
 from shardpool.managers.psycopg._liveness import deliver_notifications, require_at_rest
 from shardpool.managers.psycopg._settings import Settings
 from shardpool.managers.psycopg._tracking import DOOMED, Tracker
@@ -26,22 +26,29 @@ class Baseline(Tracker):
 
 
 class Sessions(SessionRules):
-    """Applies a manager's `configure`, `reset`, `check` and `clean_session`. Any thread may."""
+    """The managers' base: applies `configure`, `reset`, `check` and `clean_session`."""
 
-    def __init__(self, *rules: Any, lazy_begin: bool, awaited: bool) -> None:
+    def __init__(self, *rules: Any, lazy_begin: bool, ping_after: Any, awaited: bool) -> None:
         super().__init__(*rules, awaited=awaited)
+        self._ping_after = ping_threshold(ping_after)
         self._lazy_begin = flag("lazy_begin", lazy_begin)
         self._catalog = PerProcess(PostgreSQL)
 
-    def set_up(self, conn: Any) -> Steps[None]:
-        baseline = Baseline(self._catalog(), lazy_begin=self._lazy_begin)
-        baseline.readable, baseline.as_dialed = watch(conn.fileno()), Settings(conn, whole=True)
-        track(conn, baseline)
-        yield from self._run_configure(conn)
-        yield from self.settle(conn)
-        self._outdated.opened(conn)
+    def adopt(self, conn: Any) -> Steps[None]:
+        """For an adapter that dials by itself: do all that `connect` does after the dial."""
+        try:
+            baseline = Baseline(self._catalog(), lazy_begin=self._lazy_begin)
+            baseline.readable, baseline.as_dialed = watch(conn.fileno()), Settings(conn, whole=True)
+            track(conn, baseline)
+            yield from self._run_configure(conn)
+            yield from self._settle(conn)
+            self._outdated.opened(conn)
+        except BaseException:
+            disown(conn)
+            conn.pgconn.finish()  # `close` could not be awaited in a task that is ending.
+            raise
 
-    def settle(self, conn: Any) -> Steps[None]:
+    def _settle(self, conn: Any) -> Steps[None]:
         """Take the session as it is now for what each borrower should find."""
         baseline: Baseline = conn._tracker
         baseline.forget_borrower()
@@ -52,15 +59,15 @@ class Sessions(SessionRules):
         baseline.configured = Settings(conn, whole=self._clean is not False)
         baseline.session.clear()
 
-    def fast_path(self, conn: Any, ping_after: float) -> FastPath:
+    def fast_path(self, conn: Any) -> FastPath:
         skips = None if self.always_resets else is_untouched
-        return FastPath(conn.fileno(), 0 if self.always_checks else ping_after, skips)
+        return FastPath(conn.fileno(), 0 if self.always_checks else self._ping_after, skips)
 
-    def check(self, conn: Any) -> Steps[None]:
+    def _run_check(self, conn: Any) -> Steps[None]:
         yield from _run_hook("check", self._check, conn)
         conn._tracker.forget_borrower()
 
-    def needs_reset(self, conn: Any) -> bool:
+    def _needs_reset(self, conn: Any) -> bool:
         """If it does not, it is now ready for its next borrower."""
         baseline: Baseline = conn._tracker
         if self.always_resets or baseline.session.effects & CHANGES_SESSION or not _is_idle(conn):
@@ -70,7 +77,7 @@ class Sessions(SessionRules):
         baseline.forget_borrower()
         return False
 
-    def reset(self, conn: Any) -> Steps[None]:
+    def _restore(self, conn: Any) -> Steps[None]:
         baseline: Baseline = conn._tracker
         require_at_rest(conn)
         pgconn, changed = pgconn_of(conn), baseline.session.changed or bool(baseline.held_cursors)
@@ -103,7 +110,7 @@ class Sessions(SessionRules):
         conn._tracker.as_dialed.restore(conn)
         conn._tracker.forget_borrower()
         yield from self._run_configure(conn)
-        yield from self.settle(conn)
+        yield from self._settle(conn)
 
     def _run_configure(self, conn: Any) -> Steps[None]:
         if self._configure:
