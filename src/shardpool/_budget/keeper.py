@@ -44,16 +44,12 @@ class Keeper:
         self._ids: list[int] = []  # the thread's native id, once it has run
         self._due = False  # a look has been posted; set under the ledger's lock, cleared before one
         # Written only on the loop.
-        self._not_joined: str | None = None  # why, while there is no member
+        self.trouble: str | None = None
         self._member: Member | None = None
         self._timer: TimerHandle | None = None
         self._woken = False
 
     # From any thread
-
-    @property
-    def trouble(self) -> str | None:
-        return member.trouble if (member := self._member) else self._not_joined
 
     def start(self) -> bool:
         """Wait for an attempt to join the other processes, and raise what makes that hopeless."""
@@ -101,12 +97,12 @@ class Keeper:
             return None
         try:
             if (joined := join(location, self._kept)) is None:
-                self._not_joined = REPLACED.format(location.path)
+                self.trouble = REPLACED.format(location.path)
                 return None
             self._member = Member(location, *joined, self._answer, limit)
         except (OSError, PoolError) as error:
             refusal = error if isinstance(error, PoolError) else location.refusal(error)
-            self._not_joined = str(refusal)
+            self.trouble = str(refusal)
             return refusal
         get_running_loop().add_reader(self._member.socket, self._on_wake, self._member)
         self._woken = True  # its limit may be the lowest
@@ -166,6 +162,8 @@ class Keeper:
         finally:
             if pause is not None:
                 self._look_within(pause)
+        if self._member is not None:  # whose own is cleared for a moment in each look
+            self.trouble = self._member.trouble
 
     def _confirm(self) -> Totals:
         """Make the locks in the file match the ledger, and tell the dials that wait for theirs."""

@@ -35,8 +35,7 @@ class BudgetedPool(Protocol):
 class BudgetThread(Protocol):
     """The `Keeper`, as the ledger sees it."""
 
-    @property
-    def trouble(self) -> str | None: ...
+    trouble: str | None
 
     def start(self) -> bool: ...
 
