@@ -68,14 +68,17 @@ def test_coroutines_interleave_on_one_loop(single):
 
 
 def test_concurrent_coroutines_spread_over_the_loops():
-    release = futures.Future()
+    release, started, held = futures.Future(), threading.Semaphore(0), []
 
     async def hold():
+        started.release()
         await asyncio.wrap_future(release)
         return asyncio.get_running_loop()
 
     with ThreadPool(3) as pool:
-        held = [pool.submit(hold) for _ in range(6)]
+        for _ in range(6):
+            held.append(pool.submit(hold))
+            assert started.acquire(timeout=PATIENCE)  # a loop seems free while it starts one
         release.set_result(None)
     loops = [future.result() for future in held]
     assert [loops.count(loop) for loop in set(loops)] == [2, 2, 2]
