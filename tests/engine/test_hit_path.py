@@ -202,6 +202,7 @@ def test_a_busy_shared_pool_keeps_nothing_once_it_is_closed():
     shared_counts = sysconfig.get_config_var("Py_GIL_DISABLED") and sys.version_info < (3, 14)
     immortal = bool(shared_counts and shardpool.engine == "native")
     assert gc.is_tracked(pool) != immortal
+    assert (sys.getrefcount(vars(pool)) > 2**30) == immortal
     assert pool.close(10)
     assert pool.config.on_event is (None if immortal else id)
     assert (pool.closed, pool.metrics().acquires) == (True, 2**16)

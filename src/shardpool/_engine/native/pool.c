@@ -177,20 +177,22 @@ miss(Pool *pool, Shard *shard, PyObject *timeout)
 }
 
 #if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x030E0000
-/* On 3.13t each `pool.acquire()` writes the pool's reference count, so a second thread gains
- * nothing. A pool that another thread than its maker has used this often is made immortal. */
+/* On 3.13t each `pool.acquire()` writes the reference counts of the pool and its `__dict__`, so a
+ * second thread gains nothing. Once another thread than its maker has used a pool this often, both
+ * are made immortal. */
 #define BUSY_AFTER 0xffff
 
 /* Called while the other threads stand still, as none may be halfway through a count. */
 static int
-make_immortal(PyObject *Py_UNUSED(first), void *argument)
+make_immortal(PyObject *Py_UNUSED(first), void *objects)
 {
-    PyObject *pool = argument;
-    if ((pool->ob_ref_shared & 3) != _Py_REF_QUEUED) { /* else its maker is about to count anew */
-        pool->ob_tid = _Py_UNOWNED_TID;
-        pool->ob_ref_local = _Py_IMMORTAL_REFCNT_LOCAL;
-        pool->ob_ref_shared = 0;
-        PyObject_GC_UnTrack(pool);
+    for (PyObject **each = objects; *each != NULL; each++) {
+        if (((*each)->ob_ref_shared & 3) == _Py_REF_QUEUED) /* its maker is about to count anew */
+            break;
+        (*each)->ob_tid = _Py_UNOWNED_TID;
+        (*each)->ob_ref_local = _Py_IMMORTAL_REFCNT_LOCAL;
+        (*each)->ob_ref_shared = 0;
+        PyObject_GC_UnTrack(*each);
     }
     return 0; /* visit no other object */
 }
@@ -198,9 +200,14 @@ make_immortal(PyObject *Py_UNUSED(first), void *argument)
 static inline void
 note_use(Pool *pool, Shard *shard)
 {
-    if ((PEEK(shard->acquires) & BUSY_AFTER) == BUSY_AFTER && !_Py_IsImmortal(pool)
-        && !_Py_IsOwnedByCurrentThread((PyObject *)pool))
-        PyUnstable_GC_VisitObjects(make_immortal, pool);
+    if ((PEEK(shard->acquires) & BUSY_AFTER) != BUSY_AFTER || _Py_IsImmortal(pool)
+        || _Py_IsOwnedByCurrentThread((PyObject *)pool))
+        return;
+    PyObject *objects[] = {(PyObject *)pool, PyObject_GenericGetDict((PyObject *)pool, NULL), NULL};
+    if (objects[1] == NULL)
+        PyErr_Clear();
+    PyUnstable_GC_VisitObjects(make_immortal, objects);
+    Py_XDECREF(objects[1]);
 }
 #else
 #define note_use(pool, shard)
