@@ -25,9 +25,13 @@ class Reservoir:
 
     A shard that already holds `min_idle` connections parks its returns here, and a shard with none
     takes the oldest before it dials. A reservoir belongs to one pool.
+
+    With `lazy`, each shard also keeps one connection, until the first time that one is stolen. So
+    threads have their own while there are enough for all, and share them once there are not.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, lazy: bool = False) -> None:
+        self._lazy = flag("lazy", lazy)
         self._capacity = count("capacity", capacity, least=1, most=MAX_CAPACITY)
         self._unclaimed = [None]  # popping it is the claim
 
@@ -43,7 +47,7 @@ class Reservoir:
             raise ValueError("this reservoir belongs to another pool: make one for each") from None
 
     def __repr__(self) -> str:
-        return f"Reservoir({self._capacity})"
+        return f"Reservoir({self._capacity}{', lazy=True' * self._lazy})"
 
 
 class SharedLimit(Protocol):

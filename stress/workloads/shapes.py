@@ -13,9 +13,10 @@ def any_shape(run, mode, *, checks=None):
         checks = random.random() < 0.5
     moves = random.random() < (0.3 if mode is Sync else 0.6)
     parks = (moves or mode is Sync) and random.random() < 0.5
+    lazy = random.random() < 0.3
     return {
         "hooks": CHECKS * checks + MOVES * moves,
-        "reservoir": Reservoir(random.choice((1, 2, 5))) if parks else None,
+        "reservoir": Reservoir(random.choice((1, 2, 5)), lazy=lazy) if parks else None,
     }
 
 

@@ -23,7 +23,7 @@ settings.configure(DATABASES=DATABASES, INSTALLED_APPS=INSTALLED_APPS)
 django.setup()
 with connection.cursor() as cursor:
     cursor.execute("select database()")
-    print(cursor.fetchone()[0], connection.pool.metrics().created)
+    print(cursor.fetchone()[0], connection.pool.metrics().live)
 """
         done = python("-c", script, env={})
     assert (done.stdout, done.stderr) == ("app 1\n", "")

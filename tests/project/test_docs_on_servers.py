@@ -34,7 +34,7 @@ from django.db import connection
 settings.configure(DATABASES=DATABASES, INSTALLED_APPS=INSTALLED_APPS)
 django.setup()
 print(connection.cursor().execute("select current_database()").fetchone()[0])
-print(connection.pool.shardpool.metrics().created)
+print(connection.pool.shardpool.metrics().live)
 """
     with Database(postgres, "app") as db:
         assert python("-c", script, env=db.environment()).stdout == "app\n1\n"

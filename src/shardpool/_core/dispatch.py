@@ -178,7 +178,8 @@ class Dispatcher:
     def _steal(self, waiter: Waiter) -> bool:
         if (stolen := self._idle.steal(from_caches=not self._queue.saturated)) is None:
             return False
-        self._registry.counts["stolen"] += self._mobility.movable and stolen[0] is not waiter.shard
+        if self._mobility.movable and stolen[0] is not waiter.shard:
+            self._idle.note_steal()
         self._give(waiter, *stolen)
         return True
 

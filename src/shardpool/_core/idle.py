@@ -1,5 +1,6 @@
 """Where connections are kept when nobody has them, and how they leave for a close."""
 
+import sys
 from collections import OrderedDict
 
 from .._engine import now
@@ -19,6 +20,8 @@ class IdleSet:
     def __init__(self, registry: Registry) -> None:
         self._registry, self._ring = registry, registry.ring
         self._flags, self._mobility = registry.flags, registry.mobility
+        reservoir = registry.config.reservoir
+        self._keeps_one = reservoir is not None and reservoir._lazy  # until the first steal
         # The shards whose `idle` is not empty, longest first: those that run, by id so that a
         # dropped loop can take its own with it, and those that have ended.
         self._stocked: OrderedDict[int, None] = OrderedDict()
@@ -28,6 +31,18 @@ class IdleSet:
     def empty(self) -> bool:
         """Of all but the shards' caches."""
         return not (self._stocked or self.orphaned or self._registry.parked)
+
+    @property
+    def kept(self) -> int:
+        """How many idle connections a shard keeps before it parks any."""
+        return min(max(self._registry.config.min_idle, int(self._keeps_one)), sys.maxsize)
+
+    def note_steal(self) -> None:
+        self._registry.counts["stolen"] += 1
+        if self._keeps_one:
+            self._keeps_one = False
+            for shard in self._registry.shards():
+                shard.min_idle = self.kept
 
     def collect(self, shard: Shard) -> None:
         """Bring the shard's lock-free cache onto its idle stack."""
@@ -118,7 +133,7 @@ class IdleSet:
 
     def reserve_slot(self, shard: Shard, connection: Connection) -> bool:
         """Reserve a slot in the ring for a surplus connection, if there is one to be had."""
-        if self._ring is not None and shard.idle_count >= self._registry.config.min_idle:
+        if self._ring is not None and shard.idle_count >= self.kept:
             connection.slot = self._ring.reserve()
         return connection.slot is not None
 

@@ -432,7 +432,7 @@ class PoolState:
     def _fit(self, shard: Shard) -> None:
         if shard is not self._replenisher.common:
             shard.max_size = bound(self.registry.config.max_size)
-            shard.min_idle = bound(self.registry.config.min_idle)
+            shard.min_idle = self._idle.kept
             self._idle.trim(shard)
 
     # Lifecycle

@@ -345,7 +345,7 @@ def _reservoir(window: Metrics, config: Config) -> Iterator[Finding]:
         return
     if config.min_idle == 0:
         # Where the limit is the whole pool's, as in adapters, a kept connection would be stolen.
-        if config.max_size is None or config.max_total or config.budget:
+        if config.max_size is None or config.max_total or config.budget or config.reservoir._lazy:
             return
         yield Finding(
             code="reservoir-on-every-return",

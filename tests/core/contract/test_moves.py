@@ -27,6 +27,17 @@ def test_claiming_what_one_opened_is_not_counted_as_unparked(rig):
     rig.expect(parked=1, unparked=0)
 
 
+def test_a_lazy_reservoir_leaves_each_shard_one_until_one_is_stolen(rig):
+    a, b, c, late = rig.start(4, max_total=2, reservoir=Reservoir(2, lazy=True))
+    assert a.use() == a.use() != b.use()
+    rig.expect(idle=2, parked=0)
+    c.use()
+    rig.expect(idle=1, parked=1, stolen=1)
+    for each in late, b, a:
+        each.use()
+    rig.expect(idle=0, parked=2, stolen=1)
+
+
 def test_a_full_shard_takes_nothing_from_the_reservoir(rig):
     a, b = rig.start(2, max_size=1, reservoir=Reservoir(2))
     lease = a.acquire()

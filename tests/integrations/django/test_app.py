@@ -26,7 +26,7 @@ print([each.id for each in checks.run_checks() if each.id.startswith("shardpool"
 for wrapper in connections.all():
     wrapper.cursor().execute("select 1")
     pool = getattr(wrapper.pool, "shardpool", wrapper.pool)
-    print(type(wrapper).__module__, pool and pool.metrics().parked)
+    print(type(wrapper).__module__, pool and pool.metrics().idle)
 """
 
 

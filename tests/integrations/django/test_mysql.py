@@ -209,10 +209,9 @@ def test_later_results_keep_the_connection_until_they_are_read(connect):
     wrapper = connect()
     cursor = wrapper.cursor()
     cursor.execute("select 1; select 2")
-    assert wrapper.pool.metrics().parked == 0
+    assert wrapper.pool.metrics().idle == 0
     assert cursor.nextset()
-    assert wrapper.pool.metrics().parked == 1
-    assert (cursor.fetchall(), cursor.nextset()) == (((2,),), None)
+    assert (wrapper.pool.metrics().idle, cursor.fetchall(), cursor.nextset()) == (1, ((2,),), None)
 
 
 def test_get_new_connection_gives_one_outside_the_pool(connect):

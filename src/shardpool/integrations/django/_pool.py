@@ -31,8 +31,8 @@ request_started.connect(_note_request)
 
 
 def shared_pool(manager: Manager[Any], **options: Any) -> Pool[Any]:
-    """Threads outnumber connections, so the next statement is seldom the same thread's."""
-    return Pool(manager, reservoir=Reservoir(_MOST_SHARED), **options)
+    """Where threads outnumber connections, each statement would otherwise have to steal one."""
+    return Pool(manager, reservoir=Reservoir(_MOST_SHARED, lazy=True), **options)
 
 
 class _Dialed(BaseException):
