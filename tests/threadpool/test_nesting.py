@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import queue
 import threading
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed, wait
@@ -562,4 +563,25 @@ def test_an_await_that_was_given_up_no_longer_counts_as_a_wait(single):
         return subtask
 
     started, given_up = threading.Event(), threading.Event()
+    assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7
+
+
+def test_a_cancelled_coroutine_may_await_a_keyed_subtask_as_it_cleans_up(single):
+    async def child():
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            awaited = asyncio.wrap_future(keyed := single.submit_to("key", int, "7"))
+            cleaning.put(keyed)
+            await awaited
+
+    async def main():
+        awaited = asyncio.wrap_future(single.submit(child))
+        assert started.wait(PATIENCE)
+        awaited.cancel()
+        await asyncio.sleep(0)
+        return cleaning.get(timeout=PATIENCE)
+
+    started, cleaning = threading.Event(), queue.SimpleQueue()
     assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7

@@ -242,9 +242,9 @@ class JobFuture(JobBase, Future[Any]):
         self._invoke_callbacks()  # type: ignore[attr-defined]
 
     def cancel(self) -> bool:
+        self.awaiter = None  # this is how asyncio gives up an await
         with self._condition:
             if self._state != PENDING:
-                self.awaiter = None  # this is how asyncio gives up an await
                 return self.cancelled()
             self._state = CANCELLED
             on_cancel, self.on_cancel = self.on_cancel, None
