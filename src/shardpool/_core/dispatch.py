@@ -179,7 +179,8 @@ class Dispatcher:
         if (stolen := self._idle.steal(from_caches=not self._queue.saturated)) is None:
             return False
         if self._mobility.movable and stolen[0] is not waiter.shard:
-            self._idle.note_steal()
+            self._registry.counts["stolen"] += 1
+            self._idle.keep_one(False)
         self._give(waiter, *stolen)
         return True
 

@@ -394,6 +394,7 @@ class PoolState:
         if self.closed:
             return
         self.backend.review()
+        self._idle.keep_one(True)
         self._replenisher.retire_surplus()
         if self.backend.full:
             self._shrinker.make_way()
@@ -409,6 +410,7 @@ class PoolState:
 
     @transition
     def demand(self) -> Demand:
+        self._idle.keep_one(True)
         return self._shrinker.demand()
 
     @transition

@@ -38,6 +38,20 @@ def test_a_lazy_reservoir_leaves_each_shard_one_until_one_is_stolen(rig):
     rig.expect(idle=0, parked=2, stolen=1)
 
 
+@pytest.mark.parametrize("look", ["maintain", "demand"])
+def test_a_lazy_reservoir_lets_spares_go_idle_once_the_stealing_is_over(rig, look):
+    a, b = rig.start(2, max_total=3, idle_timeout=100, reservoir=Reservoir(3, lazy=True))
+    a.use(3)
+    b.use(3)
+    rig.expect(parked=3, stolen=1)
+    getattr(rig.pool._runner, look)()  # as the pool's timer does, and its budget
+    for _ in range(6):
+        advance_clock(20)
+        b.use()
+    rig.pool._runner.maintain()
+    rig.expect(idle=1, parked=0, expired_by_idleness=2)
+
+
 def test_a_full_shard_takes_nothing_from_the_reservoir(rig):
     a, b = rig.start(2, max_size=1, reservoir=Reservoir(2))
     lease = a.acquire()
