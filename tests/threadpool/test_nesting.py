@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import copy
 import queue
 import threading
+import weakref
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed, wait
 
@@ -11,6 +13,9 @@ import pytest
 
 import shardpool
 from shardpool import ThreadPool
+from shardpool._threadpool.future import Wait, caller
+from shardpool._threadpool.threads import calling_job
+from shardpool._threadpool.waits import Waits
 from tests.support.threads import PATIENCE, Blocker, eventually
 
 timeouts = pytest.mark.parametrize("timeout", [None, PATIENCE])
@@ -585,3 +590,26 @@ def test_a_cancelled_coroutine_may_await_a_keyed_subtask_as_it_cleans_up(single)
 
     started, cleaning = threading.Event(), queue.SimpleQueue()
     assert inside(single, lambda: asyncio.run(main())).result(PATIENCE) == 7
+
+
+def test_what_another_thread_clears_without_the_lock_is_read_once(single):
+    def fleeting(name, value):
+        """Its field is cleared just after the first read."""
+        reads = iter([value])
+        return type("Fleeting", (), {name: property(lambda _: next(reads, None)), "spares": {}})()
+
+    async def check():
+        scope, wait = calling_job(scheduler), Wait()
+        waits = Waits(workers := copy.copy(scheduler.workers))
+        assert waits._choose_deeper(fleeting("scope", scope), wait) is None
+
+        workers.waits, workers.count_free = {fleeting("scope", scope): wait}, int
+        workers.ring_waits(scope.family)
+        assert not wait.empty()  # it was rung
+
+        waits._waits = {caller.thread: wait}
+        awaiter = scope, weakref.ref(asyncio.current_task())
+        assert waits._needs(caller.thread, fleeting("awaiter", awaiter))
+
+    scheduler = single._scheduler()
+    inside(single, lambda: asyncio.run(check()))

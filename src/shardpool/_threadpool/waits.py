@@ -171,13 +171,13 @@ class Waits:
 
     def _choose_deeper(self, lender: PoolThread, wait: Wait) -> Job | None:
         """Not a sibling: if each of those waited in turn, each would get a thread."""
-        if lender.spares or lender.scope is None:
+        if lender.spares or (scope := lender.scope) is None:
             return None
         threads = (*self.workers.members.values(), *self.spares)
         running = sum(each.job is not None and each not in self._waits for each in threads)
         if running > self.workers.settings.size and not any(j.is_coroutine for j in wait.jobs):
             return None  # no core is idle, and no coroutine can be in need of a thread
-        return lender.scope.family.next_deeper_than(lender.scope.depth)
+        return scope.family.next_deeper_than(scope.depth)
 
     def _start(self) -> Spare:
         name = f"{self.workers.settings.name}_spare_{next(self._numbers)}"
@@ -277,9 +277,9 @@ class Waits:
             if wait.endless and job in wait.jobs:
                 return True
             seen.add(job)
-            if job.awaiter is None or (task := job.awaiter[1]()) is None or task.done():
+            if not ((awaiter := job.awaiter) and (task := awaiter[1]())) or task.done():
                 return False
-            if (scope := job.awaiter[0]) is thread.scope:
+            if (scope := awaiter[0]) is thread.scope:
                 return True
             job = scope.coroutine
         return False

@@ -92,7 +92,8 @@ class Workers:
         """Jobs are queued, of `family` if it is given. If no worker is free, spares must do."""
         if self.waits and not self.count_free():
             for thread, wait in self.waits.copy().items():
-                is_related = thread.scope is not None and family in (None, thread.scope.family)
+                scope = thread.scope  # a function that awaits may end meanwhile
+                is_related = scope is not None and family in (None, scope.family)
                 if (is_related and not thread.spares) or (family is None and wait.unstarted):
                     wait.ring()
 
