@@ -107,7 +107,7 @@ def open_connection(runner: Runner, dial: Dial) -> Flow[None]:
         except BaseException as error:
             runner.announce("dial_failed", since=dial.started, error=error)
             if state.dial_failed(dial, _classify(runner, error)):
-                runner.report("a dial that failed no caller", error)
+                runner.report("a background dial", error)
             else:
                 recover_from_tls(error)
         else:

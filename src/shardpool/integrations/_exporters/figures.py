@@ -5,7 +5,7 @@ from itertools import accumulate
 from math import inf
 from typing import Any
 
-from shardpool import ThreadPool
+from shardpool import Metrics, ThreadPool
 
 Points = list[tuple[float, dict[str, str]]]
 """The values of one figure, each with the labels that tell it from the others."""
@@ -63,7 +63,7 @@ COUNTERS = {
     "threadpool_rejected": "Calls refused: the queue was full, or the pool shut down or broken.",
 }
 
-_LIMITS = "max_size", "max_total", "max_connecting", "budget", "backend"
+_LIMITS = [f.name.removeprefix("waits_at_") for f in fields(Metrics) if "waits_at_" in f.name]
 _STATES = "healthy", "failing", "full"
 
 

@@ -16,7 +16,7 @@ _Source = Callable[[], object]
 an engine or a Django database may have replaced its pool."""
 
 
-class Registry:
+class ExportedPools:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # guards each replacement of the two below
         self._sources: tuple[_Source, ...] = ()

@@ -22,7 +22,7 @@ from opentelemetry.metrics import (
 from shardpool import ThreadPool
 
 from .._exporters.figures import COUNTERS, GAUGES, Points, figures_of
-from .._exporters.registry import Registry
+from .._exporters.registry import ExportedPools
 
 __all__ = ["instrument"]
 
@@ -49,10 +49,10 @@ _NAMES_AND_UNITS = {
 
 # A meter keeps only the first instrument of a name, so later pools must join the first's registry.
 _lock = threading.Lock()
-_registries: WeakKeyDictionary[MeterProvider, Registry] = WeakKeyDictionary()  # under the lock
+_registries: WeakKeyDictionary[MeterProvider, ExportedPools] = WeakKeyDictionary()  # under the lock
 # Shared by the global provider and the proxy that stands in until it is set, and then passes its
 # instruments on.
-_global_registry = Registry()
+_global_registry = ExportedPools()
 
 
 def instrument(*pools: object, meter_provider: MeterProvider | None = None) -> None:
@@ -64,7 +64,7 @@ def instrument(*pools: object, meter_provider: MeterProvider | None = None) -> N
     provider = meter_provider or get_meter_provider()
     with _lock:
         if (registry := _registries.get(provider)) is None:
-            registry = _global_registry if provider is get_meter_provider() else Registry()
+            registry = _global_registry if provider is get_meter_provider() else ExportedPools()
             if registry not in _registries.values():
                 _create_instruments(provider.get_meter("shardpool"), registry)
             _registries[provider] = registry
@@ -72,7 +72,7 @@ def instrument(*pools: object, meter_provider: MeterProvider | None = None) -> N
         registry.add(pool)
 
 
-def _create_instruments(meter: Meter, registry: Registry) -> None:
+def _create_instruments(meter: Meter, registry: ExportedPools) -> None:
     for figure, text in _TEXTS.items():
         usual = f"shardpool.{figure}".replace("threadpool_", "threadpool."), ""
         name, unit = _NAMES_AND_UNITS.get(figure, usual)
@@ -84,7 +84,7 @@ def _create_instruments(meter: Meter, registry: Registry) -> None:
         create(name, [partial(_observe, registry, figure)], unit, text)
 
 
-def _observe(registry: Registry, figure: str, _: CallbackOptions) -> Iterator[Observation]:
+def _observe(registry: ExportedPools, figure: str, _: CallbackOptions) -> Iterator[Observation]:
     of_threads = figure.startswith("threadpool_")
     label = "shardpool.threadpool.name" if of_threads else f"{_DB}.pool.name"
     for name, pool in registry.named():

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from shardpool.adapters import WorkerGroup
 
 from .._exporters.figures import COUNTERS, GAUGES, Points, figures_of
-from .._exporters.registry import Registry
+from .._exporters.registry import ExportedPools
 
 __all__ = ["PoolCollector"]
 
@@ -41,7 +41,7 @@ class PoolCollector(Collector):
     def __init__(self, *pools: object, group: str | None = None) -> None:
         if not isinstance(group, str | None):
             raise TypeError(f"group must be a string, not {type(group).__name__}")
-        self._registry, self._has_group = Registry(), bool(group)
+        self._registry, self._has_group = ExportedPools(), bool(group)
         for pool in pools:
             self.add(pool)
         # The number is that of the answer's format, which two releases in one deploy may not share.

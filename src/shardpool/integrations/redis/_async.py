@@ -15,7 +15,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 from shardpool import AsyncPool, PoolTimeout, TooManyWaiters
 from shardpool.adapters import LoopLoans, acquire, drain, drop
 
-from ._base import BasePool, Loan, refuse_notifications
+from ._base import Loan, RedisPool, refuse_notifications
 from ._connections import AsyncConnections
 from ._metrics import is_recording, record_wait
 
@@ -24,7 +24,7 @@ def _ignore(pool: object, value: object) -> None:
     pass
 
 
-class AsyncConnectionPool(BasePool, BlockingConnectionPool):
+class AsyncConnectionPool(RedisPool, BlockingConnectionPool):
     """Replaces `redis.asyncio.BlockingConnectionPool`, with the arguments of `ConnectionPool`.
 
     One pool serves any number of event loops under one cap. A connection stays on the loop that

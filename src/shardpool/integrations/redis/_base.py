@@ -47,7 +47,7 @@ class Loan(NamedTuple):
         return isinstance(error, _WHOLE_REPLY)
 
 
-class BasePool:
+class RedisPool:
     """Goes before redis-py's own class among the bases of a pool."""
 
     _plain: ClassVar[type]  # redis-py's plain pool

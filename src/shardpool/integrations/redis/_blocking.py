@@ -13,12 +13,12 @@ from redis.maint_notifications import MaintNotificationsConfig
 from shardpool import Pool, PoolTimeout, TooManyWaiters
 from shardpool.adapters import PerProcess, acquire, drain
 
-from ._base import BasePool, Loan, refuse_notifications
+from ._base import Loan, RedisPool, refuse_notifications
 from ._connections import Connections
 from ._metrics import is_recording, record_wait
 
 
-class ConnectionPool(BasePool, BlockingConnectionPool):
+class ConnectionPool(RedisPool, BlockingConnectionPool):
     """Takes the arguments of `redis.BlockingConnectionPool`, directly or through `from_url`.
 
     Args:
