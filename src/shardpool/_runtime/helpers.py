@@ -32,12 +32,8 @@ log = logging.getLogger("shardpool")
 
 def _start_bare(target: Callable[..., object], *args: object) -> bool:
     """Start a thread without `threading`, whose lock an interrupted main thread may be holding."""
-    try:
-        return not threads.exiting and bool(_thread.start_new_thread(target, args))
-    except RuntimeError as error:
-        if threads.is_shortage(error):
-            return False
-        raise
+    start = partial(_thread.start_new_thread, target, args)
+    return not threads.exiting and threads.unless_short(start) is not None
 
 
 class _Helpers:
