@@ -67,7 +67,6 @@ class _Common(Sessions):
         return None
 
     renew, disown = staticmethod(renew), staticmethod(disown)
-    socket_of = staticmethod(adapters.socket_of)
 
     def begin(self, conn: Any) -> None:
         conn._tracker.begins = conn._tracker.owes_begin = True
