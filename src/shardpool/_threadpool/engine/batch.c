@@ -106,6 +106,8 @@ batch_fill(Batch *self, PyObject *args)
     long long count;
     if (!PyArg_ParseTuple(args, "OL", &items, &count))
         return NULL;
+    if (!PyIter_Check(items))
+        return PyErr_Format(PyExc_TypeError, "a batch is filled from an iterator");
     for (int64_t size = PEEK(self->size); count-- > 0 && size < PEEK(self->capacity);) {
         if ((self->slots[size].item = PyIter_Next(items)) == NULL)
             return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
