@@ -57,6 +57,9 @@ class Replenisher:
         self._awaited_until = -inf if ready else now() + PATIENCE
         return ready
 
+    def stop_awaiting(self) -> None:
+        self._awaited_until = -inf
+
     def awaited(self) -> int:
         """How many more dials a call of `wait` needs."""
         return self._shortfall() if now() < self._awaited_until else 0

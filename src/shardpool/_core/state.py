@@ -282,6 +282,8 @@ class PoolState:
         backend, waiter, told = self.backend, dial.waiter, dial.purpose is Purpose.WARM
         self.limiter.refund(dial, failure.error)
         failure = backend.dial_failed(dial, failure)
+        if not failure.retryable:  # `wait` is about to raise it, and needs no more tries
+            self._replenisher.stop_awaiting()
         speaks_for_all = backend.failure is failure and backend.in_trouble
         self._requeue(dial)
         if waiter and dial.purpose is Purpose.CALLER and not self.dispatcher.steal_for(waiter):
@@ -374,7 +376,8 @@ class PoolState:
     def await_total(self, since: float, deadline: float) -> bool | BaseException:
         """Whether `min_total` connections are open; or the error that says they will not be."""
         failure, self._in_use = self.backend.failure, True
-        if failure is not None and not failure.retryable and self.backend.failed_at >= since:
+        # A dial that began before the call may have used a login that has since been put right.
+        if failure is not None and not failure.retryable and self.backend.failed_start >= since:
             return failure.error
         if (ready := self._replenisher.await_total()) or now() < deadline:
             return ready

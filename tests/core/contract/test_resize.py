@@ -1,9 +1,12 @@
 """`resize`, `min_total` and `wait`."""
 
+from functools import partial
+from math import inf
+
 import pytest
 
 from shardpool import PoolClosed, PoolTimeout, Reservoir, TooManyWaiters
-from shardpool._engine import advance_clock
+from shardpool._engine import advance_clock, now
 from tests.core.faults.checks import OFTEN, assert_full_capacity, cappable, movable, results
 from tests.support.backend import Down, Fault
 from tests.support.threads import PATIENCE, eventually
@@ -183,3 +186,18 @@ def test_wait_gives_a_wrong_password_a_timeout_or_a_close(rig):
     waiting = a.start(rig.pool.wait, None)
     rig.actor().do(rig.pool.close)
     assert type(waiting.exception(PATIENCE)) is PoolClosed
+
+
+@cappable
+def test_wait_is_not_failed_by_a_dial_that_began_before_it(rig):
+    a = rig.start(min_total=1)
+    earlier, later = rig.backend.hang("connect"), rig.backend.go_silent()
+    with pytest.raises(PoolTimeout):
+        a.do(rig.pool.wait, 0.01)
+    earlier.reached()
+    look = partial(rig.pool._runner.state.await_total, now(), inf)  # as a second `wait` does
+    earlier.open(Fault("an old password"))
+    rig.expect(connect_failures=1)
+    assert look() is False
+    later.open(refusal := Fault("a wrong password"))
+    eventually(lambda: look() is refusal)

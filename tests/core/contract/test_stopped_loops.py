@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,6 +88,7 @@ def test_real_streams_of_stopped_loops_serve_other_loops_within_the_cap(manager)
         assert (server.requests, server.overlaps, server.peak) == (42, 0, 2)
 
 
+@pytest.mark.filterwarnings("ignore:unclosed event loop:ResourceWarning")
 def test_a_dropped_loop_is_collected_although_its_connections_refer_to_it():
     class Pinning(AsyncManager):
         async def connect(self):
@@ -97,7 +97,8 @@ def test_a_dropped_loop_is_collected_although_its_connections_refer_to_it():
     pool, loop = AsyncPool(Pinning(), max_total=1), asyncio.new_event_loop()
     loop.run_until_complete(use(pool))
     dropped = weakref.ref(loop)
-    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+    # The loop's finalizer closes these, and fails if the collector has finalized them first.
+    with loop._ssock, loop._csock:
         del loop
         eventually(lambda: (gc.collect(), dropped() is None and not pool.metrics().live)[1])
     metrics = pool.metrics()
