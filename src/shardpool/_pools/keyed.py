@@ -124,13 +124,13 @@ class _Keyed(NeverCopied, Generic[K, P]):
             else:
                 activity[pool] = calls, since
         table.activity = activity
+        for pool in dropped:  # first, as `close` sees only those that are in the table
+            pool._runner.shut(None, None, None)
         with table.lock:
             pools = table.pools.copy()
             table.pools = {key: pool for key, pool in pools.items() if pool not in dropped}
             if not table.pools:
                 table.stop_ticker()
-        for pool in dropped:
-            pool._runner.shut(None, None, None)
 
     def _shut(self) -> list[P]:
         table = self._table()
