@@ -122,16 +122,21 @@ def test_a_handler_may_use_a_pool_at_any_step():
 
 
 def interrupt_at_random(kind, parks):
+    def set_timer():  # for one signal: a timer that repeats would interrupt its own handler
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+
     def interrupt(_, frame):
         stack = (each.f_code for each, _ in traceback.walk_stack(frame))
         books = (code is touch.__code__ or code.co_filename == backend.__file__ for code in stack)
-        if armed and not any(books):  # the backend's books must stay whole
+        if any(books):  # the backend's books must stay whole
+            set_timer()
+        else:
             armed.clear()
             raise KeyboardInterrupt
 
     def work_until_interrupted():  # in its own frame: on 3.13 a signal can slip out of a `with`
-        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 5e-4)
         armed.append(None)
+        set_timer()
         while armed:
             with rig.pool.acquire() as conn:
                 touch(rig, conn)
