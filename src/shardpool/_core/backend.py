@@ -160,7 +160,7 @@ class Backend:
             or self._failures >= KEEPS_FAILING
             or moment < self._paced_until
             or len(self._dials) >= FIRST_BURST
-            or (oldest is not None and self.older_than(oldest, SLOW))
+            or (oldest is not None and self.is_slow(oldest))
         )
         self._credit *= self.paced
 
@@ -267,6 +267,9 @@ class Backend:
     def older_than(self, dial: Dial, least: float) -> bool:
         """Allowing for a backend that is always slow to connect."""
         return not dial.awaits_budget and now() - dial.started >= max(least, 3 * self._usual)
+
+    def is_slow(self, dial: Dial) -> bool:
+        return self.older_than(dial, SLOW)
 
     def _is_hung(self, dial: Dial) -> bool:
         return self.older_than(dial, HUNG if self._succeeded_start > -inf else 2 * HUNG)

@@ -9,7 +9,7 @@ from math import inf
 from .._engine import now
 from .._engine.states import ConnectionState, WaiterState
 from .._errors import PoolTimeout, TooManyWaiters
-from .backend import SLOW, Backend, Failure
+from .backend import Backend, Failure
 from .connection import Connection
 from .limiter import Limiter, Obstacle
 from .registry import Registry
@@ -80,7 +80,7 @@ class Refusals:
         """A backend that is nearly full refuses some of a burst before it has admitted the rest."""
         return any(
             (self._registry.mobility.movable or dial.shard is shard)
-            and not self._backend.older_than(dial, SLOW)
+            and not self._backend.is_slow(dial)
             for dial in self._registry.dials
         )
 

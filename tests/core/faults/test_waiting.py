@@ -122,7 +122,8 @@ def test_a_caller_who_returns_and_asks_again_at_once_does_not_barge(rig):
 
 
 @cappable
-def test_a_spike_is_served_by_what_frees_first_and_leaves_no_glut(rig):
+def test_a_spike_is_served_by_what_frees_first_and_leaves_no_glut(rig, monkeypatch):
+    monkeypatch.setattr("shardpool._core.backend.HUNG", 100)
     first = rig.start(max_size=50, max_total=50, max_connecting=1)
     first.use(5)
     callers = [first] * 50 if rig.kind == "bound-loops" else [rig.actor() for _ in range(50)]

@@ -355,8 +355,7 @@ def test_a_caller_who_will_not_queue_waits_for_the_pace_however_long(rig, monkey
 
 
 @movable
-def test_another_callers_slow_dial_delays_an_error_only_briefly(rig, monkeypatch):
-    monkeypatch.setattr("shardpool._core.backend.SLOW", LONG)
+def test_another_callers_slow_dial_delays_an_error_only_briefly(rig):
     a, b = rig.start(2, acquire_timeout=None)
     slow = rig.backend.hang("connect")
     first = a.start_acquire()
