@@ -26,8 +26,9 @@ class Reservoir:
     A shard that already holds `min_idle` connections parks its returns here, and a shard with none
     takes the oldest before it dials. A reservoir belongs to one pool.
 
-    With `lazy`, each shard also keeps one connection, except for a while after one is stolen. So
-    threads have their own while there are enough for all, and share them while there are not.
+    With `lazy`, each shard also keeps one connection, which another steals rather than dial. After
+    a steal none is kept, for a while or until one more is opened. So threads have their own while
+    there are enough for all, and share them while there are not.
     """
 
     def __init__(self, capacity: int, *, lazy: bool = False) -> None:

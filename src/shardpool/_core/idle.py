@@ -21,7 +21,7 @@ class IdleSet:
         self._registry, self._ring = registry, registry.ring
         self._flags, self._mobility = registry.flags, registry.mobility
         reservoir = registry.config.reservoir
-        self._lazy = self._keeps_one = reservoir is not None and reservoir._lazy
+        self.lazy = self._keeps_one = reservoir is not None and reservoir._lazy
         # The shards whose `idle` is not empty, longest first: those that run, by id so that a
         # dropped loop can take its own with it, and those that have ended.
         self._stocked: OrderedDict[int, None] = OrderedDict()
@@ -42,7 +42,7 @@ class IdleSet:
 
         The ring lends its connections in turn, so none goes idle while every return is parked.
         """
-        if self._lazy and keep != self._keeps_one:
+        if self.lazy and keep != self._keeps_one:
             self._keeps_one = keep
             for shard in self._registry.shards():
                 shard.min_idle = self.kept

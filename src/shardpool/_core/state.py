@@ -256,6 +256,7 @@ class PoolState:
     ) -> None:
         connection, waiter, shard = self.limiter.admit(dial, conn), dial.waiter, dial.shard
         self.backend.dial_succeeded(dial)
+        self._idle.keep_one(True)  # there may now be enough for all
         connection.socket = socket
         connection.set_fast_path(fast_path)
         if shard.loop is None:

@@ -27,9 +27,23 @@ def test_claiming_what_one_opened_is_not_counted_as_unparked(rig):
     rig.expect(parked=1, unparked=0)
 
 
+def test_a_lazy_reservoir_steals_rather_than_dial_and_a_dial_lets_each_keep_one_again(rig):
+    a, b = rig.start(2, reservoir=Reservoir(2, lazy=True))
+    assert a.use() == b.use()
+    rig.expect(created=1, parked=1, stolen=1)
+    lease = a.acquire()
+    b.use()
+    a.release(lease)
+    rig.expect(created=2, idle=2, parked=0, stolen=1)
+
+
 def test_a_lazy_reservoir_leaves_each_shard_one_until_one_is_stolen(rig):
     a, b, c, late = rig.start(4, max_total=2, reservoir=Reservoir(2, lazy=True))
-    assert a.use() == a.use() != b.use()
+    leases = a.acquire(), b.acquire()
+    conns = [lease.conn for lease in leases]
+    a.release(leases[0])
+    b.release(leases[1])
+    assert b.use() + a.use() == conns[::-1]
     rig.expect(idle=2, parked=0)
     c.use()
     rig.expect(idle=1, parked=1, stolen=1)

@@ -114,15 +114,14 @@ def test_a_statement_holds_a_connection_only_while_it_runs(site):
     assert (site.held, site.pool.metrics().pins) == (0, 0)
 
 
-@pytest.mark.parametrize(("cap", "stolen", "parked"), [(2, 0, 0), (1, 1, 1)])
-def test_threads_share_connections_once_they_outnumber_them(site, cap, stolen, parked):
-    wrapper = site.connect({"max_total": cap})
+def test_threads_that_take_turns_share_one_connection(site):
+    wrapper = site.connect({"max_total": 2})
     wrapper.inc_thread_sharing()
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         for thread in [first, second] * 60:
             thread.submit(run, wrapper, "select 1").result()
         metrics = site.pool.metrics()
-    assert (metrics.created, metrics.stolen, metrics.parked) == (cap, stolen, parked)
+    assert (metrics.created, metrics.stolen, metrics.parked) == (1, 1, 1)
     assert site.pool.diagnose() == []
 
 

@@ -26,10 +26,10 @@ class ThreadRecords(Records, adapters.RetriesOutages, Manager[ConnectionPoolEntr
         self.returned = PerProcess(dict[PoolRecord, None])
         # Each caller of `close_idle` adds its own list and removes it, in single steps.
         self._closers = PerProcess(dict[int, list[PoolRecord]])
-        # With overflow, idle connections are shared through a reservoir of `pool_size`. Were they
-        # kept by their threads, any other thread would open an overflow connection beside them.
+        # With overflow, idle connections are shared through a reservoir of `pool_size`. Without
+        # one, a thread would open an overflow connection beside another thread's idle one.
         most = self._most_idle
-        reservoir = None if most is None else Reservoir(min(most, _LARGEST_RESERVOIR))
+        reservoir = None if most is None else Reservoir(min(most, _LARGEST_RESERVOIR), lazy=True)
         self.pool = Pool(self, reservoir=reservoir, **options)
         self._acquire = self.pool.acquire
 
