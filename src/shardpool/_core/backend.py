@@ -97,8 +97,12 @@ class Backend:
         self._last_start, self._jitter = dial.started, entropy.uniform(1, JITTER)
         self._credit = max(self._credit - 1, 0)
         if dial.purpose is Purpose.CALLER:
-            self._wanted_at = dial.started
+            self.wanted()
         self.review()
+
+    def wanted(self) -> None:
+        """A caller is waiting for a dial, so those that follow get little rest."""
+        self._wanted_at = now()
 
     def dial_succeeded(self, dial: Dial) -> None:
         if dial.started >= self._succeeded_start:

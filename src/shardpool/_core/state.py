@@ -377,6 +377,7 @@ class PoolState:
     def await_total(self, since: float, deadline: float) -> bool | BaseException:
         """Whether `min_total` connections are open; or the error that says they will not be."""
         failure, self._in_use = self.backend.failure, True
+        self.backend.wanted()
         # A dial that began before the call may have used a login that has since been put right.
         if failure is not None and not failure.retryable and self.backend.failed_start >= since:
             return failure.error

@@ -201,3 +201,15 @@ def test_wait_is_not_failed_by_a_dial_that_began_before_it(rig):
     assert look() is False
     later.open(refusal := Fault("a wrong password"))
     eventually(lambda: look() is refusal)
+
+
+@cappable
+def test_a_slow_failure_after_wait_has_given_up_is_soon_tried_again(rig):
+    a = rig.start(min_total=1, reap_interval=OFTEN)
+    slow = rig.backend.hang("connect")
+    with pytest.raises(PoolTimeout):
+        a.do(rig.pool.wait, 0)
+    slow.reached()
+    advance_clock(0.5)
+    slow.open(Down())
+    rig.expect(live=1, connect_failures=1)
