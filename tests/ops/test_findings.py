@@ -160,6 +160,14 @@ def test_a_reservoir_that_nothing_crosses(min_idle, setting):
         assert verdict(pool) == [("reservoir-unused", setting)]
 
 
+def test_threads_that_share_by_stealing_are_not_told_that_they_share_nothing():
+    reservoir = Reservoir(8, lazy=True)
+    with Pool(manager(), min_idle=1, reservoir=reservoir) as pool, threads(2) as both:
+        for thread in both * 5:
+            on(thread, use, pool, 100, pause=0.1)
+        assert verdict(pool) == []
+
+
 @pytest.mark.parametrize("shared_limit", [{}, {"max_total": 8}, {"max_size": None}])
 def test_a_reservoir_that_everything_crosses(shared_limit):
     with Pool(manager(), reservoir=Reservoir(8), **shared_limit) as pool:

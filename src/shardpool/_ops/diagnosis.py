@@ -357,7 +357,7 @@ def _reservoir(window: Metrics, config: Config) -> Iterator[Finding]:
     elif (
         window.seconds >= SETTLING_SECONDS
         and window.acquires >= 10 * ENOUGH_ACQUIRES
-        and window.unparked <= min(0.001 * window.acquires, 0.1 * window.created)
+        and window.unparked + window.stolen <= min(0.001 * window.acquires, 0.1 * window.created)
     ):
         yield Finding(
             code="reservoir-unused",

@@ -63,7 +63,7 @@ def test_an_orm_app_runs_32_threads_on_4_connections(db, engine_with, driver):
 
 
 def test_size_plus_overflow_is_the_cap_and_overflow_closes_on_return(db, engine_with):
-    engine = engine_with(pool_size=2, max_overflow=1, pool_timeout=0.5)
+    engine = engine_with(pool_size=2, max_overflow=1, pool_timeout=0)
     pool = engine.pool
     with engine.connect(), engine.connect(), engine.connect():
         assert (pool.size(), pool.checkedout(), pool.checkedin(), pool.overflow()) == (2, 3, 0, 1)
@@ -354,3 +354,12 @@ def test_a_driver_with_no_socket_works(tmp_path):
 def test_a_bad_option_is_named(engine_with, option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         engine_with(**option)
+
+
+def test_a_sqlite_connection_that_is_made_ahead_does_not_count_as_dropped(tmp_path):
+    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db", poolclass=ShardPool, min_total=1)
+    engine.pool.shardpool.wait()
+    with engine.connect() as conn:
+        assert conn.scalar(text("select 1")) == 1
+    assert engine.pool.shardpool.metrics().recycle_failures == 0
+    engine.dispose()

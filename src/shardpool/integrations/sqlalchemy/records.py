@@ -228,6 +228,8 @@ class Records(ABC):
         The borrower runs it, with the events of `pool_pre_ping`.
         """
         pool, conn = self._owner, record.dbapi_connection
+        if conn is None and not has_server(pool):  # It is for its first borrower to connect.
+            return
         dialect, holder = pool._dialect, record.socket_holder
         loop = asyncio.get_running_loop() if pool._is_asyncio else None
         too_old = 0 < pool._recycle < time.time() - record.starttime
