@@ -1,7 +1,7 @@
 """What every PostgreSQL manager and adapter promises when the server or the network fails."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -33,6 +33,9 @@ def test_no_caller_sees_a_restart_or_a_termination_even_with_no_pings(client_cla
 def test_a_silent_network_gives_a_timeout_on_time(client_class, db, proxy, tls):
     url = db.url(tls=tls, port=proxy.port)
     with closing(client_class(url, timeout=0.5, ping_after=0)) as client:
+        while not client.pool.metrics().acquires:  # the first dial may take longer than the timeout
+            with suppress(client.timeout_error):
+                client.at_once(1)
         client.at_once(5)
         proxy.silence()
         for _ in ("pinging", "dialling"):
