@@ -26,9 +26,9 @@ class Reservoir:
     A shard that already holds `min_idle` connections parks its returns here, and a shard with none
     takes the oldest before it dials. A reservoir belongs to one pool.
 
-    With `lazy`, each shard also keeps one connection, which another steals rather than dial. After
-    a steal none is kept, for a while or until one more is opened. So threads have their own while
-    there are enough for all, and share them while there are not.
+    With `lazy`, each shard also keeps one connection, which in a `Pool` another steals rather than
+    dial. After a steal none is kept, for a while or until one more is opened. So threads have their
+    own while there are enough for all, and share them while there are not.
     """
 
     def __init__(self, capacity: int, *, lazy: bool = False) -> None:

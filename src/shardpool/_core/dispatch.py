@@ -164,7 +164,7 @@ class Dispatcher:
             return False
         shard = waiter.shard
         poor_bet = self._backend.paced or self._backend.failure  # than another's idle connection
-        if (poor_bet or idle.lazy) and self._mobility.movable and self._steal(waiter):
+        if (poor_bet or idle.steals_first) and self._mobility.movable and self._steal(waiter):
             return True
         if waiter.takes_spare and (dial := self._spare_dial(shard)):
             waiter.rely_on(dial)

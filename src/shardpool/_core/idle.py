@@ -21,7 +21,9 @@ class IdleSet:
         self._registry, self._ring = registry, registry.ring
         self._flags, self._mobility = registry.flags, registry.mobility
         reservoir = registry.config.reservoir
-        self.lazy = self._keeps_one = reservoir is not None and reservoir._lazy
+        self._lazy = self._keeps_one = reservoir is not None and reservoir._lazy
+        # Whether a steal comes before a dial. Not on loops, where it waits for the other loop.
+        self.steals_first = self._lazy and not self._mobility.on_loops
         # The shards whose `idle` is not empty, longest first: those that run, by id so that a
         # dropped loop can take its own with it, and those that have ended.
         self._stocked: OrderedDict[int, None] = OrderedDict()
@@ -42,7 +44,7 @@ class IdleSet:
 
         The ring lends its connections in turn, so none goes idle while every return is parked.
         """
-        if self.lazy and keep != self._keeps_one:
+        if self._lazy and keep != self._keeps_one:
             self._keeps_one = keep
             for shard in self._registry.shards():
                 shard.min_idle = self.kept
@@ -93,14 +95,16 @@ class IdleSet:
 
     def steal(self, *, from_caches: bool) -> tuple[Shard, Connection] | None:
         """Take the connection that has been idle longest in a running shard."""
-        for owner in self._registry.owners() if from_caches and not self._stocked else ():
-            self.collect(owner)
         while self._stocked:
             if (shard := self._registry.shard(key := next(iter(self._stocked)))) is None:
                 del self._stocked[key]  # its loop is being collected
             elif (connection := self.pop(shard, 0)) is not None:
                 return shard, connection
-        return None
+        if not from_caches:
+            return None
+        for owner in self._registry.owners():
+            self.collect(owner)
+        return self.steal(from_caches=False)
 
     def close_one(self, counter: str) -> bool:
         """Close an idle connection, the one least likely to be missed. False if there is none."""

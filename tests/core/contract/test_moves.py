@@ -27,6 +27,7 @@ def test_claiming_what_one_opened_is_not_counted_as_unparked(rig):
     rig.expect(parked=1, unparked=0)
 
 
+@pytest.mark.kinds("threads", "hooked-threads")
 def test_a_lazy_reservoir_steals_rather_than_dial_and_a_dial_lets_each_keep_one_again(rig):
     a, b = rig.start(2, reservoir=Reservoir(2, lazy=True))
     assert a.use() == b.use()
@@ -35,6 +36,24 @@ def test_a_lazy_reservoir_steals_rather_than_dial_and_a_dial_lets_each_keep_one_
     b.use()
     a.release(lease)
     rig.expect(created=2, idle=2, parked=0, stolen=1)
+
+
+@pytest.mark.kinds("loops")
+def test_a_lazy_reservoir_dials_rather_than_wait_for_another_loop(rig):
+    a, b = rig.start(2, reservoir=Reservoir(2, lazy=True))
+    assert a.use() != b.use()
+
+
+@pytest.mark.kinds("threads")
+def test_an_expired_connection_hides_no_other_from_a_steal(rig):
+    a, b, c = rig.start(3, idle_timeout=100, reservoir=Reservoir(2, lazy=True))
+    first, second = a.acquire(), b.acquire()
+    kept = second.conn
+    a.release(first)
+    rig.pool._runner.state.reap(a.do(rig.pool._runner.current_shard))  # as its timer does
+    advance_clock(101)
+    b.release(second)
+    assert c.use() == [kept]
 
 
 def test_a_lazy_reservoir_leaves_each_shard_one_until_one_is_stolen(rig):
