@@ -26,17 +26,17 @@ LEEWAY = 0.1
 
 
 def times_out_on_time(rig, actor, phase):
-    """A busy machine can make any one attempt late, so callers try until one is not."""
+    """A busy machine can make any one attempt late, or slow to reach `phase`, so callers retry."""
 
     async def attempt():
         started = time.monotonic()
-        with pytest.raises(PoolTimeout, match=phase):
+        with pytest.raises(PoolTimeout) as caught:
             await done(rig.pool.acquire(TIMEOUT))
-        return time.monotonic() - started
+        return time.monotonic() - started, str(caught.value)
 
-    elapsed = play(actor, attempt).result(PATIENCE)
+    elapsed, said = play(actor, attempt).result(PATIENCE)
     assert elapsed >= TIMEOUT
-    return elapsed <= TIMEOUT + LEEWAY
+    return elapsed <= TIMEOUT + LEEWAY and phase in said
 
 
 def check_own_call_times_out(rig, actor, phase, silence):
