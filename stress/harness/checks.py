@@ -51,7 +51,8 @@ def full_capacity(harness):
     slots = config.reservoir.capacity if config.reservoir else 0
     total = config.max_total or config.max_size + 2 * slots
     shares = [min(config.max_size, total - held) for held in range(0, total, config.max_size)]
-    surplus = sum(max(0, share - config.min_idle) for share in shares)
+    kept = max(config.min_idle, int(bool(slots) and config.reservoir._lazy))  # by each thread
+    surplus = sum(max(0, share - kept) for share in shares)
 
     def short_of_slots():  # tried again, as a connection may expire on its way back
         parked, expected = _fill_together(harness, shares), min(slots, surplus)
