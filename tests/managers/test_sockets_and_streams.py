@@ -11,8 +11,9 @@ import pytest
 import uvloop
 
 from shardpool import AsyncPool, Pool, PoolError, PoolTimeout, Reservoir
-from shardpool.adapters import Guard
+from shardpool.adapters import Guard, drain
 from shardpool.managers import sockets, streams
+from tests.support.scripts import done
 from tests.support.tag_server import (
     TagServer,
     low_descriptors_taken,
@@ -237,12 +238,15 @@ def test_the_next_borrower_never_reads_an_interrupted_reply(play, server, how):
 
 def test_a_high_descriptor_is_reused(play):
     async def scenario(client):
-        with low_descriptors_taken():
-            async with client.lease() as lease:
-                assert client.socket(lease.conn).fileno() > 1500
-            assert await client.ask(b"a") == b"a"
+        while max(dialled, default=0) < 1500:
+            await done(drain(client.pool))
+            with low_descriptors_taken():
+                async with client.lease() as lease:
+                    dialled.append(client.socket(lease.conn).fileno())
+        assert await client.ask(b"a") == b"a"
 
-    assert play(scenario).created == 1
+    dialled = []
+    assert play(scenario).created == len(dialled)
 
 
 def test_acquire_times_out_while_a_handshake_is_still_silent(kind):

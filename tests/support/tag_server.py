@@ -38,6 +38,7 @@ def silent_port():
 
 @contextmanager
 def low_descriptors_taken():
+    """Those below 1500. A finalizer or an ending thread may free one, so callers try again."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))

@@ -11,6 +11,7 @@ from psycopg.pq import ConnStatus, TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from shardpool import AsyncPool, Reservoir
+from shardpool.adapters import drain
 from shardpool.managers.psycopg import AsyncPsycopg, Psycopg
 from tests.support.programs import APPS
 from tests.support.psycopg import libpq, scenario_for
@@ -222,9 +223,11 @@ def test_anything_else_that_came_while_idle_rejects_the_connection(db, proxy, sc
 def test_a_high_descriptor_is_checked_pinged_and_reused(db, scenario):
     @scenario(db.url(), ping_after=0)
     async def _(pool):
-        with low_descriptors_taken():
-            first = await pool.idle_connection()
-        assert first.socket >= 1500
+        first = None
+        while first is None or first.socket < 1500:
+            await done(drain(pool.pool))
+            with low_descriptors_taken():
+                first = await pool.idle_connection()
         assert await pool.idle_connection("select 1") is first
 
 
